@@ -1,0 +1,66 @@
+# Builds the same sources into one library for each instruction set. Separate libraries cannot share an
+# inline function by accident, which would run one build's instructions on another build's processor.
+cmake_minimum_required(VERSION 3.20)
+project(hmc_cpu LANGUAGES NONE)
+
+option(HMC_SANITIZE "Build the C++ tests, with AddressSanitizer, in place of the libraries" OFF)
+set(destination hmc_kernels/_cpu)
+
+# Without a usable compiler the package still installs. The note tells `hmc-hf doctor` why.
+macro(install_without_kernels reason)
+  if(HMC_SANITIZE)
+    message(FATAL_ERROR "${reason}")
+  endif()
+  message(WARNING "hmc_hf will run on its reference backend: ${reason}")
+  file(WRITE ${CMAKE_BINARY_DIR}/not_built.txt "${reason}")
+  install(FILES ${CMAKE_BINARY_DIR}/not_built.txt DESTINATION ${destination})
+  return()
+endmacro()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)  # look again next time
+  install_without_kernels("no working C++ compiler was found at install time")
+endif()
+enable_language(CXX)
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  install_without_kernels(
+    "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} on ${CMAKE_SYSTEM_NAME} cannot build the kernels")
+endif()
+find_package(OpenMP COMPONENTS CXX)
+if(NOT OpenMP_CXX_FOUND)
+  install_without_kernels("the C++ compiler had no OpenMP at install time")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp)
+
+set(builds portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND builds avx2 avx512 avx512_bf16)
+  set(flags_avx2 -mavx2 -mfma -mf16c)
+  set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+  set(flags_avx512_bf16 ${flags_avx512} -mavx512bf16)
+endif()
+
+foreach(build IN LISTS builds)
+  set(target hmc_cpu_${build})
+  if(HMC_SANITIZE)
+    add_library(${target} MODULE ${sources})
+    target_compile_definitions(${target} PRIVATE HMC_SANITIZE)
+    target_compile_options(${target} PRIVATE -O1 -g1 -fsanitize=address -fno-omit-frame-pointer)
+    target_link_options(${target} PRIVATE -fsanitize=address)
+  else()
+    add_library(${target} MODULE ${sources})
+  endif()
+  set_target_properties(${target} PROPERTIES PREFIX "lib" SUFFIX ".so")
+  target_include_directories(${target} PRIVATE .)
+  target_compile_options(${target} PRIVATE ${flags_${build}}
+    -Wall -Wno-maybe-uninitialized -Wno-uninitialized -Wno-unknown-warning-option
+    -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
+  target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
+  install(TARGETS ${target} DESTINATION ${destination})
+endforeach()

@@ -1,0 +1,104 @@
+// The C interface of the CPU kernels. `hmc_kernels/_cpu/abi.py` mirrors these structs field by field.
+// Every field is eight bytes wide, so neither side has padding to agree on.
+//
+// Python checks shapes and dtypes. The kernels check what only the data can tell, such as expert ids.
+#pragma once
+
+#include <cstdint>
+
+namespace hmc {
+
+using i64 = std::int64_t;
+
+enum class Dtype : i64 { f32, bf16, f16 };
+enum class Status : int { ok, bad_value, out_of_memory, internal };
+
+// A strided [batch, row, column] view, with strides in elements. `data` is null where an optional
+// operand is absent. Columns are contiguous, except in weights, where the rows may be instead.
+struct View {
+  void* data;
+  Dtype dtype;
+  i64 batch_stride, row_stride, column_stride;
+};
+
+enum class Score : i64 { softmax, sigmoid, sqrtsoftplus };
+
+struct RouteArgs {
+  i64 tokens, experts, top_k;
+  Score score;
+  i64 normalize;
+  double scale, epsilon, min_sum;
+  View logits;            // [T, E]
+  View weights;           // [T, K]: written by forward; backward reads its gradient here
+  std::int64_t* indices;  // [T, K]
+  // Forward only.
+  i64 groups, top_groups, group_top;
+  double group_fill;
+  i64 select_on_logits;
+  Dtype score_precision, choice_precision;  // what the selection is rounded to
+  View bias, vision_bias;                   // [E]
+  const std::uint8_t* vision_mask;          // [T]
+  const std::int64_t* hash_table;           // [vocabulary, K]
+  const std::int64_t* token_ids;            // [T]
+  i64 vocabulary;
+  // Backward only.
+  View grad_logits;  // [T, E]
+};
+
+enum class Function : i64 { silu, gelu_tanh, relu2 };
+
+struct ActivationArgs {
+  Function function;
+  i64 interleaved;
+  double alpha, up_offset;
+  double limit;  // infinite for none
+  i64 limit_after;
+  double gate_cap, up_cap;  // 0 for none
+};
+
+struct MoeArgs {
+  i64 tokens, top_k, experts, hidden, width;
+  ActivationArgs activation;
+  View x;                       // [T, H]
+  const std::int64_t* indices;  // [T, K]
+  View weights;                 // [T, K]
+  View gate_up, down;           // [E, U, H] and [E, H, I]; U is 2I, or I without a gate
+  View gate_up_bias, down_bias;
+  View projected;  // [T * K, U] in expert order: forward writes it if present, backward reads it
+  View y;          // [T, H]: written by forward; backward reads its gradient here
+  // Backward only, each optional.
+  View grad_x, grad_weights, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias;
+};
+
+struct LinearArgs {
+  i64 rows, outputs, inputs;
+  View x, weight, bias, y;
+};
+
+struct RmsNormArgs {
+  i64 rows, width;
+  double epsilon, weight_offset;
+  i64 round_before_weight;
+  View x, weight;
+  View y;                    // written by forward; backward reads its gradient here
+  View grad_x, grad_weight;  // backward only; grad_weight is optional
+};
+
+}  // namespace hmc
+
+// An entry point takes the size of its struct, so that a stale build is an error and not a wild read.
+#define HMC_EXPORT extern "C" __attribute__((visibility("default")))
+#define HMC_KERNEL(name, Args) HMC_EXPORT hmc::Status name(const hmc::Args* args, hmc::i64 size, int threads)
+
+HMC_KERNEL(hmc_route_forward, RouteArgs);
+HMC_KERNEL(hmc_route_backward, RouteArgs);
+HMC_KERNEL(hmc_moe_forward, MoeArgs);
+HMC_KERNEL(hmc_moe_backward, MoeArgs);
+HMC_KERNEL(hmc_linear_forward, LinearArgs);
+HMC_KERNEL(hmc_rms_norm_forward, RmsNormArgs);
+HMC_KERNEL(hmc_rms_norm_backward, RmsNormArgs);
+
+// Why the calling thread's last kernel did not return Status::ok.
+HMC_EXPORT const char* hmc_last_error();
+// Whether this processor runs the named build. Ask the portable build, which runs anywhere.
+HMC_EXPORT int hmc_cpu_supports(const char* name);

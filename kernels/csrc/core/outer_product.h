@@ -1,0 +1,77 @@
+// A weight gradient: out[m, n] = sum over rows r of left[r, m] * right[r, n], summed in float and rounded once.
+#pragma once
+
+#include "core/scratch.h"
+#include "core/tile.h"
+
+namespace hmc {
+
+// Row r is row `order[r]` of `view`, or row r itself where `order` is null.
+struct GatheredRows {
+  View view;
+  const i64* order;
+};
+
+template <class Words>
+class OuterProduct {
+ public:
+  explicit OuterProduct(Scratch& scratch)
+      : left_(scratch.take<float>(packed_size(kBlock, kBlockWords))),
+        right_(scratch.take<float>(packed_size(kBlock, kBlockWords))),
+        totals_(scratch.take<float>(kBlock * kTotalsStride)) {}
+
+  // Writes rows begin..end of `out`, whose `columns` columns are contiguous.
+  void multiply(GatheredRows left, GatheredRows right, i64 rows, const View& out, i64 begin, i64 end, i64 columns) {
+    if (rows == 0) {
+      for (i64 m = begin; m < end; ++m) Row(out, m, columns).clear();
+      return;
+    }
+    const i64 step = round_up(even_piece(rows, kBlockWords * Words::kDepth), Words::kDepth);
+    for (i64 m = begin; m < end; m += kBlock) {
+      const i64 height = std::min(kBlock, end - m);
+      for (i64 n = 0; n < columns; n += kBlock) {
+        const i64 width = std::min(kBlock, columns - n);
+        for (i64 r = 0; r < rows; r += step) {
+          const i64 depth = std::min(step, rows - r);
+          if (n == 0 || step < rows) pack(left, r, depth, m, height, left_);
+          pack(right, r, depth, n, width, right_);
+          const View to = r + step < rows ? View{totals_, Dtype::f32, 0, kTotalsStride, 1} : offset(out, 0, m, n);
+          with_type(to.dtype, [&](auto type) {
+            multiply_block(static_cast<decltype(type)*>(to.data), to.row_stride, height, width, depth, r > 0);
+          });
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr i64 kBlock = 512, kBlockWords = 160, kTotalsStride = kBlock + 16;
+
+  static void pack(GatheredRows from, i64 row, i64 rows, i64 column, i64 columns, float* to) {
+    with_type(from.view.dtype, [&](auto type) {
+      const auto* data = static_cast<const decltype(type)*>(from.view.data) + column;
+      auto row_at = [&](i64 r) { return data + (from.order ? from.order[row + r] : row + r) * from.view.row_stride; };
+      pack_across<Words>(row_at, columns, rows, to);
+    });
+  }
+
+  template <class T>
+  void multiply_block(T* out, i64 stride, i64 height, i64 width, i64 depth, bool resume) {
+    const i64 words = ceil_div(depth, Words::kDepth);
+    Prefetch none;
+    for (i64 m = 0, rows; m < height; m += rows) {
+      rows = even_piece(std::min(height - m, kStrip - m % kStrip), kTileRows);
+      const float* a = left_ + m / kStrip * strip_size(words) + m % kStrip;
+      for (i64 n = 0; n < width; n += kStrip) {
+        const TileArgs<T> tile{a, 0, right_ + n / kStrip * strip_size(words), words,
+                               resume ? totals_ + m * kTotalsStride + n : nullptr, kTotalsStride,
+                               out + m * stride + n, stride, std::is_same_v<T, float> && (void*)out == totals_ ? kStrip : width - n};
+        multiply_rows<Words, true>(rows, tile, none);
+      }
+    }
+  }
+
+  float *left_, *right_, *totals_;
+};
+
+}  // namespace hmc

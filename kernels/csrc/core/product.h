@@ -1,0 +1,187 @@
+// Activations times weights: out[row, column] = sum over k of x[row, k] * weight[column, k], in float.
+// The weights are read where they lie, with either axis contiguous, one cache-sized block at a time.
+#pragma once
+
+#include "core/scratch.h"
+#include "core/tile.h"
+
+namespace hmc {
+
+// The most rows in one product. More rows share each packed block; fewer keep their totals in cache.
+constexpr i64 kProductRows = 288;
+// Up to this many rows, as in decoding, weights are streamed through the multiplier without packing.
+constexpr i64 kFewRows = 4;
+// Products are split between tasks at multiples of this many columns.
+constexpr i64 kColumnUnit = 64;
+
+template <class Words>
+class Product {
+ public:
+  // Room for `rows` rows of `depth` values.
+  Product(Scratch& scratch, i64 rows, i64 depth)
+      : x_(scratch.take<float>(rows * row_words(depth))),
+        packed_(scratch.take<float>(std::max(packed_size(kColumnUnit, kBlockWords / kColumnUnit),
+                                             packed_size(kWideBlock, kBlockWords / kWideBlock)))),
+        totals_(scratch.take<float>(2 * std::max(rows * (kWideBlock + kLanes), kFewRows * (kStreamBlock + kLanes)))) {}
+
+  // Copies in the left operand: row r is row `row_of(r)` of `x`.
+  template <class RowOf>
+  void gather(const View& x, i64 rows, i64 depth, RowOf row_of) {
+    rows_ = rows, depth_ = depth, stride_ = row_words(depth);
+    with_type(x.dtype, [&](auto type) {
+      for (i64 r = 0; r < rows; ++r) {
+        const auto* from = static_cast<const decltype(type)*>(x.data) + row_of(r) * x.row_stride;
+        for (i64 k = 0; k < depth; k += kSpan)
+          store(x_ + r * stride_ + k / Words::kDepth, Words::along(from + k, depth - k));
+      }
+    });
+  }
+
+  // The most columns that one `multiply` takes: enough that each run of weights read from memory is long.
+  i64 block(const View& weight) const {
+    return weight.column_stride == 1 ? kColumnUnit : rows_ <= kFewRows ? kStreamBlock : kWideBlock;
+  }
+
+  struct Totals {
+    float* data;
+    i64 stride;
+    const float* operator[](i64 row) const { return data + row * stride; }
+  };
+
+  // Computes `columns` columns from `column` on, into one of two buffers. Lanes beyond them are zero.
+  // `next` is the first column of the following call, or -1.
+  Totals multiply(const View& weight, i64 column, i64 columns, i64 next, int buffer = 0) {
+    const i64 stride = block(weight) + kLanes;
+    const Totals out{totals_ + buffer * rows_ * stride, stride};
+    with_type(weight.dtype, [&](auto type) {
+      using T = decltype(type);
+      const T* from = static_cast<const T*>(offset(weight, 0, column, 0).data);
+      if (rows_ > kFewRows) multiply_packed(from, weight, columns, next < 0 ? nullptr : from + (next - column) * weight.row_stride, out);
+      else stream<kFewRows>(from, weight, columns, out);
+    });
+    return out;
+  }
+
+ private:
+  static constexpr i64 kSpan = kLanes * Words::kDepth;  // values in a vector of words
+  static constexpr i64 kBlockWords = 32768;             // a packed block of 128 KiB sits in L2 beside the next one
+  static constexpr i64 kWideBlock = 256, kStreamBlock = 2048;
+  static constexpr i64 kStreamAhead = 4096;  // bytes
+
+  // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
+  static i64 row_words(i64 depth) { return round_up(ceil_div(depth, Words::kDepth), 32) + 16; }
+
+  template <class T>
+  void multiply_packed(const T* from, const View& weight, i64 columns, const T* next, Totals out) {
+    const bool along = weight.column_stride == 1;
+    const i64 most = kBlockWords / block(weight) * Words::kDepth;
+    const i64 step = round_up(even_piece(depth_, most), kSpan);
+    for (i64 k = 0; k < depth_; k += step) {
+      const i64 depth = std::min(step, depth_ - k), words = ceil_div(depth, Words::kDepth);
+      const T* corner = from + k * weight.column_stride;
+      if (along) pack_along<Words>(corner, weight.row_stride, columns, depth, packed_);
+      else pack_across<Words>([&](i64 i) { return corner + i * weight.column_stride; }, columns, depth, packed_);
+
+      Prefetch prefetch;
+      if (const T* ahead = k + step < depth_ ? corner + step * weight.column_stride : next) {
+        prefetch.run = reinterpret_cast<const char*>(ahead);
+        prefetch.runs = along ? columns : step;
+        prefetch.run_bytes = (along ? step : columns) * i64(sizeof(T)) + kCacheLine - 1;
+        prefetch.run_bytes -= (kCacheLine - 1) - reinterpret_cast<std::uintptr_t>(ahead) % kCacheLine;
+        prefetch.stride = (along ? weight.row_stride : weight.column_stride) * i64(sizeof(T));
+        const i64 steps = ceil_div(rows_, kTileRows) * ceil_div(columns, kStrip) * ceil_div(words, Prefetch::kWordsPerStep);
+        prefetch.lines_per_step = ceil_div(prefetch.runs * ceil_div(prefetch.run_bytes, kCacheLine), steps);
+      }
+      for (i64 r = 0, rows; r < rows_; r += rows) {
+        rows = even_piece(rows_ - r, kTileRows);
+        for (i64 c = 0; c < columns; c += kStrip) {
+          float* to = out.data + r * out.stride + c;
+          const TileArgs<float> tile{x_ + r * stride_ + k / Words::kDepth, stride_, packed_ + c / kStrip * strip_size(words),
+                                     words, k ? to : nullptr, out.stride, to, out.stride, kStrip};
+          multiply_rows<Words, false>(rows, tile, prefetch);
+        }
+      }
+    }
+  }
+
+  template <int Rows, class T>
+  void stream(const T* from, const View& weight, i64 columns, Totals out) {
+    if constexpr (Rows > 1)
+      if (rows_ < Rows) return stream<Rows - 1>(from, weight, columns, out);
+    for (int r = 0; r < Rows; ++r) std::fill_n(out.data + r * out.stride, round_up(columns, kLanes), 0.0f);
+    if (weight.column_stride == 1) stream_along<Rows>(from, weight.row_stride, columns, out);
+    else stream_across<Rows>(from, weight.column_stride, columns, out);
+  }
+
+  // One weight row after another: a single sequential stream is what memory serves fastest.
+  template <int Rows, class T>
+  void stream_along(const T* from, i64 stride, i64 columns, Totals out) {
+    constexpr int kChains = Rows <= 2 ? 4 : 2;  // independent sums hide the multiplier's latency
+    for (i64 c = 0; c < columns; ++c, from += stride) {
+      Vec total[Rows][kChains] = {};
+      auto add = [&](i64 k, int chain, Vec w) __attribute__((always_inline)) {
+        HMC_UNROLL
+        for (int r = 0; r < Rows; ++r)
+          total[r][chain] = Words::multiply_add(total[r][chain], load(x_ + r * stride_ + k / Words::kDepth), w);
+      };
+      i64 k = 0;
+      for (; k + kChains * kSpan <= depth_; k += kChains * kSpan) {
+        HMC_UNROLL
+        for (int chain = 0; chain < kChains; ++chain) {
+          const T* at = from + k + chain * kSpan;
+          if (chain * kSpan * sizeof(T) % kCacheLine == 0) __builtin_prefetch(reinterpret_cast<const char*>(at) + kStreamAhead);
+          add(k + chain * kSpan, chain, Words::along(at));
+        }
+      }
+      for (; k < depth_; k += kSpan) add(k, 0, Words::along(from + k, depth_ - k));
+      HMC_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        HMC_UNROLL
+        for (int chain = 1; chain < kChains; ++chain) total[r][0] += total[r][chain];
+        out.data[r * out.stride + c] = sum(total[r][0]);
+      }
+    }
+  }
+
+  template <int Rows, class T>
+  void stream_across(const T* from, i64 stride, i64 columns, Totals out) {
+    const i64 ahead = round_up(ceil_div(2 * kStreamAhead, columns * sizeof(T)), Words::kDepth) * stride;
+    for (i64 k = 0; k < depth_; k += Words::kDepth) {
+      const T* rows[Words::kDepth];
+      for (int i = 0; i < Words::kDepth; ++i) rows[i] = k + i < depth_ ? from + (k + i) * stride : nullptr;
+      Vec word[Rows];
+      for (int r = 0; r < Rows; ++r) word[r] = broadcast_word(x_ + r * stride_ + k / Words::kDepth);
+      for (i64 c = 0; c < columns; c += kLanes) {
+        if (c * sizeof(T) % kCacheLine == 0)
+          for (int i = 0; i < Words::kDepth; ++i) __builtin_prefetch(from + (k + i) * stride + ahead + c);
+        const Vec w = Words::across(rows, c, columns - c);
+        HMC_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          float* to = out.data + r * out.stride + c;
+          store(to, Words::multiply_add(load(to), word[r], w));
+        }
+      }
+    }
+  }
+
+  float *x_, *packed_, *totals_;
+  i64 rows_ = 0, depth_ = 0, stride_ = 0;
+};
+
+// out[row_of(r), begin..end) = the gathered rows times `weight`, plus `bias` if it is present.
+template <class Words, class RowOf>
+void project(Product<Words>& product, i64 rows, const View& weight, Row bias, i64 begin, i64 end, const View& out,
+             RowOf row_of) {
+  const i64 block = product.block(weight);
+  for (i64 column = begin; column < end; column += block) {
+    const i64 columns = std::min(block, end - column);
+    const auto totals = product.multiply(weight, column, columns, column + block < end ? column + block : -1);
+    for (i64 r = 0; r < rows; ++r) {
+      const Row to(out, row_of(r), end);
+      for (i64 c = 0; c < columns; c += kLanes)
+        to.set(column + c, bias ? load(totals[r] + c) + bias.get(column + c) : load(totals[r] + c));
+    }
+  }
+}
+
+}  // namespace hmc

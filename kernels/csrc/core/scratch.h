@@ -1,0 +1,43 @@
+// Memory that lives for one kernel call. Touching a fresh page costs more than computing what goes in it,
+// so each calling thread keeps an arena mapped from call to call.
+#pragma once
+
+#include <vector>
+
+#include "core/view.h"
+
+namespace hmc {
+
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(const Scratch&) = delete;
+  ~Scratch();
+
+  // Uninitialised and aligned to a cache line. Throws std::bad_alloc, so call it before the workers start.
+  template <class T>
+  T* take(i64 count) {
+    return static_cast<T*>(take_bytes(count * i64(sizeof(T))));
+  }
+  View matrix(Dtype dtype, i64 rows, i64 columns) {
+    return {take_bytes(rows * columns * size_of(dtype)), dtype, 0, columns, 1};
+  }
+  // `count` objects, one for each worker, each built from this scratch and `args`.
+  template <class T, class... Args>
+  std::vector<T> each(int count, Args... args) {
+    std::vector<T> objects;
+    for (int i = 0; i < count; ++i) objects.emplace_back(*this, args...);
+    return objects;
+  }
+
+ private:
+  void* take_bytes(i64 bytes);
+
+  i64 used_ = 0;
+  std::vector<void*> overflow_;  // what the arena had no room for; released after the call
+};
+
+// Asks for huge pages under a large output that is about to be written for the first time.
+void prefer_huge_pages(void* data, i64 bytes);
+
+}  // namespace hmc

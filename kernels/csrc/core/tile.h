@@ -1,0 +1,145 @@
+// The register tile that every matrix product ends in, and the packing of its right operand.
+#pragma once
+
+#include "core/view.h"
+#include "core/words.h"
+
+namespace hmc {
+
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+// A packed operand is a series of strips, each laid out as [word][kStrip columns].
+constexpr int kStrip = kTileVectors * kLanes;
+constexpr i64 kCacheLine = 64;
+
+// The spare row keeps neighbouring strips out of the same cache sets.
+constexpr i64 strip_size(i64 words) { return (round_up(words, kLanes) + 1) * kStrip; }
+constexpr i64 packed_size(i64 columns, i64 words) { return ceil_div(columns, kStrip) * strip_size(words); }
+
+// Packs `columns` runs of `depth` values that lie along the contracted axis, by transposing them.
+template <class Words, class T>
+void pack_along(const T* from, i64 stride, i64 columns, i64 depth, float* packed) {
+  const i64 words = ceil_div(depth, Words::kDepth);
+  for (i64 column = 0; column < round_up(columns, kStrip); column += kLanes) {
+    float* to = packed + column / kStrip * strip_size(words) + column % kStrip;
+    for (i64 k = 0; k < depth; k += kLanes * Words::kDepth, to += kLanes * kStrip) {
+      const T* corner = from + column * stride + k;
+      auto emit = [&](Vec(&block)[kLanes]) __attribute__((always_inline)) {
+        transpose(block);
+        HMC_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(to + i * kStrip, block[i]);
+      };
+      if (column + kLanes <= columns && k + kLanes * Words::kDepth <= depth) {
+        Vec block[kLanes];
+        HMC_UNROLL
+        for (int i = 0; i < kLanes; ++i) block[i] = Words::along(corner + i * stride);
+        emit(block);
+      } else {
+        Vec edge[kLanes] = {};
+        for (i64 i = 0; i < std::min<i64>(kLanes, columns - column); ++i)
+          edge[i] = Words::along(corner + i * stride, depth - k);
+        emit(edge);
+      }
+    }
+  }
+}
+
+// Packs `depth` rows of `columns` values; `row_at(k)` points to step k of the contracted axis.
+template <class Words, class RowAt>
+void pack_across(RowAt row_at, i64 columns, i64 depth, float* packed) {
+  const i64 words = ceil_div(depth, Words::kDepth), stride = strip_size(words);
+  for (i64 k = 0; k < depth; k += Words::kDepth, packed += kStrip) {
+    decltype(row_at(0)) rows[Words::kDepth];
+    for (int i = 0; i < Words::kDepth; ++i) rows[i] = k + i < depth ? row_at(k + i) : nullptr;
+    float* to = packed;
+    i64 column = 0;
+    for (; column + kStrip <= columns; column += kStrip, to += stride) {
+      HMC_UNROLL
+      for (int v = 0; v < kStrip; v += kLanes) store(to + v, Words::across(rows, column + v));
+    }
+    if (column < columns)
+      for (int v = 0; v < kStrip; v += kLanes) store(to + v, Words::across(rows, column + v, columns - column - v));
+  }
+}
+
+// Pulls the next block of weights towards the cache a few lines at a time, under the current block's arithmetic.
+struct Prefetch {
+  static constexpr i64 kWordsPerStep = 8;
+  const char* run = nullptr;
+  i64 position = 0, run_bytes = 0, stride = 0, runs = 0, lines_per_step = 0;
+
+  HMC_INLINE void step() {
+    if (runs <= 0) return;
+    for (i64 i = 0; i < lines_per_step; ++i) {
+      __builtin_prefetch(run + position, 0, 2);
+      position += kCacheLine;
+      if (position >= run_bytes) position = 0, run += stride, --runs;
+    }
+  }
+};
+
+// out[Rows, kStrip] = start + a * b, of which `columns` are stored.
+template <class T>
+struct TileArgs {
+  const float* a;  // rows of words, `a_stride` apart; or, if PackedA, columns of a packed strip
+  i64 a_stride;
+  const float* b;
+  i64 words;
+  const float* start;  // null for zeros
+  i64 start_stride;
+  T* out;
+  i64 out_stride, columns;
+};
+
+template <class Words, bool PackedA, int Rows, class T>
+__attribute__((noinline)) void multiply_tile(const TileArgs<T>& tile, Prefetch& prefetch) {
+  Vec total[Rows][kTileVectors];
+  HMC_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    HMC_UNROLL
+    for (int v = 0; v < kTileVectors; ++v)
+      total[r][v] = tile.start ? load(tile.start + r * tile.start_stride + v * kLanes) : Vec{};
+  }
+  const float *a = tile.a, *b = tile.b;
+  const i64 a_stride = PackedA ? 1 : tile.a_stride;
+  for (i64 left = tile.words; left > 0; left -= Prefetch::kWordsPerStep) {
+    prefetch.step();
+    const float* end = b + std::min(left, Prefetch::kWordsPerStep) * kStrip;
+    do {
+      Vec right[kTileVectors];
+      HMC_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) right[v] = load(b + v * kLanes);
+      HMC_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec word = broadcast_word(a + r * a_stride);
+        HMC_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) total[r][v] = Words::multiply_add(total[r][v], word, right[v]);
+      }
+      a += PackedA ? kStrip : 1;
+      b += kStrip;
+    } while (b != end);
+  }
+  T ragged[Rows * kStrip];
+  const bool whole = tile.columns >= kStrip;
+  T* out = whole ? tile.out : ragged;
+  const i64 out_stride = whole ? tile.out_stride : kStrip;
+  HMC_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    HMC_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) store(out + r * out_stride + v * kLanes, total[r][v]);
+  }
+  if (!whole)
+    for (int r = 0; r < Rows; ++r)
+      std::memcpy(tile.out + r * tile.out_stride, ragged + r * kStrip, tile.columns * sizeof(T));
+}
+
+template <class Words, bool PackedA, int Most = kTileRows, class T>
+HMC_INLINE void multiply_rows(i64 rows, const TileArgs<T>& tile, Prefetch& prefetch) {
+  if (rows == Most) return multiply_tile<Words, PackedA, Most>(tile, prefetch);
+  if constexpr (Most > 1) multiply_rows<Words, PackedA, Most - 1>(rows, tile, prefetch);
+}
+
+// The size of the next piece when `left` items are cut into even pieces of at most `most`.
+// Even pieces avoid a last tile of one or two rows, which would wait on the multiplier's latency.
+constexpr i64 even_piece(i64 left, i64 most) { return ceil_div(left, ceil_div(left, most)); }
+
+}  // namespace hmc

@@ -1,0 +1,185 @@
+// The MoE backward megakernel. It rebuilds the activation from the projected rows, which are all that
+// forward keeps, and runs only the stages whose gradients are asked for.
+#include "core/entry.h"
+#include "core/outer_product.h"
+#include "core/tasks.h"
+#include "ops/activation.h"
+#include "ops/dispatch.h"
+
+namespace hmc {
+namespace {
+
+enum class Stage { act_grad, gate_grad, w1_grad, w2_grad, bias_grad, combine_grad };
+
+template <class Words>
+class Backward {
+ public:
+  Backward(const MoeArgs& args, int threads)
+      : args_(args),
+        workers_(workers_for((args.tokens * args.top_k + args.experts) * args.hidden * args.width, threads)),
+        activation_(args.activation, args.width),
+        dispatch_(args, scratch_),
+        parts_(ceil_div(args.width, kColumnUnit)),
+        grad_projected_(scratch_.matrix(args.x.dtype, dispatch_.rows, activation_.projected_width)),
+        weighted_(optional(args.grad_down, dispatch_.rows, args.width)),
+        grad_inputs_(optional(args.grad_x, args.tokens * args.top_k, args.hidden)),
+        dots_(scratch_.take<float>(dispatch_.rows * parts_)),
+        products_(scratch_.each<Product<Words>>(workers_, dispatch_.most_rows,
+                                                std::max(args.hidden, activation_.projected_width))),
+        outers_(scratch_.each<OuterProduct<Words>>(args.grad_gate_up.data || args.grad_down.data ? workers_ : 0)) {}
+
+  void run() {
+    const auto& tiles = dispatch_.tiles;
+    // Event e: expert e's act_grad has ended. The last event: so has everything that combine_grad sums.
+    const i64 count = tiles.size(), all_inputs = args_.experts;
+    TaskGraph<Stage> graph(args_.experts + 1, workers_);
+    for (i64 i = 0; i < count; ++i)
+      graph.add({Stage::act_grad, i, kNoEvent, tiles[i].expert}, args_.width, kColumnUnit, tiles[i].share);
+    for (i64 i = 0; i < count; ++i)
+      graph.add({Stage::gate_grad, i, tiles[i].expert, all_inputs}, args_.grad_x.data ? args_.hidden : 1, kColumnUnit,
+                tiles[i].share);
+    add_weight_tasks(graph, Stage::w1_grad, args_.grad_gate_up, activation_.projected_width, args_.hidden);
+    add_weight_tasks(graph, Stage::w2_grad, args_.grad_down, args_.hidden, args_.width);
+    if (args_.grad_gate_up_bias.data || args_.grad_down_bias.data)
+      for (i64 e = 0; e < args_.experts; ++e) graph.add({Stage::bias_grad, e, e, kNoEvent}, 1, 1, 0);
+    graph.add({Stage::combine_grad, 0, all_inputs, kNoEvent}, args_.tokens, 1, 1);
+
+    graph.run([&](const Task<Stage>& task, int worker) {
+      switch (task.stage) {
+        case Stage::act_grad: return act_grad(products_[worker], tiles[task.owner], task.begin, task.end);
+        case Stage::gate_grad: return gate_grad(products_[worker], tiles[task.owner], task.begin, task.end);
+        case Stage::w1_grad:
+          return weight_grad(outers_[worker], task, args_.grad_gate_up, by_row(grad_projected_, task.owner),
+                             activation_.projected_width, by_token(args_.x, task.owner), args_.hidden);
+        case Stage::w2_grad:
+          return weight_grad(outers_[worker], task, args_.grad_down, by_token(args_.y, task.owner), args_.hidden,
+                             by_row(weighted_, task.owner), args_.width);
+        case Stage::bias_grad: return bias_grad(task.owner);
+        case Stage::combine_grad: return combine_grad(task.begin, task.end);
+      }
+    });
+  }
+
+ private:
+  View optional(const View& wanted, i64 rows, i64 columns) {
+    return wanted.data ? scratch_.matrix(args_.x.dtype, rows, columns) : View{};
+  }
+  GatheredRows by_row(const View& view, i64 expert) const { return {offset(view, 0, dispatch_.start(expert), 0), nullptr}; }
+  GatheredRows by_token(const View& view, i64 expert) const { return {view, dispatch_.token + dispatch_.start(expert)}; }
+
+  // Each task writes one contiguous run of the gradient, so that two workers seldom fault in the same page.
+  void add_weight_tasks(TaskGraph<Stage>& graph, Stage stage, const View& grad, i64 outputs, i64 inputs) {
+    if (!grad.data) return;
+    prefer_huge_pages(grad.data, args_.experts * outputs * inputs * size_of(grad.dtype));
+    std::vector<i64> experts(args_.experts);
+    for (i64 e = 0; e < args_.experts; ++e) experts[e] = e;
+    std::stable_sort(experts.begin(), experts.end(), [&](i64 a, i64 b) { return dispatch_.count(a) > dispatch_.count(b); });
+    for (i64 e : experts)
+      graph.add({stage, e, e, kNoEvent}, grad.column_stride == 1 ? outputs : inputs, kColumnUnit,
+                (dispatch_.count(e) + 1.0) / (dispatch_.rows + args_.experts));
+  }
+
+  void act_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
+    const Activation activation = activation_;
+    const View weight = transposed(offset(args_.down, tile.expert, 0, 0));
+    product.gather(args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; });
+    const i64 block = product.block(weight);
+    for (i64 i = begin; i < end; i += block) {
+      const i64 count = std::min(block, end - i);
+      const auto totals = product.multiply(weight, i, count, i + block < end ? i + block : -1);
+      for (i64 r = 0; r < tile.rows; ++r) {
+        const i64 row = tile.row + r;
+        const float w = dispatch_.weight[dispatch_.slot[row]];
+        const Row projected(args_.projected, row, activation.projected_width);
+        const Row grad_projected(grad_projected_, row, activation.projected_width);
+        const Row weighted(weighted_, row, activation.width);
+        // The routing weight's gradient is kept in fixed parts, so its sum is the same however tasks are cut.
+        for (i64 part = 0; part < count; part += kColumnUnit) {
+          Vec dot{};
+          for (i64 c = part; c < std::min(count, part + kColumnUnit); c += kLanes) {
+            const auto [value, slope] = activation(activation.get(projected, i + c));
+            const Vec grad = load(totals[r] + c);
+            dot += grad * value;
+            activation.set(grad_projected, i + c, {w * grad * slope.gate, w * grad * slope.up});
+            if (weighted) weighted.set(i + c, w * value);
+          }
+          dots_[row * parts_ + (i + part) / kColumnUnit] = sum(dot);
+        }
+      }
+    }
+  }
+
+  // Without a gradient for x this task only passes its expert's event on to combine_grad.
+  void gate_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
+    if (!args_.grad_x.data) return;
+    product.gather(grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; });
+    project(product, tile.rows, transposed(offset(args_.gate_up, tile.expert, 0, 0)), Row(View{}, 0, 0), begin, end,
+            grad_inputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });
+  }
+
+  void weight_grad(OuterProduct<Words>& outer, const Task<Stage>& task, const View& grad, GatheredRows outputs,
+                   i64 output_count, GatheredRows inputs, i64 input_count) {
+    const View out = offset(grad, task.owner, 0, 0);
+    const i64 rows = dispatch_.count(task.owner);
+    if (grad.column_stride == 1) outer.multiply(outputs, inputs, rows, out, task.begin, task.end, input_count);
+    else outer.multiply(inputs, outputs, rows, transposed(out), task.begin, task.end, output_count);
+  }
+
+  void bias_grad(i64 expert) {
+    auto sum_rows = [&](const View& grad, i64 width, auto term) {
+      if (!grad.data) return;
+      for (i64 c = 0; c < width; c += kLanes) {
+        Vec total{};
+        for (i64 row = dispatch_.start(expert); row < dispatch_.start(expert + 1); ++row) total += term(row, c);
+        Row(grad, expert, width).set(c, total);
+      }
+    };
+    const i64 width = activation_.projected_width;
+    sum_rows(args_.grad_gate_up_bias, width, [&](i64 row, i64 c) { return Row(grad_projected_, row, width).get(c); });
+    sum_rows(args_.grad_down_bias, args_.hidden, [&](i64 row, i64 c) {
+      return dispatch_.weight[dispatch_.slot[row]] * Row(args_.y, dispatch_.token[row], args_.hidden).get(c);
+    });
+  }
+
+  float routing_grad(i64 token, i64 slot) const {
+    if (!dispatch_.used(slot)) return 0;
+    Vec total{};
+    if (const Row bias(args_.down_bias, args_.indices[slot], args_.hidden); bias)
+      for (i64 c = 0; c < args_.hidden; c += kLanes) total += bias.get(c) * Row(args_.y, token, args_.hidden).get(c);
+    for (i64 part = 0; part < parts_; part += kLanes) total += load(dots_ + dispatch_.row[slot] * parts_ + part, parts_ - part);
+    return sum(total);
+  }
+
+  void combine_grad(i64 begin, i64 end) {
+    for (i64 t = begin; t < end; ++t) {
+      if (args_.grad_x.data) dispatch_.combine(grad_inputs_, t, args_.hidden, false, args_.grad_x);
+      if (!args_.grad_weights.data) continue;
+      for (i64 j = 0; j < args_.top_k; j += kLanes) {
+        Vec grads{};
+        for (i64 i = 0; i < std::min<i64>(kLanes, args_.top_k - j); ++i) grads[i] = routing_grad(t, t * args_.top_k + j + i);
+        Row(args_.grad_weights, t, args_.top_k).set(j, grads);
+      }
+    }
+  }
+
+  const MoeArgs& args_;
+  const int workers_;
+  const Activation activation_;
+  Scratch scratch_;
+  const Dispatch dispatch_;
+  const i64 parts_;
+  const View grad_projected_, weighted_;  // by row: dU, and the activation times its routing weight
+  const View grad_inputs_;                // by slot
+  float* const dots_;                     // [row, part]
+  std::vector<Product<Words>> products_;
+  std::vector<OuterProduct<Words>> outers_;
+};
+
+}  // namespace
+}  // namespace hmc
+
+HMC_KERNEL(hmc_moe_backward, MoeArgs) {
+  return hmc::enter(args, size, threads, [](const hmc::MoeArgs& moe, int count) {
+    hmc::with_words(moe.x.dtype, [&](auto words) { hmc::Backward<decltype(words)>(moe, count).run(); });
+  });
+}

@@ -1,0 +1,66 @@
+"""Which backend runs a call. It is chosen on each call, because models move after they are patched.
+
+A backend is a module with one function for each operator and direction, and `refusal`, which says why it
+cannot run a call.
+"""
+
+import functools
+import warnings
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from hmc_kernels import _cpu, _reference
+
+BACKENDS: dict[str, ModuleType] = {"reference": _reference, "cpu": _cpu}
+_FOR_DEVICE = {"cpu": "cpu"}
+
+
+class FallbackWarning(UserWarning):
+    """A call ran on a slower path than was asked for. The result is the same."""
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str | None  # why "auto" did not choose a fused backend
+
+
+def check_backend(backend: str) -> None:
+    if backend not in ("auto", *BACKENDS):
+        raise ValueError(f"unknown backend {backend!r}: use one of {('auto', *BACKENDS)}")
+
+
+@functools.cache
+def choose(backend: str, device_type: str, dtype: torch.dtype, matmul: str | None = None) -> Choice:
+    """The backend for a call; `matmul` is "few" or "many" rows, for an operator that multiplies matrices.
+
+    A backend that is asked for by name and cannot run the call is an error.
+    """
+    check_backend(backend)
+    if backend != "auto":
+        if refusal := BACKENDS[backend].refusal(device_type, dtype):
+            raise ValueError(f"backend {backend!r} cannot run this call: {refusal}. Use backend='auto'.")
+        return Choice(backend, None)
+    if device_type not in _FOR_DEVICE:
+        return Choice("reference", f"there are no fused kernels for {device_type} tensors")
+    name = _FOR_DEVICE[device_type]
+    reason = BACKENDS[name].refusal(device_type, dtype) or (matmul and BACKENDS[name].slower(dtype, matmul))
+    return Choice("reference", reason) if reason else Choice(name, None)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def select(backend: str, like: torch.Tensor, matmul: str | None = None) -> ModuleType:
+    name, reason = choose(backend, "cpu" if like.is_cpu else like.device.type, like.dtype, matmul)
+    if reason:
+        warn_once(f"hmc_kernels is running on its reference backend: {reason}")
+    return BACKENDS[name]
+
+
+def matmul_size(rows: int, matrices: int = 1) -> str:
+    """Whether products with this many rows in all are bound by reading their weights."""
+    return "few" if rows <= _cpu.FEW_ROWS * matrices else "many"

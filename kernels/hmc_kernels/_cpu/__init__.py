@@ -1,0 +1,42 @@
+"""The `cpu` backend: the C++ megakernels."""
+
+import torch
+
+from hmc_kernels._cpu import library
+from hmc_kernels._cpu.abi import DTYPES
+from hmc_kernels._cpu.dense import linear, rms_norm, rms_norm_backward
+from hmc_kernels._cpu.moe_ffn import moe_ffn, moe_ffn_backward
+from hmc_kernels._cpu.route import route, route_backward
+
+__all__ = [
+    "linear",
+    "moe_ffn",
+    "moe_ffn_backward",
+    "refusal",
+    "rms_norm",
+    "rms_norm_backward",
+    "route",
+    "route_backward",
+    "slower",
+]
+
+#: Up to this many rows, a product streams its weights without packing them: kFewRows in csrc/core/product.h.
+FEW_ROWS = 4
+
+
+def refusal(device_type: str, dtype: torch.dtype) -> str | None:
+    if device_type != "cpu":
+        return f"the tensors are on {device_type}"
+    if dtype not in DTYPES:
+        return f"the CPU kernels take bfloat16, float16 and float32, not {dtype}"
+    return library.active().problem
+
+
+def slower(dtype: torch.dtype, matmul: str) -> str | None:
+    """Why torch's matmul would beat ours on this processor, if it would."""
+    if library.active().name == "portable":
+        return "torch's matmul is tuned for this processor, and the portable build's is not"
+    unit = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}.get(dtype)
+    if matmul == "many" and unit and torch.cpu.get_capabilities().get(unit):
+        return "torch's matmul drives this processor's AMX unit, and ours does not"
+    return None

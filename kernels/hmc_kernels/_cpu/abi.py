@@ -1,0 +1,98 @@
+"""The structs of csrc/api.h, field by field, and how tensors go into them."""
+
+from ctypes import Structure, c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+def _struct(name: str, *groups: tuple[type, str]) -> Any:
+    fields = [(field, kind) for kind, names in groups for field in names.split()]
+    return type(name, (Structure,), {"_fields_": fields, "__slots__": ()})
+
+
+View = _struct("View", (c_void_p, "data"), (c_int64, "dtype batch_stride row_stride column_stride"))
+RouteArgs = _struct(
+    "RouteArgs",
+    (c_int64, "tokens experts top_k score normalize"),
+    (c_double, "scale epsilon min_sum"),
+    (View, "logits weights"),
+    (c_void_p, "indices"),
+    (c_int64, "groups top_groups group_top"),
+    (c_double, "group_fill"),
+    (c_int64, "select_on_logits score_precision choice_precision"),
+    (View, "bias vision_bias"),
+    (c_void_p, "vision_mask hash_table token_ids"),
+    (c_int64, "vocabulary"),
+    (View, "grad_logits"),
+)
+ActivationArgs = _struct(
+    "ActivationArgs",
+    (c_int64, "function interleaved"),
+    (c_double, "alpha up_offset limit"),
+    (c_int64, "limit_after"),
+    (c_double, "gate_cap up_cap"),
+)
+MoeArgs = _struct(
+    "MoeArgs",
+    (c_int64, "tokens top_k experts hidden width"),
+    (ActivationArgs, "activation"),
+    (View, "x"),
+    (c_void_p, "indices"),
+    (View, "weights gate_up down gate_up_bias down_bias projected y"),
+    (View, "grad_x grad_weights grad_gate_up grad_down grad_gate_up_bias grad_down_bias"),
+)
+LinearArgs = _struct("LinearArgs", (c_int64, "rows outputs inputs"), (View, "x weight bias y"))
+RmsNormArgs = _struct(
+    "RmsNormArgs",
+    (c_int64, "rows width"),
+    (c_double, "epsilon weight_offset"),
+    (c_int64, "round_before_weight"),
+    (View, "x weight y grad_x grad_weight"),
+)
+
+_ABSENT = View()
+
+
+class Operands:
+    """Describes tensors to a kernel, and keeps alive the copies made of those that it could not read."""
+
+    __slots__ = ("_held",)
+
+    def __init__(self) -> None:
+        self._held: list[Tensor] = []
+
+    def _address(self, tensor: Tensor) -> int:
+        address = tensor.data_ptr()
+        if tensor.numel() and address <= tensor.storage_offset() * tensor.element_size():
+            raise ValueError(
+                f"a tensor of shape {list(tensor.shape)} has no storage: was it freed or sharded?"
+            )
+        self._held.append(tensor)
+        return address
+
+    def view(self, tensor: Tensor | None, either_axis: bool = False) -> Any:
+        """A tensor of up to three axes. Its last is made contiguous, unless `either_axis` and the middle one is."""
+        if tensor is None:
+            return _ABSENT
+        if tensor.dtype == torch.float64:  # a bias or gain beside narrower activations
+            tensor = tensor.float()
+        strides = tensor.stride()
+        if strides[-1] != 1 and not (either_axis and strides[-2] == 1):
+            tensor = tensor.contiguous()
+            strides = (*tensor.stride()[:-1], 1)
+        return View(self._address(tensor), DTYPES[tensor.dtype], *(0, 0, *strides)[-3:])
+
+    def rows(self, tensor: Tensor) -> Any:
+        """[..., N] as a matrix."""
+        if not tensor.is_contiguous():
+            return self.view(tensor.reshape(-1, tensor.shape[-1]))
+        return View(self._address(tensor), DTYPES[tensor.dtype], 0, tensor.shape[-1], 1)
+
+    def array(self, tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> int | None:
+        if tensor is None:
+            return None
+        return self._address((tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous())

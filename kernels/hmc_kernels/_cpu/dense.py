@@ -1,0 +1,38 @@
+"""Launches the kernels of the dense operators."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from hmc_kernels._cpu.abi import LinearArgs, Operands, RmsNormArgs
+from hmc_kernels._cpu.library import launch
+from hmc_kernels._options import Norm
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    operands, leading = Operands(), x.shape[:-1]
+    y = x.new_empty((*leading, weight.shape[0]))
+    views = (operands.rows(x), operands.view(weight, either_axis=True), operands.view(bias), operands.rows(y))
+    launch("hmc_linear_forward", LinearArgs(math.prod(leading), *weight.shape, *views))
+    return y
+
+
+def _norm_args(operands: Operands, x: Tensor, weight: Tensor, y: Tensor, norm: Norm) -> Any:
+    sizes = (math.prod(x.shape[:-1]), x.shape[-1])
+    switches = (norm.epsilon, norm.weight_offset, norm.round_before_weight)
+    return RmsNormArgs(*sizes, *switches, operands.rows(x), operands.view(weight), operands.rows(y))
+
+
+def rms_norm(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+    operands, y = Operands(), x.new_empty(x.shape, dtype=norm._output_dtype(x, weight))
+    launch("hmc_rms_norm_forward", _norm_args(operands, x, weight, y, norm))
+    return y
+
+
+def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    operands, grad_x, grad_weight = Operands(), x.new_empty(x.shape), weight.new_empty(weight.shape)
+    args = _norm_args(operands, x, weight, grad, norm)
+    args.grad_x, args.grad_weight = operands.rows(grad_x), operands.view(grad_weight)
+    launch("hmc_rms_norm_backward", args)
+    return grad_x, grad_weight

@@ -1,0 +1,147 @@
+"""Plain modules over the operators. Parameters are named and laid out as in transformers."""
+
+import torch
+from torch import Tensor, nn
+
+from hmc_kernels._backends import check_backend
+from hmc_kernels._ops.moe_ffn import SWIGLU, moe_ffn
+from hmc_kernels._ops.route import route
+from hmc_kernels._options import Activation, Routing, require
+
+
+def _require_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        require(isinstance(size, int) and size > 0, f"{name} must be a positive integer, not {size!r}")
+
+
+class Gate(nn.Module):
+    """Projects tokens to logits and routes them: x [..., H] -> (logits [T, E], weights, indices [T, K]).
+
+    `selection_bias` and `vision_bias` add float32 buffers `bias` and `vision_bias` [E], which start at zero.
+    `hash_vocab_size` adds a buffer `hash_table` [vocabulary, K] that routes by token id instead.
+    """
+
+    bias: Tensor | None
+    vision_bias: Tensor | None
+    hash_table: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_experts: int,
+        routing: Routing,
+        *,
+        selection_bias: bool = False,
+        vision_bias: bool = False,
+        hash_vocab_size: int | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _require_sizes(hidden_size=hidden_size, num_experts=num_experts)
+        check_backend(backend)
+        routing._check_fits(num_experts)
+        self.routing, self.backend = routing, backend
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
+        for name, wanted in (("bias", selection_bias), ("vision_bias", vision_bias)):
+            buffer = torch.empty(num_experts, device=device, dtype=torch.float32) if wanted else None
+            self.register_buffer(name, buffer)
+        table = None
+        if hash_vocab_size is not None:
+            _require_sizes(hash_vocab_size=hash_vocab_size)
+            require(not (selection_bias or vision_bias), "a gate that routes by hash takes no bias")
+            table = torch.empty(hash_vocab_size, routing.top_k, device=device, dtype=torch.int64)
+        self.register_buffer("hash_table", table)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        num_experts, hidden_size = self.weight.shape
+        nn.init.normal_(self.weight, std=hidden_size**-0.5)
+        for bias in (self.bias, self.vision_bias):
+            if bias is not None:
+                bias.zero_()
+        if self.hash_table is not None:  # deal the experts out in turn, so that the load starts even
+            self.hash_table.copy_(
+                torch.arange(self.hash_table.numel()).view_as(self.hash_table) % num_experts
+            )
+
+    def forward(
+        self, x: Tensor, *, vision_mask: Tensor | None = None, token_ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if x.shape[-1:] != self.weight.shape[1:]:
+            raise ValueError(f"x has shape {list(x.shape)}, but the gate needs [..., {self.weight.shape[1]}]")
+        logits = nn.functional.linear(x.reshape(-1, x.shape[-1]), self.weight)
+        weights, indices = route(
+            logits,
+            self.routing,
+            bias=self.bias,
+            vision_bias=self.vision_bias,
+            vision_mask=None if vision_mask is None else vision_mask.reshape(-1),
+            hash_table=self.hash_table,
+            token_ids=None if token_ids is None else token_ids.reshape(-1),
+            backend=self.backend,
+        )
+        return logits, weights, indices
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]} -> {self.weight.shape[0]} experts, top_k={self.routing.top_k}"
+
+
+class Experts(nn.Module):
+    """A stack of feed-forward experts: x [..., H], indices and weights [T, K] -> [..., H]."""
+
+    gate_up_proj_bias: nn.Parameter | None
+    down_proj_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        activation: Activation = SWIGLU,
+        *,
+        bias: bool = False,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _require_sizes(hidden_size=hidden_size, intermediate_size=intermediate_size, num_experts=num_experts)
+        check_backend(backend)
+        self.activation, self.backend = activation, backend
+
+        def stack(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        projected = activation._inputs * intermediate_size
+        self.gate_up_proj = stack(projected, hidden_size)
+        self.down_proj = stack(hidden_size, intermediate_size)
+        self.register_parameter("gate_up_proj_bias", stack(projected) if bias else None)
+        self.register_parameter("down_proj_bias", stack(hidden_size) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in (self.gate_up_proj, self.down_proj):
+            nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
+        for bias in (self.gate_up_proj_bias, self.down_proj_bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        y = moe_ffn(
+            x.reshape(-1, x.shape[-1]),
+            indices,
+            weights,
+            self.gate_up_proj,
+            self.down_proj,
+            gate_up_bias=self.gate_up_proj_bias,
+            down_bias=self.down_proj_bias,
+            activation=self.activation,
+            backend=self.backend,
+        )
+        return y.view(x.shape)
+
+    def extra_repr(self) -> str:
+        num_experts, hidden_size, intermediate_size = self.down_proj.shape
+        return f"{num_experts} x ({hidden_size} -> {intermediate_size}), {self.activation.function}"

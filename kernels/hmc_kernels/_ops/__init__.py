@@ -1,0 +1,1 @@
+"""The operators: their contracts, fake kernels and autograd, written once above the backends."""

@@ -1,0 +1,106 @@
+"""Registers a function as a `torch.library` operator, with a short cut for plain inference."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+PLAIN_TENSORS = (Tensor, nn.Parameter)
+_SCHEMA_TYPES = {
+    int: "int",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    int | None: "int?",
+    float | None: "float?",
+}
+
+
+def needs_gradient(*operands: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+
+
+def is_observed() -> bool:
+    """Whether a compiler, tracer, transform or profiler needs to see operators in the dispatcher."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._profiler_enabled()
+        or torch._C._is_tracing()
+    )
+
+
+def compute_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """The dtype of a product. Under autocast, 16-bit weights decide, since a cast would copy them."""
+    device_type = "cpu" if x.is_cpu else x.device.type
+    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(device_type):
+        return x.dtype
+    return weight.dtype if weight.element_size() == 2 else torch.get_autocast_dtype(device_type)
+
+
+class Operator:
+    """An operator whose arguments are `operands` and, last, an instance of the dataclass `options`, if any.
+
+    A schema has no dataclasses, so their fields cross the dispatcher one by one. Decoding makes hundreds of
+    tiny calls for each token, on which the dispatcher costs more than the kernel: a call that needs no
+    gradient, on plain tensors, with nothing observing, goes straight to `run`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        operands: str,
+        options: type | None,
+        returns: str,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+    ) -> None:
+        self._run, self._options = run, options
+        types: dict[str, Any] = {field.name: field.type for field in fields(options)} if options else {}
+        self._names = tuple(types)
+        switches = "".join(f", {_SCHEMA_TYPES[kind]} {switch}" for switch, kind in types.items())
+        self._definition = torch.library.custom_op(
+            f"hmc::{name}",
+            lambda *flat: run(*self._fold(flat)),
+            mutates_args=(),
+            schema=f"({operands}{switches}) -> {returns}",
+        )
+        self._definition.register_fake(lambda *flat: fake(*self._fold(flat)))
+        self.op = getattr(torch.ops.hmc, name).default
+
+    def _fold(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
+        if self._options is None:
+            return flat
+        count = len(self._names)
+        return (*flat[:-count], self._options(**dict(zip(self._names, flat[-count:], strict=True))))
+
+    def flatten(self, *args: Any) -> tuple[Any, ...]:
+        if not self._names:
+            return args
+        return (*args[:-1], *[getattr(args[-1], name) for name in self._names])
+
+    def register_autograd(self, save: Callable[..., None], backward: Callable[..., tuple[Any, ...]]) -> None:
+        """`save(ctx, outputs, *args)`; `backward(ctx, *grads)` may leave out its trailing Nones."""
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            save(ctx, output, *self._fold(inputs))
+
+        def padded(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+            result = backward(ctx, *grads)
+            return result + (None,) * (len(ctx.needs_input_grad) - len(result))
+
+        self._definition.register_autograd(padded, setup_context=setup_context)
+
+    def __call__(self, *args: Any) -> Any:
+        if is_observed():
+            return self.op(*self.flatten(*args))
+        tracked = torch.is_grad_enabled()
+        for arg in args:
+            if isinstance(arg, Tensor) and (
+                type(arg) not in PLAIN_TENSORS or (tracked and arg.requires_grad) or arg.is_meta
+            ):
+                return self.op(*self.flatten(*args))
+        return self._run(*args)

@@ -1,0 +1,141 @@
+"""The switches in which model families differ. Each is checked once, when it is built."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
+FUNCTIONS = ("silu", "gelu_tanh", "relu2")
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def _require_counts(options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+            raise ValueError(f"{name} must be a positive integer, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a gate turns logits into experts and weights.
+
+    Attributes:
+        top_k: Experts for each token.
+        score: "softmax", "sigmoid" or "sqrtsoftplus".
+        normalize: Divide the chosen scores by max(their sum + `epsilon`, `min_sum`), even when `top_k` is 1.
+        scale: Multiplies the weights last.
+        groups: Cut the experts into this many equal runs, and choose only from the best `top_groups`.
+        top_groups: None keeps every group.
+        group_top: A group is rated by the sum of this many of its largest entries.
+        group_fill: What the entries of the other groups become before the choice.
+        select_on_logits: Choose by logit + bias instead of score + bias.
+        round_scores: Choose as a gate that scores in the logits' own dtype does. The weights stay exact.
+    """
+
+    top_k: int
+    score: str = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    epsilon: float = 1e-20
+    min_sum: float = 0.0
+    groups: int = 1
+    top_groups: int | None = None
+    group_top: int = 2
+    group_fill: float = -math.inf
+    select_on_logits: bool = False
+    round_scores: bool = False
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "top_k", "groups", "group_top")
+        if self.top_groups is not None:
+            _require_counts(self, "top_groups")
+            require(
+                self.top_groups <= self.groups, f"top_groups {self.top_groups} exceeds groups {self.groups}"
+            )
+        require(self.score in SCORES, f"unknown score {self.score!r}: use one of {SCORES}")
+        require(-math.inf < self.scale < math.inf, f"scale must be finite, not {self.scale}")
+        require(0 <= self.epsilon < math.inf, f"epsilon must be finite and not negative, not {self.epsilon}")
+        require(0 <= self.min_sum < math.inf, f"min_sum must be finite and not negative, not {self.min_sum}")
+        require(self.group_fill < math.inf, f"group_fill must be finite or -inf, not {self.group_fill}")
+
+    @property
+    def _kept_groups(self) -> int:
+        return self.top_groups or self.groups
+
+    def _check_fits(self, experts: int) -> None:
+        if self.top_k > experts:
+            raise ValueError(f"top_k is {self.top_k}, but there are only {experts} experts")
+        if self._kept_groups < self.groups:
+            size = experts // self.groups
+            require(
+                experts % self.groups == 0, f"{experts} experts do not split into {self.groups} equal groups"
+            )
+            require(
+                self.group_top <= size, f"group_top is {self.group_top}, but a group has only {size} experts"
+            )
+            kept = self._kept_groups * size
+            require(self.top_k <= kept, f"top_k is {self.top_k}, but the top_groups hold only {kept} experts")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activation:
+    """What an expert computes between its two projections, from its gate g and its up value u.
+
+    Attributes:
+        function: "silu" is g * sigmoid(`alpha` * g) * (u + `up_offset`), and "gelu_tanh" has GELU in place of
+            SiLU. "relu2" is relu(u)², and has no gate and no other switch.
+        limit: First limit g to at most this, and u to plus or minus this.
+        limit_after: Limit the gate after its function instead of before.
+        gate_cap: With "silu", the g outside the sigmoid becomes cap * tanh(g / cap).
+        up_cap: u becomes cap * tanh(u / cap).
+        interleaved: Gate and up rows alternate, instead of all gate rows coming first.
+    """
+
+    function: str = "silu"
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    limit: float | None = None
+    limit_after: bool = False
+    gate_cap: float | None = None
+    up_cap: float | None = None
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.function in FUNCTIONS, f"unknown function {self.function!r}: use one of {FUNCTIONS}")
+        for name in ("alpha", "limit", "gate_cap", "up_cap"):
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"{name} must be positive and finite, not {value}")
+        require(-math.inf < self.up_offset < math.inf, f"up_offset must be finite, not {self.up_offset}")
+        if self.function != "silu":
+            require(self.alpha == 1 and self.gate_cap is None, "alpha and gate_cap need function='silu'")
+        if self.function == "relu2":
+            plain = not (self.up_offset or self.limit or self.up_cap or self.interleaved)
+            require(plain, "function='relu2' has no gate, so it takes no other switch")
+
+    @property
+    def _inputs(self) -> int:
+        """Projected values for each activated one."""
+        return 1 if self.function == "relu2" else 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm:
+    """An RMSNorm: (weight + `weight_offset`) * x / sqrt(mean(x²) + `epsilon`).
+
+    With `round_before_weight`, the normalised x is rounded to x's dtype and the product takes the wider of the
+    two dtypes. Otherwise the product is rounded once, to x's dtype.
+    """
+
+    epsilon: float
+    weight_offset: float = 0.0
+    round_before_weight: bool = False
+
+    def _output_dtype(self, x: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
+        same = x.dtype == weight.dtype or not self.round_before_weight
+        return x.dtype if same else torch.promote_types(x.dtype, weight.dtype)

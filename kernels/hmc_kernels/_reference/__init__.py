@@ -1,0 +1,23 @@
+"""The `reference` backend: plain torch on any device. It is the specification and the fallback."""
+
+import torch
+from torch.nn.functional import linear
+
+from hmc_kernels._reference.dense import rms_norm, rms_norm_backward
+from hmc_kernels._reference.moe_ffn import moe_ffn, moe_ffn_backward
+from hmc_kernels._reference.route import route, route_backward
+
+__all__ = [
+    "linear",
+    "moe_ffn",
+    "moe_ffn_backward",
+    "refusal",
+    "rms_norm",
+    "rms_norm_backward",
+    "route",
+    "route_backward",
+]
+
+
+def refusal(device_type: str, dtype: torch.dtype) -> str | None:
+    return None

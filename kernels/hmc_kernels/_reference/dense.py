@@ -1,0 +1,30 @@
+"""The dense operators around the experts."""
+
+from torch import Tensor
+
+from hmc_kernels._options import Norm
+from hmc_kernels._reference.common import widened
+
+
+def _inverse_rms(x: Tensor, norm: Norm) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
+
+
+def _gain(weight: Tensor, norm: Norm) -> Tensor:
+    return widened(weight) + norm.weight_offset if norm.weight_offset else weight
+
+
+def rms_norm(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+    wide = widened(x)
+    normed = wide * _inverse_rms(wide, norm)
+    if norm.round_before_weight:
+        normed = normed.to(x.dtype)
+    return (_gain(weight, norm) * normed).to(norm._output_dtype(x, weight)).contiguous()
+
+
+def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    wide, grad = widened(x), widened(grad)
+    scale = _inverse_rms(wide, norm)
+    normed, gained = wide * scale, grad * _gain(weight, norm)
+    grad_x = scale * (gained - normed * (gained * normed).mean(-1, keepdim=True))
+    return grad_x.to(x.dtype).contiguous(), (grad * normed).sum_to_size(weight.shape).to(weight.dtype)
