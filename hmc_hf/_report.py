@@ -1,0 +1,91 @@
+"""`patch_report`: what runs where, and why."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from hmc_hf._table import format_table
+from hmc_kernels._backends import choose
+from hmc_patches import patcher
+from hmc_patches.state import Patch
+
+
+@dataclass(frozen=True)
+class Row:
+    """One module.
+
+    Attributes:
+        module: Its name in the model.
+        kind: "gate", "experts", "hyper_connection", "attention", "norm" or "linear".
+        backend: The backend that a call would use now; None if it is not patched.
+        reason: Why it is not patched, or why it is not on a fused backend; otherwise None.
+    """
+
+    module: str
+    kind: str
+    patched: bool
+    backend: str | None
+    reason: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class PatchReport:
+    """`rows` has one entry for each module. It prints as a table, with like layers on one line."""
+
+    rows: tuple[Row, ...]
+
+    def __repr__(self) -> str:
+        if not self.rows:
+            return "No module of this model is of a kind that hmc_hf patches."
+        return f"{summarise(self.rows)}\n{sum(row.patched for row in self.rows)} of {len(self.rows)} modules patched"
+
+
+def summarise(rows: Iterable[Row]) -> str:
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for row in rows:
+        pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", row.module)
+        alike[pattern, row.kind, row.backend or "stock", row.reason or ""].append(row.module)
+    lines = [
+        (pattern if len(names) > 1 else names[0] or "(the model)", len(names), *rest)
+        for (pattern, *rest), names in alike.items()
+    ]
+    return format_table(("module", "count", "kind", "runs on", "reason"), lines)
+
+
+def _placement(module: nn.Module) -> tuple[str, torch.dtype]:
+    """Where the module computes. Weights on the meta device are offloaded, or not loaded yet."""
+    weight = next(module.parameters(), torch.empty(0))
+    device = weight.device
+    if weight.is_meta:
+        device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", None) or "cpu")
+    return device.type, weight.dtype if weight.is_floating_point() else torch.float32
+
+
+def to_row(step: patcher.Step) -> Row:
+    name, module, kind, outcome = step
+    if not isinstance(outcome, Patch):
+        return Row(name, kind.name, False, None, outcome or "patch_model has not been called on it")
+    if obstacle := kind.obstacle(module):
+        return Row(name, kind.name, False, None, obstacle)
+    try:
+        backend, reason = choose(outcome.backend, *_placement(module), kind.matmul)
+    except ValueError as error:
+        backend, reason = outcome.backend, str(error)
+    return Row(name, kind.name, True, backend, reason)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, not {type(model).__name__}: load it with transformers first"
+        )
+
+
+def patch_report(model: nn.Module) -> PatchReport:
+    """What each gate, expert block and dense layer of the model runs on now, and the reason for any fallback."""
+    check_model(model)
+    return PatchReport(tuple(to_row(step) for step in patcher.current(model)))

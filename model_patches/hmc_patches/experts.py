@@ -1,0 +1,188 @@
+"""Experts, through transformers' `ExpertsInterface`.
+
+The interface reads its choice from the module's config on every call. So, unlike a new class, it also reaches
+a module whose forward accelerate or expert parallelism has already wrapped.
+"""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
+
+from hmc_kernels import Activation, moe_ffn
+from hmc_patches import formulas, probe
+from hmc_patches.families import EXPERTS
+from hmc_patches.rows import Stock, resolve
+from hmc_patches.state import PATCH, Patch, UnsupportedError, patch_of, unreadable, warn_stock
+from hmc_patches.swap import is_foreign
+
+IMPLEMENTATION = "hmc_hf"
+_LAYOUT_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
+_PROBE_SIZES = {
+    "num_experts": 3,
+    "hidden_dim": 16,
+    "hidden_size": 16,
+    "intermediate_dim": 12,
+    "intermediate_size": 12,
+}
+
+
+def register() -> None:
+    ExpertsInterface.register(IMPLEMENTATION, _forward)
+
+
+def _uses_interface(module: nn.Module) -> bool:
+    return all(flag in vars(module) for flag in (*_LAYOUT_FLAGS, "config"))
+
+
+def recognises(module: nn.Module) -> bool:
+    name = type(module).__name__
+    return name in EXPERTS or _uses_interface(module) or (name.endswith("Experts") and "Shared" not in name)
+
+
+def _names(module: Any) -> tuple[str, ...]:
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    return (first, "down_proj", f"{first}_bias", "down_proj_bias")[: 4 if module.has_bias else 2]
+
+
+def _activation(module: Any, name: str) -> Activation:
+    row: Any = EXPERTS.get(name, formulas.PLAIN)
+    return Activation(interleaved=not module.is_concatenated, **resolve(row.activation, module))
+
+
+def _obstacle(module: nn.Module, tensors: list[Tensor]) -> str | None:
+    for name, tensor in zip(_names(module), tensors, strict=True):
+        if reason := unreadable(name, tensor):
+            return reason
+    for name, child in module._modules.items():
+        if child is not None and (child._forward_hooks or child._forward_pre_hooks or child._backward_hooks):
+            return f"{name} has a hook, which the fused kernel would skip"
+    return None
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why the kernel cannot serve this module as it is now. That can change after patching."""
+    return _obstacle(module, [getattr(module, name) for name in _names(module)])
+
+
+def _run(
+    module: Any, patch: Patch, tensors: list[Tensor], x: Tensor, indices: Tensor, weights: Tensor
+) -> Tensor:
+    gate_up, down, gate_up_bias, down_bias = (*tensors, None, None)[:4]
+    assert gate_up is not None and down is not None
+    if module.is_transposed:
+        gate_up, down = gate_up.mT, down.mT
+    # Like stock, compute in the weights' dtype and answer in the input's.
+    same = x.dtype == gate_up.dtype
+    y = moe_ffn(
+        x if same else x.to(gate_up.dtype),
+        indices,
+        weights,
+        gate_up,
+        down,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        activation=_activation(module, patch.detail),
+        backend=patch.backend,
+    )
+    return y if same else y.to(x.dtype)
+
+
+def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    patch = patch_of(self)
+    if patch is None:
+        raise RuntimeError(
+            f"select the {IMPLEMENTATION!r} experts implementation with hmc_hf.patch_model(model)"
+        )
+    tensors = [getattr(self, name) for name in _names(self)]  # once: an adapter may build them on each read
+    if reason := _obstacle(self, tensors):
+        warn_stock(self, reason)
+        eager = inspect.unwrap(type(self).forward)
+        stock = ALL_EXPERTS_FUNCTIONS.get_interface(patch.stock_config._experts_implementation, eager)
+        return stock(self, hidden_states, top_k_index, top_k_weights)
+    return _run(self, patch, tensors, hidden_states, top_k_index, top_k_weights)
+
+
+def _with_implementation(config: Any, implementation: str) -> Any:
+    """A copy, because models may share a config."""
+    config = copy.copy(config)
+    config._experts_implementation_internal = (
+        implementation  # the public setter would reach shared sub-configs
+    )
+    return config
+
+
+def _probe(module: Any, name: str) -> None:
+    experts, hidden, width = (
+        _PROBE_SIZES[size] for size in ("num_experts", "hidden_dim", "intermediate_dim")
+    )
+    projected = 2 * width if module.has_gate else width
+    shapes = dict(
+        zip(_names(module), [(projected, hidden), (hidden, width), (projected,), (hidden,)], strict=False)
+    )
+
+    def draw(name: str, _: Tensor) -> Tensor:
+        return probe.random(experts, *shapes[name][:: -1 if module.is_transposed else 1], scale=0.25)
+
+    small = probe.stand_in(module, draw)
+    vars(small).update({size: value for size, value in _PROBE_SIZES.items() if size in vars(small)})
+    # Tokens of every size, so that any limit or cap is reached.
+    x = probe.random(32, hidden, scale=torch.logspace(-1, 2.5, 32, dtype=torch.float32)[:, None])
+    inputs = (x, torch.rand(32, experts).topk(2).indices, probe.random(32, 2))
+    tensors = [getattr(small, tensor) for tensor in shapes]
+
+    def stock() -> list[Tensor]:
+        small.config = _with_implementation(module.config, "eager")
+        return [small.forward(*inputs)]
+
+    probe.compare(small, stock, lambda: [_run(small, Patch("reference", name), tensors, *inputs)], inputs)
+    # A class may dispatch through an interface of its own, as quantized experts do, and never reach ours.
+    small.config = _with_implementation(module.config, IMPLEMENTATION)
+    setattr(small, PATCH, Patch("reference", name))
+    small.forward(*inputs)
+
+
+def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+    name = type(module).__name__
+    row = EXPERTS.get(name, formulas.PLAIN)
+    if isinstance(row, Stock):
+        raise UnsupportedError(row.reason)
+    tensors = dict((*module.named_parameters(), *module.named_buffers()))
+    for item in tensors.items():
+        if reason := unreadable(*item):
+            raise UnsupportedError(reason)
+    if not _uses_interface(module):
+        raise UnsupportedError(f"{name} does not use the experts interface of {probe.version()}")
+    if set(tensors) != set(_names(module)):
+        raise UnsupportedError(
+            f"unknown layout with {probe.version()}: it holds {sorted(tensors)}, not {sorted(_names(module))}"
+        )
+    if any(tensors[stack].ndim != 3 for stack in _names(module)[:2]):
+        raise UnsupportedError(
+            f"unknown layout with {probe.version()}: its weights are not stacks of matrices"
+        )
+    if is_replaced(module):
+        raise UnsupportedError("another library has replaced its forward")
+    with probe.probing():
+        key = (type(module), _activation(module, name), *(getattr(module, flag) for flag in _LAYOUT_FLAGS))
+        if key not in probed:
+            _probe(module, name)
+            probed[key] = True
+    previous = patch_of(module)
+    return Patch(backend, name, previous.stock_config if previous else module.config)
+
+
+def is_replaced(module: nn.Module) -> bool:
+    """A wrapper, such as expert parallelism's, still calls the interface; a method from elsewhere does not."""
+    return is_foreign(module) and inspect.ismethod(vars(module).get("_old_forward", module.forward))
+
+
+def install(module: Any, patch: Patch) -> None:
+    module.config = _with_implementation(patch.stock_config, IMPLEMENTATION)
+
+
+def remove(module: Any, patch: Patch) -> None:
+    module.config = patch.stock_config

@@ -1,0 +1,142 @@
+"""Gates: the projection stays as the family has it, and `route` does the rest."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hmc_kernels import Routing, route
+from hmc_patches import probe
+from hmc_patches.families import GATES
+from hmc_patches.rows import Gate, Stock, resolve
+from hmc_patches.state import Patch, UnsupportedError, patch_of
+from hmc_patches.swap import check_swappable, stock_class, stock_forward
+
+_PROBE_TOKENS = 48
+
+
+def recognises(module: nn.Module) -> bool:
+    name = type(module).__name__
+    return name in GATES or name.endswith(("Router", "MoEGate"))
+
+
+def _weight(gate: nn.Module, row: Gate) -> Any:
+    found: Any = gate
+    for name in (row.child, "weight") if row.child else row.weight:
+        found = getattr(found, name)
+    return found
+
+
+def _project(gate: Any, row: Gate, x: Tensor) -> Tensor:
+    weight = _weight(gate, row)
+    if row.project_in == "float32":
+        x, weight = x.float(), weight.float()
+    elif row.project_in == "weight" and weight.is_floating_point() and weight.element_size() > 1:
+        x = x.to(weight.dtype)
+    if row.child:
+        return getattr(gate, row.child)(x)
+    return functional.linear(x, weight, gate.bias if row.has_logit_bias else None)
+
+
+def _logits(gate: nn.Module, row: Gate, x: Tensor) -> Tensor:
+    if row.autocast or x.is_meta:
+        logits = _project(gate, row, x)
+    else:
+        with torch.autocast(x.device.type, enabled=False):
+            logits = _project(gate, row, x)
+    if row.float_logits:
+        logits = logits.float()
+    if row.multiplier:
+        logits = logits * getattr(gate, row.multiplier)
+    if row.cap and (cap := getattr(gate, row.cap)) > 0:
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def _routing(gate: Any, row: Gate) -> Routing:
+    return Routing(top_k=gate.top_k, **resolve(row.routing, gate))
+
+
+def _run(
+    gate: nn.Module, row: Gate, backend: str, hidden_states: Tensor, argument: Any
+) -> tuple[Tensor, ...]:
+    logits = _logits(gate, row, hidden_states.reshape(-1, hidden_states.shape[-1]))
+    if row.hash_table:
+        steering = {"hash_table": getattr(gate, row.hash_table), "token_ids": argument.reshape(-1)}
+    elif row.bias_if and not getattr(gate, row.bias_if):
+        steering = {}
+    else:
+        bias = getattr(gate, row.bias) if row.bias else argument
+        # A child is called, because under offload its tensors are only there during its call.
+        steering = {"bias": bias(logits.new_zeros(logits.shape[1])) if isinstance(bias, nn.Module) else bias}
+    dtype = {"logits": logits.dtype, "input": hidden_states.dtype, "float32": torch.float32}[
+        row.weights_dtype
+    ]
+    scored = logits.double() if dtype == torch.float64 else logits
+    return logits, *route(scored, _routing(gate, row), dtype=dtype, backend=backend, **steering)
+
+
+def forward(self: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    patch = patch_of(self)
+    if patch is None:
+        return stock_forward(self, hidden_states, *args, **kwargs)
+    row: Any = GATES[patch.detail]
+    if len(args) + len(kwargs) > (row.argument is not None) or any(name != row.argument for name in kwargs):
+        return stock_forward(self, hidden_states, *args, **kwargs)  # which raises, and names the argument
+    return _run(self, row, patch.backend, hidden_states, args[0] if args else kwargs.get(row.argument))
+
+
+def _probe(module: nn.Module, row: Gate) -> None:
+    child = getattr(module, row.child) if row.child else None
+    experts, hidden = (child.out_features, child.in_features) if child else _weight(module, row).shape
+    # Negative biased scores tell a group masked with -inf from one masked with 0. Where the mask is 0 they
+    # would make the masked experts tie for the lead, and torch breaks ties as it likes.
+    bias_mean = 1.0 if row.routing.get("group_fill") == 0 else -0.7
+
+    def draw(name: str, tensor: Tensor) -> Tensor:
+        if name == row.hash_table:
+            return torch.randint(experts, (_PROBE_TOKENS, tensor.shape[1]))
+        if name == "weight":
+            return probe.random(experts, hidden, scale=2 * hidden**-0.5)
+        return (probe.random(*tensor.shape, scale=0.3) + bias_mean).detach()
+
+    gate = probe.stand_in(module, draw)
+    if row.child:  # whatever wraps the projection is called as it is, so it is not under test
+        gate._modules[row.child] = probe.stand_in(nn.Linear(hidden, experts, bias=False, device="meta"), draw)
+    x = probe.random(_PROBE_TOKENS, hidden)
+    argument = None
+    if row.argument:
+        argument = torch.arange(_PROBE_TOKENS) if row.hash_table else draw("bias", torch.empty(experts))
+    # Gates with a child take a batch; some of the others take only rows.
+    stock_inputs = (x[None] if row.child else x, *([argument] if row.argument else []))
+
+    def by_expert(logits: Tensor, weights: Tensor, indices: Tensor) -> list[Tensor]:
+        """The order of a token's slots is free."""
+        return [logits, weights.new_zeros(logits.shape).scatter_add(1, indices, weights)]
+
+    probe.compare(
+        gate,
+        lambda: by_expert(*gate.forward(*stock_inputs)),
+        lambda: by_expert(*_run(gate, row, "reference", x, argument)),
+        [x],
+    )
+
+
+def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+    stock = stock_class(module)
+    row = GATES.get(stock.__name__, Stock(f"{stock.__name__} is not in the family table"))
+    if isinstance(row, Stock):
+        raise UnsupportedError(row.reason)
+    check_swappable(module)
+    parameters = list(inspect.signature(stock.forward).parameters)[1:]  # type: ignore[attr-defined]
+    if parameters != ["hidden_states", *filter(None, [row.argument])]:
+        raise UnsupportedError(f"with {probe.version()} its forward takes {parameters}, which we do not know")
+    with probe.probing():
+        switches = [getattr(module, name) for name in (row.multiplier, row.cap, row.bias_if) if name]
+        key = (stock, _routing(module, row), *switches, *(t.shape for t in module.parameters()))
+        if key not in probed:
+            _probe(module, row)
+            probed[key] = True
+    return Patch(backend, stock.__name__)

@@ -1,0 +1,78 @@
+"""RMSNorms. They need no table: a probe finds which of four variants a class computes."""
+
+import inspect
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hmc_kernels._ops.rms_norm import rms_norm
+from hmc_kernels._options import Norm
+from hmc_patches import probe
+from hmc_patches.state import Patch, UnsupportedError, patch_of, unreadable
+from hmc_patches.swap import check_swappable, stock_class, stock_forward
+
+
+def recognises(module: nn.Module) -> bool:
+    return "RMSNorm" in type(module).__name__ and not isinstance(module, nn.RMSNorm)
+
+
+def _norm(module: nn.Module, variant: tuple[str, float, bool]) -> Norm:
+    epsilon, offset, round_before_weight = variant
+    return Norm(
+        epsilon=getattr(module, epsilon), weight_offset=offset, round_before_weight=round_before_weight
+    )
+
+
+def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+    patch, weight = patch_of(self), self.weight
+    if patch is None or kwargs or len(args) != 1:
+        return stock_forward(self, *args, **kwargs)
+    (x,) = args
+    # Off the CPU there is no fused kernel, and a compiler does more with stock's code than with an operator.
+    if (
+        not x.is_cpu
+        or torch.float64 in (x.dtype, weight.dtype)
+        or unreadable("weight", weight)
+        or unreadable("x", x)
+    ):
+        return stock_forward(self, x)
+    return rms_norm(x, weight, _norm(self, patch.detail), backend=patch.backend)
+
+
+def _probe(module: Any, epsilon: str) -> tuple[str, float, bool]:
+    small = probe.stand_in(module, lambda _, weight: probe.random(len(weight)))
+    # Rows down to a size at which epsilon decides the result.
+    x = probe.random(8, len(module.weight), scale=torch.logspace(-4, 1, 8, dtype=torch.float32)[:, None])
+    # Only a norm that rounds before it multiplies lets a float32 weight widen the result.
+    round_before_weight = small.forward(x.bfloat16()).dtype == torch.float32
+    # Only a norm that adds 1 to its weight gives anything with a weight of zeros.
+    adds_one = probe.stand_in(small, lambda _, weight: torch.zeros_like(weight)).forward(x).any()
+    variant = (epsilon, float(adds_one), round_before_weight)
+    norm = _norm(small, variant)
+    probe.compare(
+        small, lambda: [small.forward(x)], lambda: [rms_norm(x, small.weight, norm, backend="reference")], [x]
+    )
+    return variant
+
+
+def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+    stock: Any = stock_class(module)
+    if len(inspect.signature(stock.forward).parameters) != 2:
+        raise UnsupportedError("it takes a gate beside its input")
+    tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    if list(tensors) != ["weight"] or module.weight.ndim != 1:
+        raise UnsupportedError("it does not have just one weight vector")
+    if reason := unreadable("weight", module.weight):
+        raise UnsupportedError(reason)
+    check_swappable(module)
+    epsilon = next((name for name in ("variance_epsilon", "eps") if name in vars(module)), None)
+    if epsilon is None:
+        raise UnsupportedError("it does not say what its epsilon is")
+    switches = [value for value in vars(module).values() if isinstance(value, int | float | str | None)]
+    key = (stock, module.weight.shape, *switches)
+    if key not in probed:
+        with probe.probing():
+            probed[key] = _probe(module, epsilon)
+    return Patch(backend, probed[key])

@@ -1,0 +1,47 @@
+"""What a module carries once `patch_model` has looked at it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+
+from hmc_kernels._backends import warn_once
+from hmc_kernels._ops.checks import FLOATS
+from hmc_kernels._ops.operator import PLAIN_TENSORS
+
+PATCH = "_hmc_patch"
+SKIPPED = "_hmc_skipped"  # a reason, as a plain string
+_READABLE = (*PLAIN_TENSORS, FakeTensor)
+
+
+class UnsupportedError(Exception):
+    """Why a module stays stock."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    """It is pickled with its module, so it names a row of the table and does not hold one."""
+
+    backend: str
+    detail: Any = None  # what the kind of module needs in order to run
+    stock_config: Any = None  # experts: the config that the module had
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    return getattr(module, PATCH, None)
+
+
+def unreadable(name: str, tensor: Tensor) -> str | None:
+    """Why a float kernel must not read this tensor: another library has packed or sharded it."""
+    if type(tensor) not in _READABLE:
+        return f"{name} is a {type(tensor).__name__}, not a plain tensor"
+    if tensor.dtype not in FLOATS:
+        return f"{name} is packed as {tensor.dtype}"
+    return None
+
+
+def warn_stock(module: nn.Module, reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        warn_once(f"{type(module).__name__} is running transformers' own code: {reason}")
