@@ -38,7 +38,7 @@ def patch_model(
         experts: Patch the expert blocks.
         hyper_connections: Patch hyper-connections. This version only reports them.
         attention: Patch sparse attention. This version only reports it.
-        dense: Patch the layers around those: RMSNorms, and linear layers while decoding.
+        dense: Patch the layers around those: RMSNorms, ordinary attention, and linear layers while decoding.
         mxfp8: Train in MXFP8. This version refuses it.
         backend: "auto" picks one for each call. "cpu" and "reference" insist, and raise where they cannot run.
         strict: Raise `RuntimeError` if anything asked for, apart from `dense`, would stay stock.
@@ -70,7 +70,7 @@ def patch_model(
         _warn(
             f"this {type(model).__name__} has no gates or experts to patch; only its dense layers are patched"
         )
-    for reason in dict.fromkeys(row.reason for row in patched if row.patched and row.reason):
+    for reason in dict.fromkeys(row.reason for row in patched if row.backend == "reference" != backend):
         _warn(f"some modules will run on the reference backend: {reason}")
     patcher.apply(model, steps)
     return model

@@ -20,9 +20,9 @@ class Row:
 
     Attributes:
         module: Its name in the model.
-        kind: "gate", "experts", "hyper_connection", "attention", "norm" or "linear".
+        kind: "gate", "experts", "hyper_connection", "attention", "dense_attention", "norm" or "linear".
         backend: The backend that a call would use now; None if it is not patched.
-        reason: Why it is not patched, or why it is not on a fused backend; otherwise None.
+        reason: Why it is not patched, or why all or part of it is not on a fused backend; otherwise None.
     """
 
     module: str
@@ -75,7 +75,7 @@ def to_row(step: patcher.Step) -> Row:
         backend, reason = choose(outcome.backend, *_placement(module), kind.matmul)
     except ValueError as error:
         backend, reason = outcome.backend, str(error)
-    return Row(name, kind.name, True, backend, reason)
+    return Row(name, kind.name, True, backend, reason or kind.remark(module, outcome))
 
 
 def check_model(model: object) -> None:

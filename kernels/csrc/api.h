@@ -84,6 +84,28 @@ struct RmsNormArgs {
   View grad_x, grad_weight;  // backward only; grad_weight is optional
 };
 
+// [batch, head, position, width], where `view` covers the heads of the first batch entry.
+struct Heads {
+  View view;
+  i64 entry_stride;
+};
+
+struct RotaryArgs {
+  i64 batch, heads, positions, width, key_heads, rotated, transposed;
+  View cos, sin;  // [batch, position, rotated]
+  Heads q, k, q_out, k_out;
+};
+
+struct AttentionArgs {
+  i64 batch, heads, queries, width, key_heads, keys, value_width, causal;
+  double scale;
+  float* log_sums;  // [batch, head, query]
+  Heads q, k, v, out;
+  Heads grad_out, grad_q, grad_k, grad_v;  // backward only
+  const std::uint8_t* mask;                // [batch, query, key], optional
+  i64 mask_batch_stride, mask_row_stride;
+};
+
 }  // namespace hmc
 
 // An entry point takes the size of its struct, so that a stale build is an error and not a wild read.
@@ -97,6 +119,9 @@ HMC_KERNEL(hmc_moe_backward, MoeArgs);
 HMC_KERNEL(hmc_linear_forward, LinearArgs);
 HMC_KERNEL(hmc_rms_norm_forward, RmsNormArgs);
 HMC_KERNEL(hmc_rms_norm_backward, RmsNormArgs);
+HMC_KERNEL(hmc_rotary, RotaryArgs);
+HMC_KERNEL(hmc_attention_forward, AttentionArgs);
+HMC_KERNEL(hmc_attention_backward, AttentionArgs);
 
 // Why the calling thread's last kernel did not return Status::ok.
 HMC_EXPORT const char* hmc_last_error();

@@ -1,6 +1,7 @@
 """Gates: the projection stays as the family has it, and `route` does the rest."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from hmc_kernels import Routing, route
 from hmc_patches import probe
 from hmc_patches.families import GATES
 from hmc_patches.rows import Gate, Stock, resolve
-from hmc_patches.state import Patch, UnsupportedError, patch_of
-from hmc_patches.swap import check_swappable, stock_class, stock_forward
+from hmc_patches.state import Patch, UnsupportedError
+from hmc_patches.swap import check_swappable, stock_class
 
 _PROBE_TOKENS = 48
 
@@ -78,14 +79,17 @@ def _run(
     return logits, *route(scored, _routing(gate, row), dtype=dtype, backend=backend, **steering)
 
 
-def forward(self: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    patch = patch_of(self)
-    if patch is None:
-        return stock_forward(self, hidden_states, *args, **kwargs)
-    row: Any = GATES[patch.detail]
-    if len(args) + len(kwargs) > (row.argument is not None) or any(name != row.argument for name in kwargs):
-        return stock_forward(self, hidden_states, *args, **kwargs)  # which raises, and names the argument
-    return _run(self, row, patch.backend, hidden_states, args[0] if args else kwargs.get(row.argument))
+def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    row: Any = GATES[stock.__name__]
+
+    def forward(self: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if len(args) + len(kwargs) > (row.argument is not None) or any(
+            name != row.argument for name in kwargs
+        ):
+            return stock.forward(self, hidden_states, *args, **kwargs)  # which raises, and names the argument
+        return _run(self, row, patch.backend, hidden_states, args[0] if args else kwargs.get(row.argument))
+
+    return forward
 
 
 def _probe(module: nn.Module, row: Gate) -> None:
@@ -130,7 +134,7 @@ def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
     if isinstance(row, Stock):
         raise UnsupportedError(row.reason)
     check_swappable(module)
-    parameters = list(inspect.signature(stock.forward).parameters)[1:]  # type: ignore[attr-defined]
+    parameters = list(inspect.signature(stock.forward).parameters)[1:]
     if parameters != ["hidden_states", *filter(None, [row.argument])]:
         raise UnsupportedError(f"with {probe.version()} its forward takes {parameters}, which we do not know")
     with probe.probing():
@@ -139,4 +143,4 @@ def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
         if key not in probed:
             _probe(module, row)
             probed[key] = True
-    return Patch(backend, stock.__name__)
+    return Patch(backend)

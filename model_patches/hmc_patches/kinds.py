@@ -1,12 +1,12 @@
 """The kinds of module that can be patched, and how each is found, planned, installed and removed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
-from hmc_patches import experts, gates, linears, norms
+from hmc_patches import dense_attention, experts, gates, linears, norms
 from hmc_patches.state import Patch, UnsupportedError, unreadable
 from hmc_patches.swap import is_foreign, swap, unswap
 
@@ -20,6 +20,7 @@ class Kind:
             dictionary in which to remember its probes.
         obstacle: Why a patched module would run stock's code if it were called now.
         matmul: The most rows for which it multiplies matrices, as `hmc_kernels._backends.choose` takes them.
+        remark: What part of a patched module stays stock.
     """
 
     name: str
@@ -30,16 +31,17 @@ class Kind:
     remove: Callable[[nn.Module, Patch], None] = lambda module, patch: unswap(module)
     obstacle: Callable[[nn.Module], str | None] = lambda module: None
     matmul: str | None = None
+    remark: Callable[[nn.Module, Patch], str | None] = lambda module, patch: None
 
 
 def _swapped(name: str, option: str, source: Any, matmul: str | None = None) -> Kind:
     def obstacle(module: Any) -> str | None:
         if is_foreign(module):
             return "another library has replaced or wrapped its forward"
-        return unreadable("weight", module.weight) if option == "dense" else None
+        return unreadable("weight", module.weight) if source in (norms, linears) else None
 
     def install(module: nn.Module, patch: Patch) -> None:
-        swap(module, source.forward)
+        swap(module, source.build, patch)
 
     return Kind(name, option, source.recognises, source.plan, install, obstacle=obstacle, matmul=matmul)
 
@@ -75,6 +77,7 @@ KINDS = (
     ),
     _unfused("hyper_connection", "hyper_connections", _is_hyper_connection),
     _unfused("attention", "attention", _is_sparse_attention),
+    replace(_swapped("dense_attention", "dense", dense_attention, "many"), remark=dense_attention.remark),
     _swapped("norm", "dense", norms),
     _swapped("linear", "dense", linears, "few"),
 )

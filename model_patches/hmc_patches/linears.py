@@ -1,12 +1,13 @@
 """Linear layers, which take our kernel while decoding and torch's otherwise."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from hmc_kernels._ops.linear import linear
-from hmc_patches.state import Patch, UnsupportedError, patch_of, unreadable
+from hmc_patches.state import Patch, UnsupportedError, is_fused, unreadable
 from hmc_patches.swap import check_swappable, stock_class
 
 
@@ -14,11 +15,15 @@ def recognises(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear)
 
 
-def forward(self: Any, input: Tensor) -> Tensor:
-    patch, weight = patch_of(self), self.weight
-    if patch is None or unreadable("weight", weight) or unreadable("input", input) or input.is_nested:
+def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        weight = self.weight
+        plain = not (unreadable("weight", weight) or unreadable("input", input) or input.is_nested)
+        if plain and is_fused(patch.backend, input, "few"):
+            return linear(input, weight, self.bias, backend=patch.backend)
         return functional.linear(input, weight, self.bias)
-    return linear(input, weight, self.bias, backend=patch.backend)
+
+    return forward
 
 
 def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:

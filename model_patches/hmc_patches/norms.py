@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from hmc_kernels._ops.rms_norm import rms_norm
 from hmc_kernels._options import Norm
 from hmc_patches import probe
-from hmc_patches.state import Patch, UnsupportedError, patch_of, unreadable
-from hmc_patches.swap import check_swappable, stock_class, stock_forward
+from hmc_patches.state import Patch, UnsupportedError, is_fused, unreadable
+from hmc_patches.swap import check_swappable, stock_class
 
 
 def recognises(module: nn.Module) -> bool:
@@ -25,20 +26,16 @@ def _norm(module: nn.Module, variant: tuple[str, float, bool]) -> Norm:
     )
 
 
-def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-    patch, weight = patch_of(self), self.weight
-    if patch is None or kwargs or len(args) != 1:
-        return stock_forward(self, *args, **kwargs)
-    (x,) = args
-    # Off the CPU there is no fused kernel, and a compiler does more with stock's code than with an operator.
-    if (
-        not x.is_cpu
-        or torch.float64 in (x.dtype, weight.dtype)
-        or unreadable("weight", weight)
-        or unreadable("x", x)
-    ):
-        return stock_forward(self, x)
-    return rms_norm(x, weight, _norm(self, patch.detail), backend=patch.backend)
+def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        weight = self.weight
+        if len(args) == 1 and not kwargs and weight.dtype != torch.float64:
+            (x,) = args
+            if is_fused(patch.backend, x) and not (unreadable("weight", weight) or unreadable("x", x)):
+                return rms_norm(x, weight, _norm(self, patch.detail), backend=patch.backend)
+        return stock.forward(self, *args, **kwargs)
+
+    return forward
 
 
 def _probe(module: Any, epsilon: str) -> tuple[str, float, bool]:

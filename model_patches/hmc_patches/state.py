@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
-from hmc_kernels._backends import warn_once
+from hmc_kernels._backends import choose, warn_once
 from hmc_kernels._ops.checks import FLOATS
 from hmc_kernels._ops.operator import PLAIN_TENSORS
 
@@ -40,6 +40,19 @@ def unreadable(name: str, tensor: Tensor) -> str | None:
     if tensor.dtype not in FLOATS:
         return f"{name} is packed as {tensor.dtype}"
     return None
+
+
+@torch.compiler.assume_constant_result
+def _has_kernel(backend: str, device_type: str, dtype: torch.dtype, matmul: str | None) -> bool:
+    return (
+        backend != "reference"
+        and choose("auto", device_type, dtype, matmul if backend == "auto" else None).reason is None
+    )
+
+
+def is_fused(backend: str, x: Tensor, matmul: str | None = None) -> bool:
+    """Whether a dense layer has a fused kernel for `x`. Without one, its reference is the stock layer itself."""
+    return _has_kernel(backend, "cpu" if x.is_cpu else x.device.type, x.dtype, matmul)
 
 
 def warn_stock(module: nn.Module, reason: str) -> None:

@@ -7,27 +7,31 @@ from typing import Any
 
 from torch import nn
 
-from hmc_patches.state import UnsupportedError
+from hmc_patches.state import Patch, UnsupportedError
 
 
-def stock_class(module: nn.Module) -> type:
+def stock_class(module: nn.Module) -> Any:
     return vars(type(module)).get("_hmc_stock", type(module))
 
 
+#: Makes the forward of a stock class under a patch. It is a module-level function, so that it pickles.
+Build = Callable[[Any, Patch], Callable[..., Any]]
+
+
 @functools.cache
-def _subclass(stock: type, forward: Callable[..., Any]) -> type:
+def _subclass(stock: type, build: Build, patch: Patch) -> type:
     """It has the stock class's names, by which transformers and accelerate recognise modules."""
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _rebuild, (stock, forward), self.__getstate__()
+        return _rebuild, (stock, build, patch), self.__getstate__()
 
-    members = {"forward": forward, "__reduce_ex__": reduce, "_hmc_stock": stock}
+    members = {"forward": build(stock, patch), "__reduce_ex__": reduce, "_hmc_stock": stock}
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     return type(stock.__name__, (stock,), members | names)
 
 
-def _rebuild(stock: type, forward: Callable[..., Any]) -> nn.Module:
-    return object.__new__(_subclass(stock, forward))
+def _rebuild(stock: type, build: Build, patch: Patch) -> nn.Module:
+    return object.__new__(_subclass(stock, build, patch))
 
 
 def _slot(module: nn.Module) -> str | None:
@@ -56,15 +60,9 @@ def _set_class(module: nn.Module, cls: Any) -> None:
         vars(module)[slot] = MethodType(cls.forward, module)
 
 
-def swap(module: nn.Module, forward: Callable[..., Any]) -> None:
-    """`forward` is a module-level function named forward, so that it and its bound methods pickle."""
-    _set_class(module, _subclass(stock_class(module), forward))
+def swap(module: nn.Module, build: Build, patch: Patch) -> None:
+    _set_class(module, _subclass(stock_class(module), build, patch))
 
 
 def unswap(module: nn.Module) -> None:
     _set_class(module, stock_class(module))
-
-
-def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Also right after unpatching, for a wrapper that still holds the patched forward."""
-    return getattr(module, "_hmc_stock", type(module)).forward(module, *args, **kwargs)

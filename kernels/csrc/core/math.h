@@ -5,17 +5,22 @@
 
 namespace hmc {
 
-// e^x for x <= 0, through the subnormals down to zero.
-HMC_INLINE Vec exp_nonpositive(Vec x) {
-  x = at_least(x, -105.0f);
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+// e^x * 2^Shift, where that is a normal float.
+template <unsigned Shift>
+HMC_INLINE Vec shifted_exp(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127 + Shift;  // adding it leaves the result's exponent in the low bits
   const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Vec r = x - n * 0.693145752f - n * 1.42860682e-6f;  // ln 2 in two parts
   Vec series = splat(1.0f / 5040);
   for (float c : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + c;
-  // 2^n may be subnormal, so apply 2^(n + 32) and then 2^-32.
-  return series * (Vec)(((Bits)shifted + (127u + 32u)) << 23) * 0x1p-32f;
+  return series * (Vec)((Bits)shifted << 23);
 }
+
+// e^x for x <= 0, through the subnormals down to zero.
+HMC_INLINE Vec exp_nonpositive(Vec x) { return shifted_exp<32>(at_least(x, -105.0f)) * 0x1p-32f; }
+
+// e^x for x up to 88, with zero in place of the smallest results: arithmetic on subnormals can be very slow.
+HMC_INLINE Vec exp_normal(Vec x) { return x < -69.0f ? Vec{} : shifted_exp<0>(x); }
 
 HMC_INLINE Vec sigmoid(Vec x) {
   const Vec e = exp_nonpositive(-abs(x));

@@ -35,9 +35,11 @@ class OuterProduct {
           const i64 depth = std::min(step, rows - r);
           if (n == 0 || step < rows) pack(left, r, depth, m, height, left_);
           pack(right, r, depth, n, width, right_);
-          const View to = r + step < rows ? View{totals_, Dtype::f32, 0, kTotalsStride, 1} : offset(out, 0, m, n);
+          const bool last = r + step >= rows;
+          const View to = last ? offset(out, 0, m, n) : View{totals_, Dtype::f32, 0, kTotalsStride, 1};
           with_type(to.dtype, [&](auto type) {
-            multiply_block(static_cast<decltype(type)*>(to.data), to.row_stride, height, width, depth, r > 0);
+            multiply_packed<Words>(left_, right_, depth, height, last ? width : round_up(width, kStrip), r ? totals_ : nullptr,
+                                   kTotalsStride, static_cast<decltype(type)*>(to.data), to.row_stride);
           });
         }
       }
@@ -53,22 +55,6 @@ class OuterProduct {
       auto row_at = [&](i64 r) { return data + (from.order ? from.order[row + r] : row + r) * from.view.row_stride; };
       pack_across<Words>(row_at, columns, rows, to);
     });
-  }
-
-  template <class T>
-  void multiply_block(T* out, i64 stride, i64 height, i64 width, i64 depth, bool resume) {
-    const i64 words = ceil_div(depth, Words::kDepth);
-    Prefetch none;
-    for (i64 m = 0, rows; m < height; m += rows) {
-      rows = even_piece(std::min(height - m, kStrip - m % kStrip), kTileRows);
-      const float* a = left_ + m / kStrip * strip_size(words) + m % kStrip;
-      for (i64 n = 0; n < width; n += kStrip) {
-        const TileArgs<T> tile{a, 0, right_ + n / kStrip * strip_size(words), words,
-                               resume ? totals_ + m * kTotalsStride + n : nullptr, kTotalsStride,
-                               out + m * stride + n, stride, std::is_same_v<T, float> && (void*)out == totals_ ? kStrip : width - n};
-        multiply_rows<Words, true>(rows, tile, none);
-      }
-    }
   }
 
   float *left_, *right_, *totals_;

@@ -19,7 +19,7 @@ class Product {
  public:
   // Room for `rows` rows of `depth` values.
   Product(Scratch& scratch, i64 rows, i64 depth)
-      : x_(scratch.take<float>(rows * row_words(depth))),
+      : x_(scratch.take<float>(rows * row_words<Words>(depth))),
         packed_(scratch.take<float>(std::max(packed_size(kColumnUnit, kBlockWords / kColumnUnit),
                                              packed_size(kWideBlock, kBlockWords / kWideBlock)))),
         totals_(scratch.take<float>(2 * std::max(rows * (kWideBlock + kLanes), kFewRows * (kStreamBlock + kLanes)))) {}
@@ -27,14 +27,8 @@ class Product {
   // Copies in the left operand: row r is row `row_of(r)` of `x`.
   template <class RowOf>
   void gather(const View& x, i64 rows, i64 depth, RowOf row_of) {
-    rows_ = rows, depth_ = depth, stride_ = row_words(depth);
-    with_type(x.dtype, [&](auto type) {
-      for (i64 r = 0; r < rows; ++r) {
-        const auto* from = static_cast<const decltype(type)*>(x.data) + row_of(r) * x.row_stride;
-        for (i64 k = 0; k < depth; k += kSpan)
-          store(x_ + r * stride_ + k / Words::kDepth, Words::along(from + k, depth - k));
-      }
-    });
+    rows_ = rows, depth_ = depth, stride_ = row_words<Words>(depth);
+    gather_words<Words>(x, rows, depth, row_of, x_);
   }
 
   // The most columns that one `multiply` takes: enough that each run of weights read from memory is long.
@@ -56,7 +50,7 @@ class Product {
     with_type(weight.dtype, [&](auto type) {
       using T = decltype(type);
       const T* from = static_cast<const T*>(offset(weight, 0, column, 0).data);
-      if (rows_ > kFewRows) multiply_packed(from, weight, columns, next < 0 ? nullptr : from + (next - column) * weight.row_stride, out);
+      if (rows_ > kFewRows) multiply_blocks(from, weight, columns, next < 0 ? nullptr : from + (next - column) * weight.row_stride, out);
       else stream<kFewRows>(from, weight, columns, out);
     });
     return out;
@@ -68,11 +62,8 @@ class Product {
   static constexpr i64 kWideBlock = 256, kStreamBlock = 2048;
   static constexpr i64 kStreamAhead = 4096;  // bytes
 
-  // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
-  static i64 row_words(i64 depth) { return round_up(ceil_div(depth, Words::kDepth), 32) + 16; }
-
   template <class T>
-  void multiply_packed(const T* from, const View& weight, i64 columns, const T* next, Totals out) {
+  void multiply_blocks(const T* from, const View& weight, i64 columns, const T* next, Totals out) {
     const bool along = weight.column_stride == 1;
     const i64 most = kBlockWords / block(weight) * Words::kDepth;
     const i64 step = round_up(even_piece(depth_, most), kSpan);

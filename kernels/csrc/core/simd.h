@@ -81,6 +81,23 @@ HMC_INLINE float sum(Vec x) {
 }
 
 template <int Size = kLanes / 2>
+HMC_INLINE float maximum(Vec x) {
+  if constexpr (Size == 0) {
+    return x[0];
+  } else {
+    const Vec other = shuffle<SwapBlocks<Size>>(x, x);
+    return maximum<Size / 2>(other > x ? other : x);
+  }
+}
+
+HMC_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  HMC_UNROLL
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+template <int Size = kLanes / 2>
 HMC_INLINE void transpose(Vec (&rows)[kLanes]) {
   HMC_UNROLL
   for (int i = 0; i < kLanes; ++i) {
@@ -203,6 +220,18 @@ HMC_INLINE void store(T* to, Vec x, i64 count = kLanes) {
     const auto tail = raw;  // a copy, so that the common path stays in registers
     std::memcpy(to, &tail, count * sizeof(T));
   }
+}
+
+// One byte to a lane.
+HMC_INLINE Ints load_flags(const std::uint8_t* from, i64 count) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepu8_epi32(read_raw<__m128i>(from, count));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read_raw<i64>(from, count)));
+#else
+  typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read_raw<Bytes>(from, count), Ints);
+#endif
 }
 
 // Calls `body` with a value of the storage type that `dtype` names.

@@ -61,6 +61,27 @@ void pack_across(RowAt row_at, i64 columns, i64 depth, float* packed) {
   }
 }
 
+// The stride of a left operand: an odd number of cache lines, so that a tile's rows fall in different sets.
+template <class Words>
+constexpr i64 row_words(i64 depth) {
+  return round_up(ceil_div(depth, Words::kDepth), 32) + 16;
+}
+
+// Copies rows of `depth` values into a left operand: its row r is row `row_of(r)` of `x`.
+template <class Words, class RowOf>
+void gather_words(const View& x, i64 rows, i64 depth, RowOf row_of, float* to) {
+  with_type(x.dtype, [&](auto type) {
+    auto row_at = [&](i64 r) { return static_cast<const decltype(type)*>(x.data) + row_of(r) * x.row_stride; };
+    for (i64 r = 0; r < rows; ++r, to += row_words<Words>(depth)) {
+      const auto *from = row_at(r), *ahead = row_at(std::min(r + 2, rows - 1));
+      for (i64 k = 0; k < depth; k += kLanes * Words::kDepth) {
+        __builtin_prefetch(ahead + k);
+        store(to + k / Words::kDepth, Words::along(from + k, depth - k));
+      }
+    }
+  });
+}
+
 // Pulls the next block of weights towards the cache a few lines at a time, under the current block's arithmetic.
 struct Prefetch {
   static constexpr i64 kWordsPerStep = 8;
@@ -141,5 +162,23 @@ HMC_INLINE void multiply_rows(i64 rows, const TileArgs<T>& tile, Prefetch& prefe
 // The size of the next piece when `left` items are cut into even pieces of at most `most`.
 // Even pieces avoid a last tile of one or two rows, which would wait on the multiplier's latency.
 constexpr i64 even_piece(i64 left, i64 most) { return ceil_div(left, ceil_div(left, most)); }
+
+// out[height, width] = start + the product of two operands that were packed across `depth` rows.
+template <class Words, class T>
+void multiply_packed(const float* left, const float* right, i64 depth, i64 height, i64 width, const float* start,
+                     i64 start_stride, T* out, i64 out_stride) {
+  const i64 words = ceil_div(depth, Words::kDepth);
+  Prefetch none;
+  for (i64 m = 0, rows; m < height; m += rows) {
+    rows = even_piece(std::min(height - m, kStrip - m % kStrip), kTileRows);
+    const float* a = left + m / kStrip * strip_size(words) + m % kStrip;
+    for (i64 n = 0; n < width; n += kStrip) {
+      const TileArgs<T> tile{a, 0, right + n / kStrip * strip_size(words), words,
+                             start ? start + m * start_stride + n : nullptr, start_stride,
+                             out + m * out_stride + n, out_stride, width - n};
+      multiply_rows<Words, true>(rows, tile, none);
+    }
+  }
+}
 
 }  // namespace hmc

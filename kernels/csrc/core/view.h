@@ -14,6 +14,13 @@ inline View offset(View view, i64 batch, i64 row, i64 column) {
   return view;
 }
 
+// One head's [position, width] matrix. `head` counts through the batch, which has `count` heads in each entry.
+inline View head_of(const Heads& heads, i64 head, i64 count) {
+  View view = offset(heads.view, head % count, 0, 0);
+  view.data = static_cast<char*>(view.data) + head / count * heads.entry_stride * size_of(view.dtype);
+  return view;
+}
+
 inline View transposed(View view) {
   std::swap(view.row_stride, view.column_stride);
   return view;
@@ -48,10 +55,5 @@ struct Row {
   }
   void clear() const { std::memset(data, 0, size * size_of(dtype)); }
 };
-
-// Zeroes the lanes from `count` on.
-HMC_INLINE Vec first(Vec x, i64 count) {
-  return count >= kLanes ? x : load(reinterpret_cast<const float*>(&x), count);
-}
 
 }  // namespace hmc

@@ -9,6 +9,7 @@ namespace hmc {
 // One float to a word. Narrower types are widened as they are loaded.
 struct Widened {
   static constexpr int kDepth = 1;
+  using Value = float;
   // kLanes words from one run along the contracted axis.
   template <class T>
   static HMC_INLINE Vec along(const T* from, i64 count = kLanes) {
@@ -26,6 +27,7 @@ struct Widened {
 // Two bf16 values to a word, for the dot-product instruction. Wider types are rounded as they are loaded.
 struct Paired {
   static constexpr int kDepth = 2;
+  using Value = BF16;
   static HMC_INLINE Vec along(const BF16* from, i64 count = 2 * kLanes) { return read_raw<Vec>(from, 2 * count); }
   template <class T>
   static HMC_INLINE Vec along(const T* from, i64 count = 2 * kLanes) {

@@ -70,7 +70,6 @@ class Backward {
   // Each task writes one contiguous run of the gradient, so that two workers seldom fault in the same page.
   void add_weight_tasks(TaskGraph<Stage>& graph, Stage stage, const View& grad, i64 outputs, i64 inputs) {
     if (!grad.data) return;
-    prefer_huge_pages(grad.data, args_.experts * outputs * inputs * size_of(grad.dtype));
     std::vector<i64> experts(args_.experts);
     for (i64 e = 0; e < args_.experts; ++e) experts[e] = e;
     std::stable_sort(experts.begin(), experts.end(), [&](i64 a, i64 b) { return dispatch_.count(a) > dispatch_.count(b); });

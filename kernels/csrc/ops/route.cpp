@@ -94,7 +94,7 @@ class Router {
     const float largest = *std::max_element(logits_, logits_ + count);
     Vec totals{};
     for (i64 e = 0; e < count; e += kLanes) {
-      const Vec power = first(exp_nonpositive(load(logits_ + e) - largest), count - e);
+      const Vec power = lane_numbers() < std::int32_t(count - e) ? exp_nonpositive(load(logits_ + e) - largest) : Vec{};
       store(scores_ + e, power);
       totals += power;
     }

@@ -4,17 +4,23 @@ import torch
 
 from hmc_kernels._cpu import library
 from hmc_kernels._cpu.abi import DTYPES
-from hmc_kernels._cpu.dense import linear, rms_norm, rms_norm_backward
+from hmc_kernels._cpu.attention import attention, attention_backward
+from hmc_kernels._cpu.dense import linear, rms_norm, rms_norm_backward, rotary
 from hmc_kernels._cpu.moe_ffn import moe_ffn, moe_ffn_backward
+from hmc_kernels._cpu.pool import new_empty
 from hmc_kernels._cpu.route import route, route_backward
 
 __all__ = [
+    "attention",
+    "attention_backward",
     "linear",
     "moe_ffn",
     "moe_ffn_backward",
+    "new_empty",
     "refusal",
     "rms_norm",
     "rms_norm_backward",
+    "rotary",
     "route",
     "route_backward",
     "slower",

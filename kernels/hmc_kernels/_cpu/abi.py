@@ -53,6 +53,22 @@ RmsNormArgs = _struct(
     (c_int64, "round_before_weight"),
     (View, "x weight y grad_x grad_weight"),
 )
+Heads = _struct("Heads", (View, "view"), (c_int64, "entry_stride"))
+RotaryArgs = _struct(
+    "RotaryArgs",
+    (c_int64, "batch heads positions width key_heads rotated transposed"),
+    (View, "cos sin"),
+    (Heads, "q k q_out k_out"),
+)
+AttentionArgs = _struct(
+    "AttentionArgs",
+    (c_int64, "batch heads queries width key_heads keys value_width causal"),
+    (c_double, "scale"),
+    (c_void_p, "log_sums"),
+    (Heads, "q k v out grad_out grad_q grad_k grad_v"),
+    (c_void_p, "mask"),
+    (c_int64, "mask_batch_stride mask_row_stride"),
+)
 
 _ABSENT = View()
 
@@ -65,7 +81,7 @@ class Operands:
     def __init__(self) -> None:
         self._held: list[Tensor] = []
 
-    def _address(self, tensor: Tensor) -> int:
+    def address(self, tensor: Tensor) -> int:
         address = tensor.data_ptr()
         if tensor.numel() and address <= tensor.storage_offset() * tensor.element_size():
             raise ValueError(
@@ -84,15 +100,22 @@ class Operands:
         if strides[-1] != 1 and not (either_axis and strides[-2] == 1):
             tensor = tensor.contiguous()
             strides = (*tensor.stride()[:-1], 1)
-        return View(self._address(tensor), DTYPES[tensor.dtype], *(0, 0, *strides)[-3:])
+        return View(self.address(tensor), DTYPES[tensor.dtype], *(0, 0, *strides)[-3:])
 
     def rows(self, tensor: Tensor) -> Any:
         """[..., N] as a matrix."""
         if not tensor.is_contiguous():
             return self.view(tensor.reshape(-1, tensor.shape[-1]))
-        return View(self._address(tensor), DTYPES[tensor.dtype], 0, tensor.shape[-1], 1)
+        return View(self.address(tensor), DTYPES[tensor.dtype], 0, tensor.shape[-1], 1)
+
+    def heads(self, tensor: Tensor) -> Any:
+        """[batch, head, position, width]"""
+        if tensor.stride(3) != 1:
+            tensor = tensor.contiguous()
+        entry, head, position, _ = tensor.stride()
+        return Heads(View(self.address(tensor), DTYPES[tensor.dtype], head, position, 1), entry)
 
     def array(self, tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> int | None:
         if tensor is None:
             return None
-        return self._address((tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous())
+        return self.address((tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous())

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hmc_kernels._cpu.abi import LinearArgs, Operands, RmsNormArgs
+from hmc_kernels._cpu.abi import LinearArgs, Operands, RmsNormArgs, RotaryArgs
 from hmc_kernels._cpu.library import launch
 from hmc_kernels._options import Norm
 
@@ -36,3 +36,14 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, norm: Norm) -> tu
     args.grad_x, args.grad_weight = operands.rows(grad_x), operands.view(grad_weight)
     launch("hmc_rms_norm_backward", args)
     return grad_x, grad_weight
+
+
+def rotary(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool, q_out: Tensor, k_out: Tensor
+) -> None:
+    operands = Operands()
+    tables = operands.view(cos), operands.view(sin)
+    if len(cos) == 1:
+        tables[0].batch_stride = tables[1].batch_stride = 0
+    heads = [operands.heads(tensor) for tensor in (q, k, q_out, k_out)]
+    launch("hmc_rotary", RotaryArgs(*q.shape, k.shape[1], cos.shape[2], transposed, *tables, *heads))

@@ -15,8 +15,7 @@ MOST_ROWS = 32
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, backend: str = "auto") -> Tensor:
     """`functional.linear`, which it calls wherever that is as fast, or a gradient or a cast is needed."""
     if (
-        not x.is_cpu
-        or x.dtype != weight.dtype
+        x.dtype != weight.dtype
         or not 0 < x.numel() <= MOST_ROWS * weight.shape[-1]
         or needs_gradient(x, weight, bias)
         or torch.is_autocast_enabled("cpu")

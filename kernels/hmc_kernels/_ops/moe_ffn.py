@@ -1,5 +1,6 @@
 """The mixture-of-experts feed-forward operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -100,19 +101,25 @@ def _run_backward(grad: Tensor, projected: Tensor, *args: Any) -> list[Tensor]:
     x, indices, _, gate_up = operands[:4]
     check("the kept rows", projected, "T * K, 2I", (indices.numel(), gate_up.shape[1]), x, (x.dtype,))
     chosen = select(backend, x, matmul_size(indices.numel(), gate_up.shape[0]))
-    grads = _empty_gradients(operands, wanted)
+    grads = _empty_gradients(operands, wanted, chosen.new_empty)
     chosen.moe_ffn_backward(grad, projected, *operands, activation, grads)
     return [tensor for tensor in grads if tensor is not None]
 
 
 def _fake_backward(grad: Tensor, projected: Tensor, *args: Any) -> list[Tensor]:
     *operands, wanted, _, _ = args
-    return [tensor for tensor in _empty_gradients(operands, wanted) if tensor is not None]
+    return [tensor for tensor in _empty_gradients(operands, wanted, Tensor.new_empty) if tensor is not None]
 
 
-def _empty_gradients(operands: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+def _empty_gradients(
+    operands: list[Tensor], wanted: list[bool], new_empty: Callable[..., Tensor]
+) -> list[Tensor | None]:
     return [
-        None if not needed else empty_gradient(tensor) if tensor.ndim == 3 else tensor.new_empty(tensor.shape)
+        None
+        if not needed
+        else empty_gradient(tensor, new_empty)
+        if tensor.ndim == 3
+        else tensor.new_empty(tensor.shape)
         for tensor, needed in zip(operands, wanted, strict=True)
     ]
 

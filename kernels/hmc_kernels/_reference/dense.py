@@ -1,5 +1,6 @@
 """The dense operators around the experts."""
 
+import torch
 from torch import Tensor
 
 from hmc_kernels._options import Norm
@@ -28,3 +29,15 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, norm: Norm) -> tu
     normed, gained = wide * scale, grad * _gain(weight, norm)
     grad_x = scale * (gained - normed * (gained * normed).mean(-1, keepdim=True))
     return grad_x.to(x.dtype).contiguous(), (grad * normed).sum_to_size(weight.shape).to(weight.dtype)
+
+
+def rotary(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool, q_out: Tensor, k_out: Tensor
+) -> None:
+    half = cos.shape[-1] // 2
+    low, high = sin[:, None, :, :half], sin[:, None, :, half:]
+    signed = torch.cat((high, -low) if transposed else (-low, high), dim=-1)
+    for x, out in ((q, q_out), (k, k_out)):
+        turned = widened(x[..., : 2 * half])
+        out[..., : 2 * half] = turned * cos[:, None] + turned.roll(half, -1) * signed
+        out[..., 2 * half :] = x[..., 2 * half :]
