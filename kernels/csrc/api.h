@@ -72,7 +72,9 @@ struct MoeArgs {
 
 struct LinearArgs {
   i64 rows, outputs, inputs;
-  View x, weight, bias, y;
+  View x, weight, bias;
+  View y;  // written by forward; backward reads its gradient here
+  View grad_x, grad_weight;  // backward only, each optional
 };
 
 struct RmsNormArgs {
@@ -117,6 +119,7 @@ HMC_KERNEL(hmc_route_backward, RouteArgs);
 HMC_KERNEL(hmc_moe_forward, MoeArgs);
 HMC_KERNEL(hmc_moe_backward, MoeArgs);
 HMC_KERNEL(hmc_linear_forward, LinearArgs);
+HMC_KERNEL(hmc_linear_backward, LinearArgs);
 HMC_KERNEL(hmc_rms_norm_forward, RmsNormArgs);
 HMC_KERNEL(hmc_rms_norm_backward, RmsNormArgs);
 HMC_KERNEL(hmc_rotary, RotaryArgs);

@@ -7,7 +7,7 @@ cannot run a call.
 import functools
 import warnings
 from types import ModuleType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -15,6 +15,10 @@ from hmc_kernels import _cpu, _reference
 
 BACKENDS: dict[str, ModuleType] = {"reference": _reference, "cpu": _cpu}
 _FOR_DEVICE = {"cpu": "cpu"}
+
+#: What an operator's matrix products are like: so few rows that reading the weights takes all the time, many
+#: rows inside a fused operator, or one large product that torch could do just as well by itself.
+Matmul = Literal["few", "many", "dense"]
 
 
 class FallbackWarning(UserWarning):
@@ -32,8 +36,8 @@ def check_backend(backend: str) -> None:
 
 
 @functools.cache
-def choose(backend: str, device_type: str, dtype: torch.dtype, matmul: str | None = None) -> Choice:
-    """The backend for a call; `matmul` is "few" or "many" rows, for an operator that multiplies matrices.
+def choose(backend: str, device_type: str, dtype: torch.dtype, matmul: Matmul | None = None) -> Choice:
+    """The backend for a call.
 
     A backend that is asked for by name and cannot run the call is an error.
     """
@@ -54,13 +58,13 @@ def warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
-def select(backend: str, like: torch.Tensor, matmul: str | None = None) -> ModuleType:
+def select(backend: str, like: torch.Tensor, matmul: Matmul | None = None) -> ModuleType:
     name, reason = choose(backend, "cpu" if like.is_cpu else like.device.type, like.dtype, matmul)
     if reason:
         warn_once(f"hmc_kernels is running on its reference backend: {reason}")
     return BACKENDS[name]
 
 
-def matmul_size(rows: int, matrices: int = 1) -> str:
+def matmul_size(rows: int, matrices: int = 1) -> Matmul:
     """Whether products with this many rows in all are bound by reading their weights."""
     return "few" if rows <= _cpu.FEW_ROWS * matrices else "many"

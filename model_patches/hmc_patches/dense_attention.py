@@ -13,18 +13,19 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from hmc_kernels._backends import matmul_size
 from hmc_kernels._ops.attention import attention
 from hmc_kernels._ops.operator import needs_gradient
 from hmc_kernels._ops.rotary import fits, rotary
 from hmc_patches import probe
-from hmc_patches.state import Patch, UnsupportedError, is_fused, unreadable
+from hmc_patches.state import Patch, UnsupportedError, is_fused, is_readable
 from hmc_patches.swap import check_swappable, stock_class
 
 _ROTARY, _INTERFACE = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS"
-#: With fewer queries, as in decoding, packing the keys costs more than it saves.
-LEAST_QUERIES = 48
+#: Too many queries to stream the keys past them, and too few to repay packing the keys.
+_TORCH_QUERIES = range(5, 48)
 #: Arguments that transformers' sdpa function acts on and our operator does not.
-_UNSERVED = ("softcap", "position_bias", "cache")
+_UNSERVED = {"softcap", "position_bias", "cache"}
 
 
 def recognises(module: nn.Module) -> bool:
@@ -33,7 +34,7 @@ def recognises(module: nn.Module) -> bool:
 
 
 def _plain(*tensors: Tensor) -> bool:
-    return not any(unreadable("", tensor) for tensor in tensors)
+    return all(map(is_readable, tensors))
 
 
 def _fused_rotary(stock: Callable[..., Any], backend: str) -> Callable[..., Any]:
@@ -47,11 +48,15 @@ def _fused_rotary(stock: Callable[..., Any], backend: str) -> Callable[..., Any]
     return apply
 
 
+def _has_kernel_for(queries: int) -> bool:
+    return queries < _TORCH_QUERIES.start or queries >= _TORCH_QUERIES.stop  # `in` would fix a symbolic size
+
+
 def _serves(q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]) -> bool:
     if (
         kwargs.get("dropout")
         or kwargs.get("output_attentions")
-        or any(kwargs.get(name) is not None for name in _UNSERVED)
+        or any(kwargs[name] is not None for name in _UNSERVED & kwargs.keys())
     ):
         return False
     if mask is not None and not (_plain_mask(mask) and mask.shape[3] == k.shape[2]):
@@ -75,11 +80,11 @@ class _Interface:
         return self.sdpa if function is sdpa_attention_forward else function
 
     def sdpa(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        if len(args) == 4 and args[0].shape[2] >= LEAST_QUERIES and _serves(*args, kwargs):
+        if len(args) == 4 and _has_kernel_for(args[0].shape[2]) and _serves(*args, kwargs):
             q, k, v, mask = args
             if q.is_cpu and q.dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
                 q, k, v = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (q, k, v))
-            if q.dtype == k.dtype == v.dtype and is_fused(self.backend, q, "many"):
+            if q.dtype == k.dtype == v.dtype and is_fused(self.backend, q, matmul_size(q.shape[2])):
                 return _attend(module, q, k, v, mask, kwargs, self.backend), None
         return sdpa_attention_forward(module, *args, **kwargs)
 
@@ -94,7 +99,7 @@ def _attend(
         mask = mask[:, 0].expand(q.shape[0], q.shape[2], -1)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     return attention(
-        q, k, v, mask, causal=bool(causal) and mask is None, scale=scale, backend=backend
+        q, k, v, mask, causal=bool(causal and mask is None and q.shape[2] > 1), scale=scale, backend=backend
     ).transpose(1, 2)
 
 
@@ -145,11 +150,13 @@ def _probe_sdpa() -> None:
     module.num_key_value_groups = 2
     q, k, v = probe.random(2, 4, 5, 8), probe.random(2, 2, 7, 8), probe.random(2, 2, 7, 8)
     some = (torch.rand(2, 1, 5, 7) < 0.6) | (torch.arange(7) == 3)
-    cases = [(None, {}), (None, {"is_causal": False, "scaling": 0.7}), (some, {})]
+    cases = [(5, None, {}), (1, None, {}), (5, None, {"is_causal": False, "scaling": 0.7}), (5, some, {})]
     probe.compare(
         module,
-        lambda: [sdpa_attention_forward(module, q, k, v, mask, **kwargs)[0] for mask, kwargs in cases],
-        lambda: [_attend(module, q, k, v, mask, kwargs, "reference") for mask, kwargs in cases],
+        lambda: [
+            sdpa_attention_forward(module, q[:, :, :n], k, v, mask, **kwargs)[0] for n, mask, kwargs in cases
+        ],
+        lambda: [_attend(module, q[:, :, :n], k, v, mask, kwargs, "reference") for n, mask, kwargs in cases],
         [q, k, v],
     )
 

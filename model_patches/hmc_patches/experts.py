@@ -16,7 +16,7 @@ from hmc_kernels import Activation, moe_ffn
 from hmc_patches import formulas, probe
 from hmc_patches.families import EXPERTS
 from hmc_patches.rows import Stock, resolve
-from hmc_patches.state import PATCH, Patch, UnsupportedError, patch_of, unreadable, warn_stock
+from hmc_patches.state import PATCH, Patch, UnsupportedError, make, patch_of, unreadable, warn_stock
 from hmc_patches.swap import is_foreign
 
 IMPLEMENTATION = "hmc_hf"
@@ -50,7 +50,7 @@ def _names(module: Any) -> tuple[str, ...]:
 
 def _activation(module: Any, name: str) -> Activation:
     row: Any = EXPERTS.get(name, formulas.PLAIN)
-    return Activation(interleaved=not module.is_concatenated, **resolve(row.activation, module))
+    return make(Activation, interleaved=not module.is_concatenated, **resolve(row.activation, module))
 
 
 def _obstacle(module: nn.Module, tensors: list[Tensor]) -> str | None:

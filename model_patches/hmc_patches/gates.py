@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from hmc_kernels import Routing, route
+from hmc_kernels._ops.checks import FLOATS
 from hmc_patches import probe
+from hmc_patches.linears import project
 from hmc_patches.families import GATES
 from hmc_patches.rows import Gate, Stock, resolve
-from hmc_patches.state import Patch, UnsupportedError
+from hmc_patches.state import Patch, UnsupportedError, make
 from hmc_patches.swap import check_swappable, stock_class
 
 _PROBE_TOKENS = 48
@@ -30,23 +31,24 @@ def _weight(gate: nn.Module, row: Gate) -> Any:
     return found
 
 
-def _project(gate: Any, row: Gate, x: Tensor) -> Tensor:
+def _project(gate: Any, row: Gate, backend: str, x: Tensor) -> Tensor:
     weight = _weight(gate, row)
     if row.project_in == "float32":
-        x, weight = x.float(), weight.float()
-    elif row.project_in == "weight" and weight.is_floating_point() and weight.element_size() > 1:
+        x = x.float()
+    elif row.project_in == "weight" and weight.dtype in FLOATS:
         x = x.to(weight.dtype)
     if row.child:
         return getattr(gate, row.child)(x)
-    return functional.linear(x, weight, gate.bias if row.has_logit_bias else None)
+    bias = gate.bias if row.has_logit_bias else None
+    return project(x, weight, bias, backend, widen=row.project_in == "float32")
 
 
-def _logits(gate: nn.Module, row: Gate, x: Tensor) -> Tensor:
+def _logits(gate: nn.Module, row: Gate, backend: str, x: Tensor) -> Tensor:
     if row.autocast or x.is_meta:
-        logits = _project(gate, row, x)
+        logits = _project(gate, row, backend, x)
     else:
         with torch.autocast(x.device.type, enabled=False):
-            logits = _project(gate, row, x)
+            logits = _project(gate, row, backend, x)
     if row.float_logits:
         logits = logits.float()
     if row.multiplier:
@@ -57,13 +59,13 @@ def _logits(gate: nn.Module, row: Gate, x: Tensor) -> Tensor:
 
 
 def _routing(gate: Any, row: Gate) -> Routing:
-    return Routing(top_k=gate.top_k, **resolve(row.routing, gate))
+    return make(Routing, top_k=gate.top_k, **resolve(row.routing, gate))
 
 
 def _run(
     gate: nn.Module, row: Gate, backend: str, hidden_states: Tensor, argument: Any
 ) -> tuple[Tensor, ...]:
-    logits = _logits(gate, row, hidden_states.reshape(-1, hidden_states.shape[-1]))
+    logits = _logits(gate, row, backend, hidden_states.reshape(-1, hidden_states.shape[-1]))
     if row.hash_table:
         steering = {"hash_table": getattr(gate, row.hash_table), "token_ids": argument.reshape(-1)}
     elif row.bias_if and not getattr(gate, row.bias_if):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from hmc_kernels._backends import Matmul
 from hmc_patches import dense_attention, experts, gates, linears, norms
 from hmc_patches.state import Patch, UnsupportedError, unreadable
 from hmc_patches.swap import is_foreign, swap, unswap
@@ -30,11 +31,11 @@ class Kind:
     install: Callable[[nn.Module, Patch], None] = lambda module, patch: None
     remove: Callable[[nn.Module, Patch], None] = lambda module, patch: unswap(module)
     obstacle: Callable[[nn.Module], str | None] = lambda module: None
-    matmul: str | None = None
+    matmul: Matmul | None = None
     remark: Callable[[nn.Module, Patch], str | None] = lambda module, patch: None
 
 
-def _swapped(name: str, option: str, source: Any, matmul: str | None = None) -> Kind:
+def _swapped(name: str, option: str, source: Any, matmul: Matmul | None = None) -> Kind:
     def obstacle(module: Any) -> str | None:
         if is_foreign(module):
             return "another library has replaced or wrapped its forward"

@@ -1,13 +1,14 @@
-"""Linear layers, which take our kernel while decoding and torch's otherwise."""
+"""Linear layers, which take our kernel wherever it is faster than torch's."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hmc_kernels._ops.linear import linear
-from hmc_patches.state import Patch, UnsupportedError, is_fused, unreadable
+from hmc_kernels._ops.linear import linear, linear_size
+from hmc_patches.state import Patch, UnsupportedError, is_fused, is_readable, unreadable
 from hmc_patches.swap import check_swappable, stock_class
 
 
@@ -15,13 +16,28 @@ def recognises(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear)
 
 
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, widen: bool = False) -> Tensor:
+    """`functional.linear`, on our kernel where that is faster. With `widen`, of the weight in float32."""
+    if x.is_cpu and _is_plain(x, weight):
+        autocast = torch.is_autocast_enabled("cpu")
+        dtype = torch.get_autocast_dtype("cpu") if autocast else x.dtype
+        readable = weight.dtype == dtype or (widen and dtype == torch.float32)
+        if readable and (bias is None or bias.dtype == dtype):
+            cast = x.to(dtype) if autocast else x
+            if is_fused(backend, cast, linear_size(x)):
+                return linear(cast, weight, bias, backend=backend)
+    return functional.linear(x, weight.float() if widen else weight, bias)
+
+
+def _is_plain(x: Tensor, weight: Tensor) -> bool:
+    if not (is_readable(weight) and is_readable(x)) or x.layout != torch.strided or x.is_nested:
+        return False
+    return x.ndim > 0 and weight.numel() > 0 and torch.float64 not in (x.dtype, weight.dtype)
+
+
 def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     def forward(self: Any, input: Tensor) -> Tensor:
-        weight = self.weight
-        plain = not (unreadable("weight", weight) or unreadable("input", input) or input.is_nested)
-        if plain and is_fused(patch.backend, input, "few"):
-            return linear(input, weight, self.bias, backend=patch.backend)
-        return functional.linear(input, weight, self.bias)
+        return project(input, self.weight, self.bias, patch.backend)
 
     return forward
 

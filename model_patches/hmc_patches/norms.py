@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hmc_kernels._ops.rms_norm import rms_norm
 from hmc_kernels._options import Norm
 from hmc_patches import probe
-from hmc_patches.state import Patch, UnsupportedError, is_fused, unreadable
+from hmc_patches.state import Patch, UnsupportedError, is_fused, is_readable, make, unreadable
 from hmc_patches.swap import check_swappable, stock_class
 
 
@@ -21,8 +21,8 @@ def recognises(module: nn.Module) -> bool:
 
 def _norm(module: nn.Module, variant: tuple[str, float, bool]) -> Norm:
     epsilon, offset, round_before_weight = variant
-    return Norm(
-        epsilon=getattr(module, epsilon), weight_offset=offset, round_before_weight=round_before_weight
+    return make(
+        Norm, epsilon=getattr(module, epsilon), weight_offset=offset, round_before_weight=round_before_weight
     )
 
 
@@ -31,7 +31,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
         weight = self.weight
         if len(args) == 1 and not kwargs and weight.dtype != torch.float64:
             (x,) = args
-            if is_fused(patch.backend, x) and not (unreadable("weight", weight) or unreadable("x", x)):
+            if is_fused(patch.backend, x) and is_readable(weight) and is_readable(x):
                 return rms_norm(x, weight, _norm(self, patch.detail), backend=patch.backend)
         return stock.forward(self, *args, **kwargs)
 

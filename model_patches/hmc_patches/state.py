@@ -1,19 +1,21 @@
 """What a module carries once `patch_model` has looked at it."""
 
+import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
-from hmc_kernels._backends import choose, warn_once
+from hmc_kernels._backends import Matmul, choose, warn_once
 from hmc_kernels._ops.checks import FLOATS
 from hmc_kernels._ops.operator import PLAIN_TENSORS
 
 PATCH = "_hmc_patch"
 SKIPPED = "_hmc_skipped"  # a reason, as a plain string
 _READABLE = (*PLAIN_TENSORS, FakeTensor)
+Options = TypeVar("Options")
 
 
 class UnsupportedError(Exception):
@@ -33,6 +35,10 @@ def patch_of(module: nn.Module) -> Patch | None:
     return getattr(module, PATCH, None)
 
 
+def is_readable(tensor: Tensor) -> bool:
+    return type(tensor) in _READABLE and tensor.dtype in FLOATS
+
+
 def unreadable(name: str, tensor: Tensor) -> str | None:
     """Why a float kernel must not read this tensor: another library has packed or sharded it."""
     if type(tensor) not in _READABLE:
@@ -43,16 +49,26 @@ def unreadable(name: str, tensor: Tensor) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _has_kernel(backend: str, device_type: str, dtype: torch.dtype, matmul: str | None) -> bool:
+def _has_kernel(backend: str, device_type: str, dtype: torch.dtype, matmul: Matmul | None) -> bool:
     return (
         backend != "reference"
         and choose("auto", device_type, dtype, matmul if backend == "auto" else None).reason is None
     )
 
 
-def is_fused(backend: str, x: Tensor, matmul: str | None = None) -> bool:
+def is_fused(backend: str, x: Tensor, matmul: Matmul | None = None) -> bool:
     """Whether a dense layer has a fused kernel for `x`. Without one, its reference is the stock layer itself."""
     return _has_kernel(backend, "cpu" if x.is_cpu else x.device.type, x.dtype, matmul)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _shared(options: Any, **switches: Any) -> Any:
+    return options(**switches)
+
+
+def make(options: type[Options], **switches: Any) -> Options:
+    """`options(**switches)`. Checking the same switches again for each decoded token would show in its time."""
+    return options(**switches) if torch.compiler.is_compiling() else _shared(options, **switches)
 
 
 def warn_stock(module: nn.Module, reason: str) -> None:

@@ -14,9 +14,21 @@ constexpr i64 kFewRows = 4;
 // Products are split between tasks at multiples of this many columns.
 constexpr i64 kColumnUnit = 64;
 
+// Measured: an Ice Lake core reads a third faster from eight distant places at once than from one, and a Zen 4
+// core reaches its limit on one.
+inline bool prefers_many_streams() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 template <class Words>
 class Product {
  public:
+  static constexpr i64 kWideBlock = 256;
+
   // Room for `rows` rows of `depth` values.
   Product(Scratch& scratch, i64 rows, i64 depth)
       : x_(scratch.take<float>(rows * row_words<Words>(depth))),
@@ -33,7 +45,7 @@ class Product {
 
   // The most columns that one `multiply` takes: enough that each run of weights read from memory is long.
   i64 block(const View& weight) const {
-    return weight.column_stride == 1 ? kColumnUnit : rows_ <= kFewRows ? kStreamBlock : kWideBlock;
+    return rows_ <= kFewRows ? kStreamBlock : weight.column_stride == 1 ? kColumnUnit : kWideBlock;
   }
 
   struct Totals {
@@ -59,8 +71,8 @@ class Product {
  private:
   static constexpr i64 kSpan = kLanes * Words::kDepth;  // values in a vector of words
   static constexpr i64 kBlockWords = 32768;             // a packed block of 128 KiB sits in L2 beside the next one
-  static constexpr i64 kWideBlock = 256, kStreamBlock = 2048;
-  static constexpr i64 kStreamAhead = 4096;  // bytes
+  static constexpr i64 kStreamBlock = 2048;
+  static constexpr i64 kStreamAhead = 4096;  // bytes; half as many for each of several streams
 
   template <class T>
   void multiply_blocks(const T* from, const View& weight, i64 columns, const T* next, Totals out) {
@@ -100,11 +112,47 @@ class Product {
     if constexpr (Rows > 1)
       if (rows_ < Rows) return stream<Rows - 1>(from, weight, columns, out);
     for (int r = 0; r < Rows; ++r) std::fill_n(out.data + r * out.stride, round_up(columns, kLanes), 0.0f);
-    if (weight.column_stride == 1) stream_along<Rows>(from, weight.row_stride, columns, out);
-    else stream_across<Rows>(from, weight.column_stride, columns, out);
+    if (weight.column_stride != 1) return stream_across<Rows>(from, weight.column_stride, columns, out);
+    if (!prefers_many_streams()) return stream_along<Rows>(from, weight.row_stride, columns, out);
+    constexpr int kStreams = std::min(8, kRegisters / 2 / Rows);
+    const i64 each = columns / kStreams, rest = each * kStreams;
+    streams_along<Rows, kStreams>(from, weight.row_stride, each, out);
+    streams_along<Rows, 1>(from + rest * weight.row_stride, weight.row_stride, columns - rest, {out.data + rest, out.stride});
   }
 
-  // One weight row after another: a single sequential stream is what memory serves fastest.
+  // Streams runs of `each` weight rows, side by side.
+  template <int Rows, int Streams, class T>
+  void streams_along(const T* from, i64 stride, i64 each, Totals out) {
+    constexpr i64 kLine = std::max<i64>(kCacheLine / sizeof(T), kSpan);
+    for (i64 c = 0; c < each; ++c, from += stride) {
+      Vec total[Rows][Streams] = {};
+      auto add = [&](i64 k, i64 count) __attribute__((always_inline)) {
+        HMC_UNROLL
+        for (int s = 0; s < Streams; ++s) {
+          const Vec w = Words::along(from + s * each * stride + k, count);
+          HMC_UNROLL
+          for (int r = 0; r < Rows; ++r)
+            total[r][s] = Words::multiply_add(total[r][s], load(x_ + r * stride_ + k / Words::kDepth), w);
+        }
+      };
+      i64 k = 0;
+      for (; k + kLine <= depth_; k += kLine) {
+        HMC_UNROLL
+        for (int s = 0; s < Streams; ++s)
+          __builtin_prefetch(reinterpret_cast<const char*>(from + s * each * stride + k) + kStreamAhead / 2);
+        HMC_UNROLL
+        for (i64 i = 0; i < kLine; i += kSpan) add(k + i, kSpan);
+      }
+      for (; k < depth_; k += kSpan) add(k, depth_ - k);
+      HMC_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        HMC_UNROLL
+        for (int s = 0; s < Streams; ++s) out.data[r * out.stride + s * each + c] = sum(total[r][s]);
+      }
+    }
+  }
+
+  // One weight row after another.
   template <int Rows, class T>
   void stream_along(const T* from, i64 stride, i64 columns, Totals out) {
     constexpr int kChains = Rows <= 2 ? 4 : 2;  // independent sums hide the multiplier's latency
@@ -134,24 +182,46 @@ class Product {
     }
   }
 
+  // Several steps of the contracted axis go into each load and store of the totals.
   template <int Rows, class T>
   void stream_across(const T* from, i64 stride, i64 columns, Totals out) {
-    const i64 ahead = round_up(ceil_div(2 * kStreamAhead, columns * sizeof(T)), Words::kDepth) * stride;
-    for (i64 k = 0; k < depth_; k += Words::kDepth) {
-      const T* rows[Words::kDepth];
-      for (int i = 0; i < Words::kDepth; ++i) rows[i] = k + i < depth_ ? from + (k + i) * stride : nullptr;
-      Vec word[Rows];
-      for (int r = 0; r < Rows; ++r) word[r] = broadcast_word(x_ + r * stride_ + k / Words::kDepth);
-      for (i64 c = 0; c < columns; c += kLanes) {
-        if (c * sizeof(T) % kCacheLine == 0)
-          for (int i = 0; i < Words::kDepth; ++i) __builtin_prefetch(from + (k + i) * stride + ahead + c);
-        const Vec w = Words::across(rows, c, columns - c);
-        HMC_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          float* to = out.data + r * out.stride + c;
-          store(to, Words::multiply_add(load(to), word[r], w));
-        }
+    constexpr int kStreams = 8 / Words::kDepth;
+    const i64 each = depth_ / Words::kDepth / kStreams, rest = each * kStreams;
+    streams_across<Rows, kStreams>(from, stride, columns, 0, each, out);
+    streams_across<Rows, 1>(from, stride, columns, rest, ceil_div(depth_, Words::kDepth) - rest, out);
+  }
+
+  // Streams runs of `each` words, side by side, from word `first` on.
+  template <int Rows, int Streams, class T>
+  void streams_across(const T* from, i64 stride, i64 columns, i64 first, i64 each, Totals out) {
+    const i64 ahead = round_up(ceil_div(kStreamAhead / 2, columns * sizeof(T)), Words::kDepth) * stride;
+    for (i64 word = first; word < first + each; ++word) {
+      const T* rows[Streams][Words::kDepth];
+      Vec left[Rows][Streams];
+      HMC_UNROLL
+      for (int s = 0; s < Streams; ++s) {
+        const i64 k = (word + s * each) * Words::kDepth;
+        for (int i = 0; i < Words::kDepth; ++i) rows[s][i] = Streams > 1 || k + i < depth_ ? from + (k + i) * stride : nullptr;
+        for (int r = 0; r < Rows; ++r) left[r][s] = broadcast_word(x_ + r * stride_ + word + s * each);
       }
+      auto add = [&](i64 c, i64 count) __attribute__((always_inline)) {
+        Vec total[Rows];
+        HMC_UNROLL
+        for (int r = 0; r < Rows; ++r) total[r] = load(out[r] + c);
+        HMC_UNROLL
+        for (int s = 0; s < Streams; ++s) {
+          if (Streams > 1 && c * sizeof(T) % kCacheLine == 0)
+            for (int i = 0; i < Words::kDepth; ++i) __builtin_prefetch(rows[s][i] + ahead + c);
+          const Vec w = Words::across(rows[s], c, count);
+          HMC_UNROLL
+          for (int r = 0; r < Rows; ++r) total[r] = Words::multiply_add(total[r], left[r][s], w);
+        }
+        HMC_UNROLL
+        for (int r = 0; r < Rows; ++r) store(out.data + r * out.stride + c, total[r]);
+      };
+      i64 c = 0;
+      for (; c + kLanes <= columns; c += kLanes) add(c, kLanes);
+      if (c < columns) add(c, columns - c);
     }
   }
 

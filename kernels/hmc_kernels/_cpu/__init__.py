@@ -5,7 +5,7 @@ import torch
 from hmc_kernels._cpu import library
 from hmc_kernels._cpu.abi import DTYPES
 from hmc_kernels._cpu.attention import attention, attention_backward
-from hmc_kernels._cpu.dense import linear, rms_norm, rms_norm_backward, rotary
+from hmc_kernels._cpu.dense import linear, linear_backward, rms_norm, rms_norm_backward, rotary
 from hmc_kernels._cpu.moe_ffn import moe_ffn, moe_ffn_backward
 from hmc_kernels._cpu.pool import new_empty
 from hmc_kernels._cpu.route import route, route_backward
@@ -14,6 +14,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "linear",
+    "linear_backward",
     "moe_ffn",
     "moe_ffn_backward",
     "new_empty",
@@ -42,7 +43,14 @@ def slower(dtype: torch.dtype, matmul: str) -> str | None:
     """Why torch's matmul would beat ours on this processor, if it would."""
     if library.active().name == "portable":
         return "torch's matmul is tuned for this processor, and the portable build's is not"
+    capabilities = torch.cpu.get_capabilities()
     unit = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}.get(dtype)
-    if matmul == "many" and unit and torch.cpu.get_capabilities().get(unit):
+    if matmul != "few" and unit and capabilities.get(unit):
         return "torch's matmul drives this processor's AMX unit, and ours does not"
+    native = {
+        torch.bfloat16: library.active().name == "avx512_bf16",
+        torch.float16: capabilities.get("avx512_fp16"),
+    }
+    if matmul == "dense" and native.get(dtype, True):
+        return f"torch's dense matmul is as fast as ours in {dtype} on this processor"
     return None

@@ -45,7 +45,9 @@ MoeArgs = _struct(
     (View, "weights gate_up down gate_up_bias down_bias projected y"),
     (View, "grad_x grad_weights grad_gate_up grad_down grad_gate_up_bias grad_down_bias"),
 )
-LinearArgs = _struct("LinearArgs", (c_int64, "rows outputs inputs"), (View, "x weight bias y"))
+LinearArgs = _struct(
+    "LinearArgs", (c_int64, "rows outputs inputs"), (View, "x weight bias y grad_x grad_weight")
+)
 RmsNormArgs = _struct(
     "RmsNormArgs",
     (c_int64, "rows width"),
@@ -71,6 +73,7 @@ AttentionArgs = _struct(
 )
 
 _ABSENT = View()
+_LOW_ADDRESS = 1 << 42  # without storage a tensor's address is just its offset, which stays below this
 
 
 class Operands:
@@ -83,7 +86,11 @@ class Operands:
 
     def address(self, tensor: Tensor) -> int:
         address = tensor.data_ptr()
-        if tensor.numel() and address <= tensor.storage_offset() * tensor.element_size():
+        if (
+            address < _LOW_ADDRESS
+            and tensor.numel()
+            and address <= tensor.storage_offset() * tensor.element_size()
+        ):
             raise ValueError(
                 f"a tensor of shape {list(tensor.shape)} has no storage: was it freed or sharded?"
             )

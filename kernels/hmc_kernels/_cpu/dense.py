@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hmc_kernels._cpu.abi import LinearArgs, Operands, RmsNormArgs, RotaryArgs
+from hmc_kernels._cpu.abi import DTYPES, LinearArgs, Operands, RmsNormArgs, RotaryArgs
 from hmc_kernels._cpu.library import launch
 from hmc_kernels._options import Norm
 
@@ -16,6 +16,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     views = (operands.rows(x), operands.view(weight, either_axis=True), operands.view(bias), operands.rows(y))
     launch("hmc_linear_forward", LinearArgs(math.prod(leading), *weight.shape, *views))
     return y
+
+
+def linear_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None
+) -> None:
+    operands = Operands()
+    args = LinearArgs(math.prod(x.shape[:-1]), *weight.shape, y=operands.rows(grad))
+    args.x.dtype, args.weight = DTYPES[x.dtype], operands.view(weight, either_axis=True)
+    if grad_x is not None:
+        args.grad_x = operands.rows(grad_x)
+    if grad_weight is not None:
+        args.x, args.grad_weight = operands.rows(x), operands.view(grad_weight)
+    launch("hmc_linear_backward", args)
 
 
 def _norm_args(operands: Operands, x: Tensor, weight: Tensor, y: Tensor, norm: Norm) -> Any:

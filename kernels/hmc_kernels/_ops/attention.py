@@ -1,11 +1,11 @@
-"""Dense attention over many queries, as in training and prefill."""
+"""Dense attention."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hmc_kernels._backends import select
+from hmc_kernels._backends import matmul_size, select
 from hmc_kernels._layout import empty_heads
 from hmc_kernels._ops.checks import check, check_rank
 from hmc_kernels._ops.operator import Operator
@@ -34,7 +34,7 @@ def _run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -
     if mask is not None:
         check("mask", mask, "B, Q, S", (batch, queries, keys), q, (torch.bool,))
     outputs = _empty_outputs(q, k, v)
-    select(settings[-1], q, "many").attention(q, k, v, mask, *settings[:-1], *outputs)
+    select(settings[-1], q, matmul_size(queries)).attention(q, k, v, mask, *settings[:-1], *outputs)
     return outputs
 
 
@@ -50,7 +50,7 @@ def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, 
 
 def _run_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     grads = _empty_gradients(*args)
-    select(args[-1], args[0], "many").attention_backward(*args[:-1], *grads)
+    select(args[-1], args[0], matmul_size(args[0].shape[2])).attention_backward(*args[:-1], *grads)
     return grads
 
 

@@ -27,8 +27,8 @@ def check(
     dtypes: tuple[torch.dtype, ...] = FLOATS,
 ) -> None:
     """`tensor` has this shape and one of these dtypes, and is on the device of `like`, the first operand."""
-    check_rank(name, tensor, layout, dtypes)
-    if tensor.shape != shape:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes or tensor.shape != shape:
+        check_rank(name, tensor, layout, dtypes)
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{layout}] = {list(shape)}")
     if not (tensor.is_cpu and like.is_cpu) and tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but the input is on {like.device}: move one of them")

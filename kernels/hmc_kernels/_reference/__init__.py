@@ -1,10 +1,9 @@
 """The `reference` backend: plain torch on any device. It is the specification and the fallback."""
 
 import torch
-from torch.nn.functional import linear
 
 from hmc_kernels._reference.attention import attention, attention_backward
-from hmc_kernels._reference.dense import rms_norm, rms_norm_backward, rotary
+from hmc_kernels._reference.dense import linear, linear_backward, rms_norm, rms_norm_backward, rotary
 from hmc_kernels._reference.moe_ffn import moe_ffn, moe_ffn_backward
 from hmc_kernels._reference.route import route, route_backward
 
@@ -12,6 +11,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "linear",
+    "linear_backward",
     "moe_ffn",
     "moe_ffn_backward",
     "new_empty",

@@ -2,9 +2,23 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hmc_kernels._options import Norm
 from hmc_kernels._reference.common import widened
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(x, widened(weight) if x.dtype == torch.float32 else weight, bias)
+
+
+def linear_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None
+) -> None:
+    if grad_x is not None:
+        grad_x.copy_(grad @ weight.to(grad.dtype))
+    if grad_weight is not None:
+        grad_weight.copy_(grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1]))
 
 
 def _inverse_rms(x: Tensor, norm: Norm) -> Tensor:
