@@ -1,0 +1,63 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from hmc_kernels import _backends
+from hmc_kernels._cpu import library
+
+settings.register_profile(
+    "quick",
+    max_examples=20,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def forget_choices():
+    for cached in (library.active, _backends.choose, _backends.warn_once):
+        cached.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    forget_choices()
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def _use_build(name, monkeypatch):
+    loaded = library.load(name)
+    if loaded.problem and "processor lacks" in loaded.problem:
+        pytest.skip(loaded.problem)
+    monkeypatch.setenv(library.CAP_VARIABLE, name)
+    forget_choices()
+    assert library.active().name == name, loaded.problem
+    return "cpu"
+
+
+@pytest.fixture(params=library.BUILDS)
+def cpu_build(request, monkeypatch):
+    """Runs the test on each C++ build that this processor can run."""
+    return _use_build(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", *library.BUILDS])
+def backend(request, monkeypatch):
+    """The `backend` argument for the reference, and for each C++ build."""
+    return "reference" if request.param == "reference" else _use_build(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    return request.param

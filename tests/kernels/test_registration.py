@@ -1,0 +1,56 @@
+"""Each operator's schema, fake kernel and autograd agree with what it does."""
+
+import pytest
+import torch
+
+from hmc_kernels import Activation, Routing, moe_ffn
+from hmc_kernels._ops import attention, linear, rms_norm, rotary, route
+from hmc_kernels._ops import moe_ffn as moe
+from hmc_kernels._options import Norm
+from tests.kernels.test_moe_ffn import draw
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def moe_operands():
+    # The second result lies in an order of the backend's own, so every slot is used.
+    stacks = (leaf(3, 8, 12).detach().mT.requires_grad_(), leaf(3, 8, 6), leaf(3, 12), None)
+    return leaf(5, 8), torch.randint(3, (5, 2)), leaf(5, 2), *stacks
+
+
+CALLS = {
+    route: lambda b: (leaf(5, 8), torch.randn(8), None, None, None, None, torch.float32, b, Routing(top_k=2)),
+    moe: lambda b: (*moe_operands(), True, b, Activation()),
+    linear: lambda b: (leaf(2, 3, 8), leaf(5, 8), leaf(5), b),
+    rms_norm: lambda b: (leaf(2, 3, 8), leaf(8), b, Norm(epsilon=1e-6)),
+    rotary: lambda b: (leaf(2, 4, 3, 8), leaf(2, 2, 3, 8), *torch.randn(2, 1, 3, 8), False, b),
+    attention: lambda b: (leaf(2, 4, 6, 8), leaf(2, 2, 6, 8), leaf(2, 2, 6, 4), None, True, 0.3, b),
+}
+
+
+@pytest.mark.parametrize("name", ["reference", "cpu"])
+@pytest.mark.parametrize("module", CALLS, ids=lambda module: module.__name__.rpartition(".")[2])
+def test_opcheck(module, name):
+    results = torch.library.opcheck(module._forward.op, module._forward.flatten(*CALLS[module](name)))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_the_profiler_sees_an_inference_call():
+    with torch.profiler.profile() as profile:
+        moe_ffn(**draw())
+    assert "hmc::moe_ffn" in {event.name for event in profile.events()}
+
+
+def test_meta_tensors_give_shapes():
+    y = moe_ffn(**{name: t.to("meta") for name, t in draw().items()})
+    assert y.is_meta and y.shape == (37, 72)
+
+
+def test_a_second_derivative_is_an_error_and_not_zero():
+    inputs = draw()
+    x = inputs["x"].requires_grad_()
+    (grad,) = torch.autograd.grad(moe_ffn(**inputs).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="moe_ffn_backward"):
+        grad.sum().backward()
