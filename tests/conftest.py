@@ -1,4 +1,6 @@
+import collections
 import os
+import sys
 
 import pytest
 import torch
@@ -61,3 +63,18 @@ def backend(request, monkeypatch):
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Counts the calls of each C++ kernel, so that a test can tell parity from a quiet fallback."""
+    counts, launch = collections.Counter(), library.launch
+
+    def counting(kernel, args):
+        counts[kernel.removeprefix("hmc_").removesuffix("_forward")] += 1
+        launch(kernel, args)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("hmc_kernels._cpu.") and vars(module).get("launch") is launch:
+            monkeypatch.setattr(module, "launch", counting)
+    return counts

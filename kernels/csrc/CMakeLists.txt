@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(hmc_cpu LANGUAGES NONE)
 
-option(HMC_SANITIZE "Build the C++ tests, with AddressSanitizer, in place of the libraries" OFF)
+option(HMC_SANITIZE "Build the libraries with AddressSanitizer" OFF)
 set(destination hmc_kernels/_cpu)
 
 # Without a usable compiler the package still installs. The note tells `hmc-hf doctor` why.
@@ -48,13 +48,11 @@ endif()
 
 foreach(build IN LISTS builds)
   set(target hmc_cpu_${build})
+  add_library(${target} MODULE ${sources})
   if(HMC_SANITIZE)
-    add_library(${target} MODULE ${sources})
     target_compile_definitions(${target} PRIVATE HMC_SANITIZE)
     target_compile_options(${target} PRIVATE -O1 -g1 -fsanitize=address -fno-omit-frame-pointer)
     target_link_options(${target} PRIVATE -fsanitize=address)
-  else()
-    add_library(${target} MODULE ${sources})
   endif()
   set_target_properties(${target} PROPERTIES PREFIX "lib" SUFFIX ".so")
   target_include_directories(${target} PRIVATE .)

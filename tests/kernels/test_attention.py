@@ -12,7 +12,9 @@ from tests.parity import assert_matches, assert_same_on_any_threads
 
 def plain(q, k, v, mask, causal, scale):
     mask = None if mask is None else mask[:, None]
-    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
+    return functional.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
+    )
 
 
 def draw(queries, keys, width, value_width, masking, dtype):

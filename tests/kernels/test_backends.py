@@ -51,7 +51,10 @@ def test_auto_leaves_large_products_to_a_matrix_unit(monkeypatch):
 
 
 def test_other_devices_run_the_reference():
-    assert choose("auto", "cuda", torch.bfloat16) == ("reference", "there are no fused kernels for cuda tensors")
+    assert choose("auto", "cuda", torch.bfloat16) == (
+        "reference",
+        "there are no fused kernels for cuda tensors",
+    )
 
 
 def test_a_stale_library_is_an_error(cpu_build):

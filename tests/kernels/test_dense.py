@@ -28,7 +28,15 @@ def draw_linear(rows, inputs, outputs, dtype, bias=True):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [((0,), 8, 5), ((), 515, 131), ((2, 2), 64, 1000), ((3, 7), 70, 33), ((600,), 50, 70), ((40,), 5000, 19), ((40,), 19, 5000)],
+    [
+        ((0,), 8, 5),
+        ((), 515, 131),
+        ((2, 2), 64, 1000),
+        ((3, 7), 70, 33),
+        ((600,), 50, 70),
+        ((40,), 5000, 19),
+        ((40,), 19, 5000),
+    ],
 )
 def test_linear(backend, dtype, transposed, rows, inputs, outputs):
     operands = draw_linear(rows, inputs, outputs, dtype)

@@ -1,0 +1,1 @@
+"""The benchmark behind `hmc-hf bench`."""

@@ -1,0 +1,139 @@
+"""Measures one side of one workload. Each gets a process of its own, so that peak memory is its alone."""
+
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from hmc_hf import patch_model, patch_report
+from hmc_hf._bench.workloads import WORKLOADS, modules_of
+from hmc_hf._loading import auto_class, read_config
+
+PATCHED = "hmc_hf"
+#: Short steps are repeated beyond the count that is asked for, until they fill this many seconds.
+_LEAST_SECONDS, _MOST_STEPS = 2.0, 48
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    dtype: str
+    device: str
+    backend: str
+    random_weights: bool
+    steps: int
+
+
+def _random_model(config: Any, dtype: torch.dtype) -> Any:
+    drawn = auto_class(config).from_config(config, dtype=dtype)
+    weights = drawn.state_dict()
+    for name, table in weights.items():
+        if name.endswith("tid2eid"):  # a new hash table sends every token to expert 0
+            experts = len(weights[name.replace("tid2eid", "weight")])
+            table.copy_(torch.rand(len(table), experts).topk(table.shape[1]).indices)
+    # Loading them leaves in float32 the parameters that a checkpoint would have so.
+    return drawn.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+
+
+def _load(setup: Setup) -> tuple[Any, Tensor]:
+    """The model, and token ids for it: Python's own manual, or noise for random weights."""
+    torch.manual_seed(0)
+    config, dtype = read_config(setup.model), getattr(torch, setup.dtype)
+    if setup.random_weights:
+        model, text = (
+            _random_model(config, dtype),
+            torch.randint(config.get_text_config().vocab_size, (1 << 18,)),
+        )
+    else:
+        model = auto_class(config).from_pretrained(setup.model, dtype=dtype)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(setup.model, trust_remote_code=False)
+        text = torch.tensor(tokenizer("\n".join(topics[key] for key in sorted(topics))).input_ids)
+        if len(text.unique()) < 2:
+            raise ValueError(f"{setup.model} has no usable tokenizer: add one, or pass --random-weights")
+    return model.to(setup.device), text.to(setup.device)
+
+
+def _time(step: Callable[[], object], device: torch.device, steps: int) -> list[float]:
+    """The seconds of each step after a first one, which warms up."""
+    times: list[float] = []
+    while len(times) <= steps or (sum(times[1:]) < _LEAST_SECONDS and len(times) <= _MOST_STEPS):
+        start = time.perf_counter()
+        step()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return times[1:]
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _kept_for_backward(model: nn.Module, forward: Callable[[], Tensor]) -> dict[str, float]:
+    """Megabytes that a forward pass keeps, weights aside: in all, and in gates and experts."""
+    weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+    kept: dict[str, dict[int, int]] = {"saved_mb": {}, "moe_saved_mb": {}}
+    inside: list[nn.Module] = []
+    for module in modules_of(model, "gate", "experts"):
+        module.register_forward_pre_hook(lambda module, args: inside.append(module))
+        module.register_forward_hook(lambda module, args, out: inside.remove(module))
+
+    def note(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in weights:
+            for name in kept if inside else ["saved_mb"]:
+                kept[name][storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    model.zero_grad()
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    return {name: sum(sizes.values()) / 1e6 for name, sizes in kept.items()}
+
+
+def measure(setup: Setup, workload: str, tokens: int, side: str) -> dict[str, Any]:
+    """`side` is `PATCHED`, or one of transformers' experts implementations."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, text = _load(setup)
+    result: dict[str, Any] = {}
+    if side == PATCHED:
+        rows = patch_report(patch_model(model, backend=setup.backend)).rows
+        result["backends"] = sorted({row.backend or "stock" for row in rows if row.kind == "experts"})
+    else:
+        model.set_experts_implementation(side)
+    work = WORKLOADS[workload](model.eval(), text, tokens)
+    times = _time(work.step, text.device, setup.steps)
+    seconds = statistics.median(times)
+    result |= {"seconds": seconds, "all_seconds": times, "tokens_s": work.tokens / seconds}
+    result["peak_mb"] = _peak_bytes(text.device) / 1e6
+    if work.flop:
+        result["gflop_s"] = work.flop / seconds / 1e9
+    if work.bytes_read:
+        result["read_gb_s"] = work.bytes_read / seconds / 1e9
+    return result | (_kept_for_backward(model, work.forward) if work.forward else {})
+
+
+def limits(setup: Setup) -> dict[str, float]:
+    """The best rates that torch reaches here: reading 1 GiB, and a square matmul in the model's dtype or float32."""
+    device, size = torch.device(setup.device), 2048
+    stream = torch.ones(1 << 28, device=device)
+
+    def matmul_rate(dtype: torch.dtype) -> float:
+        a = torch.randn(size, size, dtype=dtype, device=device)
+        return 2 * size**3 / min(_time(lambda: a @ a.T, device, 1)) / 1e9
+
+    return {
+        "read_gb_s": stream.nbytes / min(_time(stream.sum, device, 1)) / 1e9,
+        "gflop_s": max(map(matmul_rate, {getattr(torch, setup.dtype), torch.float32})),
+    }

@@ -1,0 +1,97 @@
+"""Time a model stock and patched, each in a process of its own."""
+
+import argparse
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import torch
+
+from hmc_hf import _machine
+from hmc_hf._bench import present
+from hmc_hf._bench.compare import STOCK_SIDES, compare, describe
+from hmc_hf._bench.measure import Setup
+from hmc_hf._bench.workloads import WORKLOADS
+from hmc_hf._loading import auto_class, read_config
+from hmc_kernels._backends import BACKENDS, choose
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        default="ibm-granite/granite-3.1-1b-a400m-instruct",
+        help="a hub name or a folder (default: %(default)s)",
+    )
+    add(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        default=["train", "prefill", "decode"],
+        metavar="NAME",
+        help=f"any of {', '.join(WORKLOADS)} (default: the first three)",
+    )
+    add("--tokens", nargs="+", type=_positive, default=[512], help="tokens in a step (default: 512)")
+    add(
+        "--steps", type=_positive, default=3, help="the fewest timed steps, after one to warm up (default: 3)"
+    )
+    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: bfloat16)")
+    add("--device", help="(default: the accelerator if there is one, or else the CPU)")
+    add("--backend", choices=("auto", *BACKENDS), default="auto", help="passed to patch_model")
+    add(
+        "--stock",
+        nargs="+",
+        choices=STOCK_SIDES,
+        default=list(STOCK_SIDES),
+        help="stock experts implementations, of which the fastest is the baseline (default: both)",
+    )
+    add("--random-weights", action="store_true", help="load no weights; MODEL may then be a config.json")
+    add("--json", type=Path, metavar="FILE", help="write every measurement here")
+    add("--plot", type=Path, metavar="FILE", help=f"draw the speeds here ({', '.join(_PLOT_SUFFIXES)})")
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or _machine.accelerator() or "cpu").device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"--device {name} is not usable here ({error}): see hmc-hf doctor") from error
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Before minutes of measuring, not after."""
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise ValueError(f"cannot write {path}: name a file in a folder that exists and is writable")
+    if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ValueError(f"--plot {args.plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_outputs(args)
+    device = _device(args.device)
+    choose(args.backend, device.type, getattr(torch, args.dtype))
+    auto_class(read_config(args.model))
+    setup = Setup(args.model, args.dtype, str(device), args.backend, args.random_weights, args.steps)
+    report = describe(setup) | {"results": []}
+    for record in compare(setup, args.workloads, args.tokens, args.stock):
+        report["results"].append(record)
+        if args.json:  # after each, so that an interrupted run keeps what it has
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+    print(present.table(report))
+    compared = [bool(record["speedup"]) for record in report["results"]]
+    if args.plot and any(compared):
+        present.plot(report, args.plot)
+    return 0 if all(compared) else 1

@@ -1,0 +1,20 @@
+"""Finds a model's config and class from what a user typed."""
+
+from typing import Any
+
+import transformers
+
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
+
+
+def read_config(name: str) -> Any:
+    """The config of a hub name, a folder or a JSON file. Code that comes with a model is never run."""
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def auto_class(config: Any) -> Any:
+    """The class that builds this config's model, with its language head if it has one."""
+    for auto in (getattr(transformers, name) for name in _AUTO_CLASSES):
+        if type(config) in auto._model_mapping:
+            return auto
+    raise ValueError(f"transformers {transformers.__version__} has no model for {config.model_type!r}")

@@ -1,0 +1,34 @@
+"""Describes this machine and its software, for reports."""
+
+import platform
+from importlib import metadata
+
+import torch
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def versions() -> dict[str, str]:
+    packages = ("hmc_hf", "torch", "transformers", "accelerate")
+    return {package: _version(package) for package in packages} | {"python": platform.python_version()}
+
+
+def processor() -> str:
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor() or "unknown"
+    return f"{name} ({platform.machine()}), {torch.get_num_threads()} threads"
+
+
+def accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return processor()
+    name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return name(device) if name else device.type

@@ -1,0 +1,67 @@
+"""Compares a patched model with its stock twin."""
+
+import copy
+import warnings
+
+import torch
+
+import hmc_hf
+from tests import tiny_models
+from tests.parity import assert_near
+
+#: For float32 models. Rounding differences grow from layer to layer; a wrong formula is far above this.
+TOLERANCE = 2e-4
+
+
+def patch(model, **options):
+    """`patch_model`, for tests that are not about its warnings."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", hmc_hf.FallbackWarning)
+        return hmc_hf.patch_model(model, **options)
+
+
+def twins(model_type, dtype=torch.float32, backend="cpu", **overrides):
+    stock = tiny_models.build(model_type, dtype, **overrides)
+    return stock, patch(copy.deepcopy(stock), backend=backend)
+
+
+def tokens(batch=2, length=24, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(
+        tiny_models.FIRST_TEXT_TOKEN, tiny_models.VOCAB_SIZE, (batch, length), generator=generator
+    )
+
+
+def train_step(model, ids=None, **kwargs):
+    """The loss, the logits and every gradient, by name."""
+    ids = tokens() if ids is None else ids
+    model.zero_grad(set_to_none=True)
+    torch.manual_seed(0)  # some families add noise in training
+    out = model(input_ids=ids, **{"labels": ids, "use_cache": False} | kwargs)
+    out.loss.backward()
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"loss": out.loss.detach(), "logits": out.logits.detach(), **grads}
+
+
+def assert_same(got, want, tolerance=TOLERANCE):
+    assert got.keys() == want.keys()
+    for name in want:
+        assert got[name].dtype == want[name].dtype, name
+        assert_near(got[name], want[name], tolerance, name, floor=1e-4)
+
+
+def generate(model, ids, steps=5, **kwargs):
+    out = model.eval().generate(
+        input_ids=ids,
+        min_new_tokens=steps,
+        max_new_tokens=steps,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
+        **kwargs,
+    )
+    return {"tokens": out.sequences, "logits": torch.stack(out.logits)}
+
+
+def rows(model, *kinds):
+    return [row for row in hmc_hf.patch_report(model).rows if row.kind in kinds]
