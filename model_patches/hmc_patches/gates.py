@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from hmc_kernels import Routing, route
 from hmc_kernels._ops.checks import FLOATS
 from hmc_patches import probe
-from hmc_patches.linears import project
 from hmc_patches.families import GATES
+from hmc_patches.linears import project
 from hmc_patches.rows import Gate, Stock, resolve
 from hmc_patches.state import Patch, UnsupportedError, make
 from hmc_patches.swap import check_swappable, stock_class

@@ -21,7 +21,7 @@ def test_training_at_three_lengths_and_then_generating(model_type, launches):
     ids = tokens(2, 64, seed=1)  # routed differently
     assert_same(train_step(patched, ids), train_step(stock, ids))
     assert counter.frame_count == 2
-    assert launches["moe_ffn_backward"] == launches["route_backward"] >= 4
+    assert launches["moe_backward"] == launches["route_backward"] >= 4
     assert_same(generate(patched, tokens(1, 9), 3), generate(stock, tokens(1, 9), 3))
 
 

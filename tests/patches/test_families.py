@@ -28,7 +28,7 @@ def test_it_is_patched_as_the_table_says_and_stays_the_same_model(model_type, la
     stock, patched = twins(model_type)
     assert_same(train_step(patched), train_step(stock))
     family = TABLE[model_type]
-    for kind, classes, kernel in (("gate", family.gates, "route"), ("experts", family.experts, "moe_ffn")):
+    for kind, classes, kernel in (("gate", family.gates, "route"), ("experts", family.experts, "moe")):
         found = rows(patched, kind)
         assert {type(patched.get_submodule(row.module)).__name__ for row in found} == set(classes)
         for row in found:

@@ -54,7 +54,7 @@ def test_experts_packed_after_patching_never_reach_a_kernel(launches):
     experts.down_proj = nn.Parameter(experts.down_proj.detach().as_subclass(Packed))
     with pytest.warns(hmc_hf.FallbackWarning, match="down_proj is a Packed"):
         assert_same(train_step(patched), train_step(stock))
-    assert launches["moe_ffn"] == 3
+    assert launches["moe"] == 3
     assert [row.patched for row in rows(patched, "experts")] == [True, False, True, True]
 
 

@@ -51,7 +51,7 @@ def test_autocast(model_type, launches):
     exact = train_step(stock)
     with torch.autocast("cpu", torch.bfloat16):
         got, want = train_step(patched), train_step(stock)
-    assert launches["moe_ffn_backward"]
+    assert launches["moe_backward"]
     assert {name: t.dtype for name, t in got.items()} == {name: t.dtype for name, t in want.items()}
     for name in want:
         assert relative_error(got[name], exact[name]) < 0.01 + 2 * relative_error(want[name], exact[name]), (
@@ -117,7 +117,7 @@ def test_a_copy_is_patched_and_independent(model_type, clone, launches):
         parameter.detach().zero_()
     assert hmc_hf.patch_report(twin) == report
     assert_same(train_step(twin), train_step(stock))
-    assert launches["moe_ffn"] and launches["route"] and launches["rms_norm"]
+    assert launches["moe"] and launches["route"] and launches["rms_norm"]
     hmc_hf.unpatch_model(twin)
     assert all(module.config is twin.config for module in twin.modules() if hasattr(module, "down_proj_bias"))
     assert torch.equal(logits(twin), logits(stock))
@@ -167,7 +167,7 @@ def test_patching_on_the_meta_device_before_the_weights_arrive(launches):
     for name, buffer in stock.named_buffers():
         patched.get_buffer(name).copy_(buffer)
     assert_same(train_step(patched), train_step(stock))
-    assert launches["moe_ffn"]
+    assert launches["moe"]
 
 
 @pytest.mark.parametrize("model_type", ["granitemoe", "qwen3_moe", "ernie4_5_moe", "afmoe", "gpt_oss"])
@@ -183,7 +183,7 @@ def test_a_device_map_with_disk_offload(model_type, tmp_path, launches):
     patch(model, backend="cpu", strict=True)
     assert all(p.is_meta for p in model.model.layers[3].parameters())
     assert_same(generate(model, tokens(1, 9)), generate(stock, tokens(1, 9)))
-    assert launches["moe_ffn"] == launches["route"] == 5 * len(rows(model, "experts"))
+    assert launches["moe"] == launches["route"] == 5 * len(rows(model, "experts"))
     launches.clear()
     assert_near(logits(hmc_hf.unpatch_model(model)), logits(stock), TOLERANCE)
     assert not launches
@@ -202,10 +202,10 @@ def test_cpu_offload(patch_first, launches):
     for step in steps if patch_first else steps[::-1]:
         step()
     assert_near(logits(model), logits(stock), TOLERANCE)
-    assert launches["moe_ffn"] == launches["route"] == 4
+    assert launches["moe"] == launches["route"] == 4
     remove_hook_from_module(model, recurse=True)
     assert_near(logits(model), logits(stock), TOLERANCE)
-    assert launches["moe_ffn"] == launches["route"] == 8
+    assert launches["moe"] == launches["route"] == 8
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -225,4 +225,4 @@ def test_no_fused_path_skips_an_adapter(patch_first, launches):
     got = train_step(model)
     assert_same(got, train_step(stock))
     assert len(got) == 2 + 4 * 10 and all(t.any() for t in got.values())
-    assert launches["moe_ffn"] == launches["route"] == 4
+    assert launches["moe"] == launches["route"] == 4
