@@ -9,7 +9,12 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoMod
 
 def read_config(name: str) -> Any:
     """The config of a hub name, a folder or a JSON file. Code that comes with a model is never run."""
-    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):
+        raise
+    except Exception as error:  # transformers lets a malformed file fail with any type
+        raise ValueError(f"what {name} holds is not a model config: {error}") from error
 
 
 def auto_class(config: Any) -> Any:
