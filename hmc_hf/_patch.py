@@ -40,7 +40,7 @@ def patch_model(
         attention: Patch sparse attention. This version only reports it.
         dense: Patch the layers around those: RMSNorms, ordinary attention and linear layers.
         mxfp8: Train in MXFP8. This version refuses it.
-        backend: "auto" picks one for each call. "cpu" and "reference" insist, and raise where they cannot run.
+        backend: "auto" picks one for each call. "cpu" and "reference" insist, and raise if they cannot run.
         strict: Raise `RuntimeError` if anything asked for, apart from `dense`, would stay stock.
     """
     check_model(model)

@@ -41,7 +41,8 @@ class PatchReport:
     def __repr__(self) -> str:
         if not self.rows:
             return "No module of this model is of a kind that hmc_hf patches."
-        return f"{summarise(self.rows)}\n{sum(row.patched for row in self.rows)} of {len(self.rows)} modules patched"
+        patched = sum(row.patched for row in self.rows)
+        return f"{summarise(self.rows)}\n{patched} of {len(self.rows)} modules patched"
 
 
 def summarise(rows: Iterable[Row]) -> str:
@@ -86,6 +87,6 @@ def check_model(model: object) -> None:
 
 
 def patch_report(model: nn.Module) -> PatchReport:
-    """What each gate, expert block and dense layer of the model runs on now, and the reason for any fallback."""
+    """What each gate, expert block and dense layer runs on now, and the reason for any fallback."""
     check_model(model)
     return PatchReport(tuple(to_row(step) for step in patcher.current(model)))

@@ -1,4 +1,4 @@
-"""Patches a model, generates, fine-tunes it on a few chats, and generates again. Run it with `accelerate launch`."""
+"""Patches a model, generates, fine-tunes on a few chats, and generates again. Run with accelerate launch."""
 
 import argparse
 import json

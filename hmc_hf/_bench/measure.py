@@ -125,7 +125,7 @@ def measure(setup: Setup, workload: str, tokens: int, side: str) -> dict[str, An
 
 
 def limits(setup: Setup) -> dict[str, float]:
-    """The best rates that torch reaches here: reading 1 GiB, and a square matmul in the model's dtype or float32."""
+    """torch's best rates here: reading 1 GiB, and a square matmul in the model's dtype or in float32."""
     device, size = torch.device(setup.device), 2048
     stream = torch.ones(1 << 28, device=device)
 

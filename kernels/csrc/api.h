@@ -73,7 +73,7 @@ struct MoeArgs {
 struct LinearArgs {
   i64 rows, outputs, inputs;
   View x, weight, bias;
-  View y;  // written by forward; backward reads its gradient here
+  View y;                    // written by forward; backward reads its gradient here
   View grad_x, grad_weight;  // backward only, each optional
 };
 

@@ -128,8 +128,8 @@ class Activation:
 class Norm:
     """An RMSNorm: (weight + `weight_offset`) * x / sqrt(mean(x²) + `epsilon`).
 
-    With `round_before_weight`, the normalised x is rounded to x's dtype and the product takes the wider of the
-    two dtypes. Otherwise the product is rounded once, to x's dtype.
+    With `round_before_weight`, the normalised x is rounded to x's dtype and the product takes the wider of
+    the two dtypes. Otherwise the product is rounded once, to x's dtype.
     """
 
     epsilon: float

@@ -176,7 +176,7 @@ def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
 
 
 def is_replaced(module: nn.Module) -> bool:
-    """A wrapper, such as expert parallelism's, still calls the interface; a method from elsewhere does not."""
+    """A wrapper, such as expert parallelism's, still calls the interface; a foreign method does not."""
     return is_foreign(module) and inspect.ismethod(vars(module).get("_old_forward", module.forward))
 
 

@@ -17,8 +17,8 @@ class Kind:
     """
     Attributes:
         option: The argument of `patch_model` that asks for it.
-        plan: Checks a module without changing it, or raises `UnsupportedError`. It is given the backend, and a
-            dictionary in which to remember its probes.
+        plan: Checks a module without changing it, or raises `UnsupportedError`. It is given the backend,
+            and a dictionary in which to remember its probes.
         obstacle: Why a patched module would run stock's code if it were called now.
         matmul: The most rows for which it multiplies matrices, as `hmc_kernels._backends.choose` takes them.
         remark: What part of a patched module stays stock.

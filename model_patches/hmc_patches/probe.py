@@ -25,7 +25,7 @@ def version() -> str:
 
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
-    """Plain float32 autograd on the CPU, whatever modes the caller is in. A failure leaves the module stock."""
+    """Plain float32 autograd on the CPU, whatever the caller's modes. A failure leaves the module stock."""
     with (
         torch.random.fork_rng(devices=[]),
         torch.device("cpu"),

@@ -57,7 +57,7 @@ def _has_kernel(backend: str, device_type: str, dtype: torch.dtype, matmul: Matm
 
 
 def is_fused(backend: str, x: Tensor, matmul: Matmul | None = None) -> bool:
-    """Whether a dense layer has a fused kernel for `x`. Without one, its reference is the stock layer itself."""
+    """Whether a dense layer has a fused kernel for `x`. Without one, the stock layer runs."""
     return _has_kernel(backend, "cpu" if x.is_cpu else x.device.type, x.dtype, matmul)
 
 
@@ -67,7 +67,7 @@ def _shared(options: Any, **switches: Any) -> Any:
 
 
 def make(options: type[Options], **switches: Any) -> Options:
-    """`options(**switches)`. Checking the same switches again for each decoded token would show in its time."""
+    """`options(**switches)`. Checking the same switches for each decoded token would slow it."""
     return options(**switches) if torch.compiler.is_compiling() else _shared(options, **switches)
 
 

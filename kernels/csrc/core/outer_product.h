@@ -38,8 +38,9 @@ class OuterProduct {
           const bool last = r + step >= rows;
           const View to = last ? offset(out, 0, m, n) : View{totals_, Dtype::f32, 0, kTotalsStride, 1};
           with_type(to.dtype, [&](auto type) {
-            multiply_packed<Words>(left_, right_, depth, height, last ? width : round_up(width, kStrip), r ? totals_ : nullptr,
-                                   kTotalsStride, static_cast<decltype(type)*>(to.data), to.row_stride);
+            multiply_packed<Words>(left_, right_, depth, height, last ? width : round_up(width, kStrip),
+                                   r ? totals_ : nullptr, kTotalsStride, static_cast<decltype(type)*>(to.data),
+                                   to.row_stride);
           });
         }
       }

@@ -62,8 +62,10 @@ class Product {
     with_type(weight.dtype, [&](auto type) {
       using T = decltype(type);
       const T* from = static_cast<const T*>(offset(weight, 0, column, 0).data);
-      if (rows_ > kFewRows) multiply_blocks(from, weight, columns, next < 0 ? nullptr : from + (next - column) * weight.row_stride, out);
-      else stream<kFewRows>(from, weight, columns, out);
+      if (rows_ > kFewRows)
+        multiply_blocks(from, weight, columns, next < 0 ? nullptr : from + (next - column) * weight.row_stride, out);
+      else
+        stream<kFewRows>(from, weight, columns, out);
     });
     return out;
   }
@@ -82,8 +84,10 @@ class Product {
     for (i64 k = 0; k < depth_; k += step) {
       const i64 depth = std::min(step, depth_ - k), words = ceil_div(depth, Words::kDepth);
       const T* corner = from + k * weight.column_stride;
-      if (along) pack_along<Words>(corner, weight.row_stride, columns, depth, packed_);
-      else pack_across<Words>([&](i64 i) { return corner + i * weight.column_stride; }, columns, depth, packed_);
+      if (along)
+        pack_along<Words>(corner, weight.row_stride, columns, depth, packed_);
+      else
+        pack_across<Words>([&](i64 i) { return corner + i * weight.column_stride; }, columns, depth, packed_);
 
       Prefetch prefetch;
       if (const T* ahead = k + step < depth_ ? corner + step * weight.column_stride : next) {
@@ -92,15 +96,23 @@ class Product {
         prefetch.run_bytes = (along ? step : columns) * i64(sizeof(T)) + kCacheLine - 1;
         prefetch.run_bytes -= (kCacheLine - 1) - reinterpret_cast<std::uintptr_t>(ahead) % kCacheLine;
         prefetch.stride = (along ? weight.row_stride : weight.column_stride) * i64(sizeof(T));
-        const i64 steps = ceil_div(rows_, kTileRows) * ceil_div(columns, kStrip) * ceil_div(words, Prefetch::kWordsPerStep);
+        const i64 steps =
+            ceil_div(rows_, kTileRows) * ceil_div(columns, kStrip) * ceil_div(words, Prefetch::kWordsPerStep);
         prefetch.lines_per_step = ceil_div(prefetch.runs * ceil_div(prefetch.run_bytes, kCacheLine), steps);
       }
       for (i64 r = 0, rows; r < rows_; r += rows) {
         rows = even_piece(rows_ - r, kTileRows);
         for (i64 c = 0; c < columns; c += kStrip) {
           float* to = out.data + r * out.stride + c;
-          const TileArgs<float> tile{x_ + r * stride_ + k / Words::kDepth, stride_, packed_ + c / kStrip * strip_size(words),
-                                     words, k ? to : nullptr, out.stride, to, out.stride, kStrip};
+          const TileArgs<float> tile{x_ + r * stride_ + k / Words::kDepth,
+                                     stride_,
+                                     packed_ + c / kStrip * strip_size(words),
+                                     words,
+                                     k ? to : nullptr,
+                                     out.stride,
+                                     to,
+                                     out.stride,
+                                     kStrip};
           multiply_rows<Words, false>(rows, tile, prefetch);
         }
       }
@@ -117,7 +129,8 @@ class Product {
     constexpr int kStreams = std::min(8, kRegisters / 2 / Rows);
     const i64 each = columns / kStreams, rest = each * kStreams;
     streams_along<Rows, kStreams>(from, weight.row_stride, each, out);
-    streams_along<Rows, 1>(from + rest * weight.row_stride, weight.row_stride, columns - rest, {out.data + rest, out.stride});
+    streams_along<Rows, 1>(from + rest * weight.row_stride, weight.row_stride, columns - rest,
+                           {out.data + rest, out.stride});
   }
 
   // Streams runs of `each` weight rows, side by side.
@@ -168,7 +181,8 @@ class Product {
         HMC_UNROLL
         for (int chain = 0; chain < kChains; ++chain) {
           const T* at = from + k + chain * kSpan;
-          if (chain * kSpan * sizeof(T) % kCacheLine == 0) __builtin_prefetch(reinterpret_cast<const char*>(at) + kStreamAhead);
+          if (chain * kSpan * sizeof(T) % kCacheLine == 0)
+            __builtin_prefetch(reinterpret_cast<const char*>(at) + kStreamAhead);
           add(k + chain * kSpan, chain, Words::along(at));
         }
       }
@@ -201,7 +215,8 @@ class Product {
       HMC_UNROLL
       for (int s = 0; s < Streams; ++s) {
         const i64 k = (word + s * each) * Words::kDepth;
-        for (int i = 0; i < Words::kDepth; ++i) rows[s][i] = Streams > 1 || k + i < depth_ ? from + (k + i) * stride : nullptr;
+        for (int i = 0; i < Words::kDepth; ++i)
+          rows[s][i] = Streams > 1 || k + i < depth_ ? from + (k + i) * stride : nullptr;
         for (int r = 0; r < Rows; ++r) left[r][s] = broadcast_word(x_ + r * stride_ + word + s * each);
       }
       auto add = [&](i64 c, i64 count) __attribute__((always_inline)) {

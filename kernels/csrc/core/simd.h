@@ -76,8 +76,10 @@ struct Butterfly {
 
 template <int Size = kLanes / 2>
 HMC_INLINE float sum(Vec x) {
-  if constexpr (Size == 0) return x[0];
-  else return sum<Size / 2>(x + shuffle<SwapBlocks<Size>>(x, x));
+  if constexpr (Size == 0)
+    return x[0];
+  else
+    return sum<Size / 2>(x + shuffle<SwapBlocks<Size>>(x, x));
 }
 
 template <int Size = kLanes / 2>

@@ -173,9 +173,15 @@ void multiply_packed(const float* left, const float* right, i64 depth, i64 heigh
     rows = even_piece(std::min(height - m, kStrip - m % kStrip), kTileRows);
     const float* a = left + m / kStrip * strip_size(words) + m % kStrip;
     for (i64 n = 0; n < width; n += kStrip) {
-      const TileArgs<T> tile{a, 0, right + n / kStrip * strip_size(words), words,
-                             start ? start + m * start_stride + n : nullptr, start_stride,
-                             out + m * out_stride + n, out_stride, width - n};
+      const TileArgs<T> tile{a,
+                             0,
+                             right + n / kStrip * strip_size(words),
+                             words,
+                             start ? start + m * start_stride + n : nullptr,
+                             start_stride,
+                             out + m * out_stride + n,
+                             out_stride,
+                             width - n};
       multiply_rows<Words, true>(rows, tile, none);
     }
   }

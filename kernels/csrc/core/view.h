@@ -42,9 +42,12 @@ struct Row {
     return load(static_cast<float*>(data) + i, size - i);
   }
   HMC_INLINE void set(i64 i, Vec x) const {
-    if (dtype == Dtype::bf16) store(static_cast<BF16*>(data) + i, x, size - i);
-    else if (dtype == Dtype::f16) store(static_cast<F16*>(data) + i, x, size - i);
-    else store(static_cast<float*>(data) + i, x, size - i);
+    if (dtype == Dtype::bf16)
+      store(static_cast<BF16*>(data) + i, x, size - i);
+    else if (dtype == Dtype::f16)
+      store(static_cast<F16*>(data) + i, x, size - i);
+    else
+      store(static_cast<float*>(data) + i, x, size - i);
   }
   // `floats` holds `size` rounded up to whole vectors.
   void read(float* floats) const {

@@ -40,8 +40,10 @@ class PackedHeads {
     const i64 count = std::min(kKeyBlock, args_.keys - key);
     with_type(from.dtype, [&](auto type) {
       const auto* data = static_cast<const decltype(type)*>(from.data);
-      if (contract_ == over_width) pack_along<Words>(data, from.row_stride, count, width_, block(head, key));
-      else pack_across<Words>([&](i64 k) { return data + k * from.row_stride; }, width_, count, block(head, key));
+      if (contract_ == over_width)
+        pack_along<Words>(data, from.row_stride, count, width_, block(head, key));
+      else
+        pack_across<Words>([&](i64 k) { return data + k * from.row_stride; }, width_, count, block(head, key));
     });
   }
 
@@ -50,8 +52,10 @@ class PackedHeads {
     const i64 words = ceil_div(width_, Words::kDepth);
     Prefetch none;
     for (i64 c = span.begin; c < span.end; c += kStrip)
-      multiply_rows<Words, false>(rows, TileArgs<float>{a, a_stride, block(head, key) + c / kStrip * strip_size(words), words,
-                                                        nullptr, 0, out + c, kKeyBlock, kStrip}, none);
+      multiply_rows<Words, false>(rows,
+                                  TileArgs<float>{a, a_stride, block(head, key) + c / kStrip * strip_size(words), words,
+                                                  nullptr, 0, out + c, kKeyBlock, kStrip},
+                                  none);
   }
 
   // totals[r] += the sum over the span of a[r, k] times row k of the block. Rows of `a` are kKeyBlock long.
@@ -61,8 +65,10 @@ class PackedHeads {
     Prefetch none;
     for (i64 c = 0; c < width_; c += kStrip) {
       const float* b = block(head, key) + c / kStrip * strip_size(ceil_div(count, Words::kDepth)) + first * kStrip;
-      multiply_rows<Words, false>(rows, TileArgs<float>{reinterpret_cast<const float*>(a) + first, kKeyBlock / Words::kDepth,
-                                                        b, words, totals + c, stride, totals + c, stride, kStrip}, none);
+      multiply_rows<Words, false>(rows,
+                                  TileArgs<float>{reinterpret_cast<const float*>(a) + first, kKeyBlock / Words::kDepth,
+                                                  b, words, totals + c, stride, totals + c, stride, kStrip},
+                                  none);
     }
   }
 
@@ -101,7 +107,8 @@ class Visibility {
   HMC_INLINE Vec hide(Vec scores, i64 row, i64 key) const {
     const i64 left = (args_.causal ? std::min(args_.keys, row + 1) : args_.keys) - key;
     if (left < kLanes) scores = lane_numbers() < std::int32_t(std::max<i64>(left, 0)) ? scores : splat(-INFINITY);
-    if (mask_) scores = load_flags(mask_ + row * args_.mask_row_stride + key, args_.keys - key) != 0 ? scores : splat(-INFINITY);
+    if (mask_)
+      scores = load_flags(mask_ + row * args_.mask_row_stride + key, args_.keys - key) != 0 ? scores : splat(-INFINITY);
     return scores;
   }
 

@@ -30,15 +30,19 @@ class Backward {
   void run() {
     const i64 key_heads = args_.batch * args_.key_heads;
     TaskGraph<Stage> graph(2 * key_heads, workers_);  // event h: key head h is packed; key_heads + h: its group is done
-    for (i64 h = 0; h < key_heads; ++h) graph.add({Stage::pack, h, kNoEvent, h}, args_.keys, kKeyBlock, 1.0 / key_heads);
-    for (i64 h = 0; h < key_heads * group_; ++h) graph.add({Stage::head_grad, h, h / group_, key_heads + h / group_}, 1, 1, 0);
-    for (i64 h = 0; h < key_heads; ++h) graph.add({Stage::reduce, h, key_heads + h, kNoEvent}, args_.keys, 1, 1.0 / key_heads);
+    for (i64 h = 0; h < key_heads; ++h)
+      graph.add({Stage::pack, h, kNoEvent, h}, args_.keys, kKeyBlock, 1.0 / key_heads);
+    for (i64 h = 0; h < key_heads * group_; ++h)
+      graph.add({Stage::head_grad, h, h / group_, key_heads + h / group_}, 1, 1, 0);
+    for (i64 h = 0; h < key_heads; ++h)
+      graph.add({Stage::reduce, h, key_heads + h, kNoEvent}, args_.keys, 1, 1.0 / key_heads);
     graph.run([&](const Task<Stage>& task, int worker) {
       if (task.stage == Stage::pack) {
         for (i64 key = task.begin; key < task.end; key += kKeyBlock)
           for (const Packed* packed : {&keys_, &values_, &key_rows_}) packed->pack(task.owner, key);
       } else if (task.stage == Stage::head_grad) {
-        for (const View& totals : {grad_keys_, grad_values_}) Row(offset(totals, task.owner, 0, 0), 0, totals.batch_stride).clear();
+        for (const View& totals : {grad_keys_, grad_values_})
+          Row(offset(totals, task.owner, 0, 0), 0, totals.batch_stride).clear();
         for (i64 row = 0; row < args_.queries; row += kQueryBlock)
           block_grad(buffers_[worker], task.owner, row, std::min(kQueryBlock, args_.queries - row));
       } else {
@@ -107,16 +111,20 @@ class Backward {
       if (span.begin >= span.end) continue;
       for (i64 top = 0, rows; top < count; top += rows) {
         rows = even_piece(count - top, kTileRows);
-        keys_.scores(key_head, key, span, buffers.queries.left + top * buffers.queries.stride, buffers.queries.stride, rows, scores);
-        values_.scores(key_head, key, span, buffers.grads.left + top * buffers.grads.stride, buffers.grads.stride, rows, grad_shares);
+        keys_.scores(key_head, key, span, buffers.queries.left + top * buffers.queries.stride, buffers.queries.stride,
+                     rows, scores);
+        values_.scores(key_head, key, span, buffers.grads.left + top * buffers.grads.stride, buffers.grads.stride, rows,
+                       grad_shares);
         for (i64 r = 0; r < rows; ++r)
           for (i64 c = span.begin; c < span.end; c += kLanes) {
             const i64 at = r * kKeyBlock + c, to = top * kKeyBlock + at;
-            const Vec share = exp_normal(visible.hide(load(scores + at) * scale - log_sums[top + r], row + top + r, key + c));
+            const Vec share =
+                exp_normal(visible.hide(load(scores + at) * scale - log_sums[top + r], row + top + r, key + c));
             store(buffers.shares + to, share);
             store(buffers.grad_scores + to, share * scale * (load(grad_shares + at) - means[top + r]));
           }
-        key_rows_.accumulate(key_head, key, span, buffers.grad_scores + top * kKeyBlock, rows, buffers.totals + top * stride);
+        key_rows_.accumulate(key_head, key, span, buffers.grad_scores + top * kKeyBlock, rows,
+                             buffers.totals + top * stride);
       }
       add_to_keys(buffers, buffers.shares, buffers.grads, count, span, offset(grad_values_, head, key, 0));
       add_to_keys(buffers, buffers.grad_scores, buffers.queries, count, span, offset(grad_keys_, head, key, 0));
@@ -125,7 +133,8 @@ class Backward {
   }
 
   // totals[k] += the sum over the block's rows r of by_key[r, k] times row r of `block`.
-  void add_to_keys(const Buffers& buffers, const Value* by_key, const Block& block, i64 count, Span span, const View& totals) {
+  void add_to_keys(const Buffers& buffers, const Value* by_key, const Block& block, i64 count, Span span,
+                   const View& totals) {
     for (i64 key = span.begin; key < span.end; key += kKeyTile) {
       const i64 keys = std::min(kKeyTile, span.end - key);
       pack_across<Words>([&](i64 r) { return by_key + r * kKeyBlock + key; }, keys, count, buffers.packed);
@@ -161,6 +170,7 @@ class Backward {
 
 HMC_KERNEL(hmc_attention_backward, AttentionArgs) {
   return hmc::enter(args, size, threads, [](const hmc::AttentionArgs& attention, int count) {
-    hmc::with_words(attention.q.view.dtype, [&](auto words) { hmc::Backward<decltype(words)>(attention, count).run(); });
+    hmc::with_words(attention.q.view.dtype,
+                    [&](auto words) { hmc::Backward<decltype(words)>(attention, count).run(); });
   });
 }

@@ -23,13 +23,15 @@ class Forward {
   void run() {
     const i64 heads = args_.batch * args_.heads, key_heads = args_.batch * args_.key_heads;
     TaskGraph<Stage> graph(key_heads, workers_);  // event h: key head h is packed
-    for (i64 h = 0; h < key_heads; ++h) graph.add({Stage::pack, h, kNoEvent, h}, args_.keys, kKeyBlock, 1.0 / key_heads);
+    for (i64 h = 0; h < key_heads; ++h)
+      graph.add({Stage::pack, h, kNoEvent, h}, args_.keys, kKeyBlock, 1.0 / key_heads);
     // Later queries see more keys, so the pieces are unequal: ask for more of them.
     for (i64 h = 0; h < heads; ++h)
       graph.add({Stage::attend, h, h / (heads / key_heads), kNoEvent}, args_.queries, kQueryBlock, 4.0 / heads);
     graph.run([&](const Task<Stage>& task, int worker) {
       if (task.stage == Stage::pack)
-        for (i64 key = task.begin; key < task.end; key += kKeyBlock) keys_.pack(task.owner, key), values_.pack(task.owner, key);
+        for (i64 key = task.begin; key < task.end; key += kKeyBlock)
+          keys_.pack(task.owner, key), values_.pack(task.owner, key);
       else
         for (i64 row = task.begin; row < task.end; row += kQueryBlock)
           attend(buffers_[worker], task.owner, task.waits, row, std::min(kQueryBlock, task.end - row));
@@ -51,7 +53,8 @@ class Forward {
     const Visibility visible(args_, head);
     const i64 query_stride = row_words<Words>(args_.width), stride = round_up(args_.value_width, kStrip);
     const float scale = args_.scale;
-    gather_words<Words>(head_of(args_.q, head, args_.heads), count, args_.width, [&](i64 r) { return row + r; }, buffers.queries);
+    gather_words<Words>(
+        head_of(args_.q, head, args_.heads), count, args_.width, [&](i64 r) { return row + r; }, buffers.queries);
     std::fill_n(buffers.totals, count * stride, 0.0f);
     float largest[kQueryBlock], mass[kQueryBlock] = {};
     std::fill_n(largest, count, -INFINITY);
@@ -182,8 +185,10 @@ void attend_few(const AttentionArgs& args, int threads) {
 HMC_KERNEL(hmc_attention_forward, AttentionArgs) {
   return hmc::enter(args, size, threads, [](const hmc::AttentionArgs& attention, int count) {
     hmc::with_words(attention.q.view.dtype, [&](auto words) {
-      if (attention.queries <= hmc::kFewRows) hmc::attend_few<decltype(words)>(attention, count);
-      else hmc::Forward<decltype(words)>(attention, count).run();
+      if (attention.queries <= hmc::kFewRows)
+        hmc::attend_few<decltype(words)>(attention, count);
+      else
+        hmc::Forward<decltype(words)>(attention, count).run();
     });
   });
 }

@@ -85,8 +85,10 @@ void forward(const LinearArgs& args, int threads) {
   auto multipliers = scratch.each<MatmulWorker<Words>>(workers, &matmul);
   TaskGraph<Stage> graph(0, workers);
   // Streaming has nothing to balance, and is fastest in long runs.
-  if (args.rows > kFewRows) matmul.add_tasks(graph);
-  else matmul.add_tasks(graph, std::min(round_up(ceil_div(args.outputs, workers), kColumnUnit), 16 * kColumnUnit));
+  if (args.rows > kFewRows)
+    matmul.add_tasks(graph);
+  else
+    matmul.add_tasks(graph, std::min(round_up(ceil_div(args.outputs, workers), kColumnUnit), 16 * kColumnUnit));
   graph.run([&](const Task<Stage>& task, int worker) { multipliers[worker].run(task.owner, task.begin, task.end); });
 }
 
@@ -101,8 +103,7 @@ void backward(const LinearArgs& args, int threads) {
   TaskGraph<Stage> graph(0, workers);
   // Whole blocks of columns, because the transposed weight is packed that many at a time.
   matmul.add_tasks(graph, Product<Words>::kWideBlock);
-  if (args.grad_weight.data)
-    graph.add({Stage::weight_grad, 0, kNoEvent, kNoEvent}, args.outputs, 4 * kColumnUnit, 1);
+  if (args.grad_weight.data) graph.add({Stage::weight_grad, 0, kNoEvent, kNoEvent}, args.outputs, 4 * kColumnUnit, 1);
   graph.run([&](const Task<Stage>& task, int worker) {
     if (task.stage == Stage::matmul) return multipliers[worker].run(task.owner, task.begin, task.end);
     outers[worker].multiply({args.y, nullptr}, {args.x, nullptr}, args.rows, args.grad_weight, task.begin, task.end,

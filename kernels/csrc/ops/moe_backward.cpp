@@ -64,15 +64,20 @@ class Backward {
   View optional(const View& wanted, i64 rows, i64 columns) {
     return wanted.data ? scratch_.matrix(args_.x.dtype, rows, columns) : View{};
   }
-  GatheredRows by_row(const View& view, i64 expert) const { return {offset(view, 0, dispatch_.start(expert), 0), nullptr}; }
-  GatheredRows by_token(const View& view, i64 expert) const { return {view, dispatch_.token + dispatch_.start(expert)}; }
+  GatheredRows by_row(const View& view, i64 expert) const {
+    return {offset(view, 0, dispatch_.start(expert), 0), nullptr};
+  }
+  GatheredRows by_token(const View& view, i64 expert) const {
+    return {view, dispatch_.token + dispatch_.start(expert)};
+  }
 
   // Each task writes one contiguous run of the gradient, so that two workers seldom fault in the same page.
   void add_weight_tasks(TaskGraph<Stage>& graph, Stage stage, const View& grad, i64 outputs, i64 inputs) {
     if (!grad.data) return;
     std::vector<i64> experts(args_.experts);
     for (i64 e = 0; e < args_.experts; ++e) experts[e] = e;
-    std::stable_sort(experts.begin(), experts.end(), [&](i64 a, i64 b) { return dispatch_.count(a) > dispatch_.count(b); });
+    std::stable_sort(experts.begin(), experts.end(),
+                     [&](i64 a, i64 b) { return dispatch_.count(a) > dispatch_.count(b); });
     for (i64 e : experts)
       graph.add({stage, e, e, kNoEvent}, grad.column_stride == 1 ? outputs : inputs, kColumnUnit,
                 (dispatch_.count(e) + 1.0) / (dispatch_.rows + args_.experts));
@@ -120,8 +125,10 @@ class Backward {
                    i64 output_count, GatheredRows inputs, i64 input_count) {
     const View out = offset(grad, task.owner, 0, 0);
     const i64 rows = dispatch_.count(task.owner);
-    if (grad.column_stride == 1) outer.multiply(outputs, inputs, rows, out, task.begin, task.end, input_count);
-    else outer.multiply(inputs, outputs, rows, transposed(out), task.begin, task.end, output_count);
+    if (grad.column_stride == 1)
+      outer.multiply(outputs, inputs, rows, out, task.begin, task.end, input_count);
+    else
+      outer.multiply(inputs, outputs, rows, transposed(out), task.begin, task.end, output_count);
   }
 
   void bias_grad(i64 expert) {
@@ -145,7 +152,8 @@ class Backward {
     Vec total{};
     if (const Row bias(args_.down_bias, args_.indices[slot], args_.hidden); bias)
       for (i64 c = 0; c < args_.hidden; c += kLanes) total += bias.get(c) * Row(args_.y, token, args_.hidden).get(c);
-    for (i64 part = 0; part < parts_; part += kLanes) total += load(dots_ + dispatch_.row[slot] * parts_ + part, parts_ - part);
+    for (i64 part = 0; part < parts_; part += kLanes)
+      total += load(dots_ + dispatch_.row[slot] * parts_ + part, parts_ - part);
     return sum(total);
   }
 
@@ -155,7 +163,8 @@ class Backward {
       if (!args_.grad_weights.data) continue;
       for (i64 j = 0; j < args_.top_k; j += kLanes) {
         Vec grads{};
-        for (i64 i = 0; i < std::min<i64>(kLanes, args_.top_k - j); ++i) grads[i] = routing_grad(t, t * args_.top_k + j + i);
+        for (i64 i = 0; i < std::min<i64>(kLanes, args_.top_k - j); ++i)
+          grads[i] = routing_grad(t, t * args_.top_k + j + i);
         Row(args_.grad_weights, t, args_.top_k).set(j, grads);
       }
     }

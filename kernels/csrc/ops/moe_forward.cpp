@@ -31,11 +31,14 @@ class Forward {
     const i64 count = tiles.size(), all_outputs = count;  // event i: tile i is activated
     TaskGraph<Stage> graph(count + 1, workers_);
     for (i64 i = 0; i < count; ++i) graph.add({Stage::gmm1, i, kNoEvent, i}, args_.width, kColumnUnit, tiles[i].share);
-    for (i64 i = 0; i < count; ++i) graph.add({Stage::gmm2, i, i, all_outputs}, args_.hidden, kColumnUnit, tiles[i].share);
+    for (i64 i = 0; i < count; ++i)
+      graph.add({Stage::gmm2, i, i, all_outputs}, args_.hidden, kColumnUnit, tiles[i].share);
     graph.add({Stage::combine, 0, all_outputs, kNoEvent}, args_.tokens, 1, 1);
     graph.run([&](const Task<Stage>& task, int worker) {
-      if (task.stage == Stage::gmm1) gmm1(products_[worker], tiles[task.owner], task.begin, task.end);
-      else if (task.stage == Stage::gmm2) gmm2(products_[worker], tiles[task.owner], task.begin, task.end);
+      if (task.stage == Stage::gmm1)
+        gmm1(products_[worker], tiles[task.owner], task.begin, task.end);
+      else if (task.stage == Stage::gmm2)
+        gmm2(products_[worker], tiles[task.owner], task.begin, task.end);
       else
         for (i64 t = task.begin; t < task.end; ++t) dispatch_.combine(outputs_, t, args_.hidden, true, args_.y);
     });

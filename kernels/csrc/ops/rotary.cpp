@@ -29,14 +29,15 @@ void rotate(const RotaryArgs& args, const Heads& in, const Heads& out, i64 heads
 
 void rotary(const RotaryArgs& args, int threads) {
   const i64 count = args.batch * args.positions;
-  parallel_for(ceil_div(count, kPositionsPerTask), workers_for(count * args.heads * args.width, threads), [&](i64 task, int) {
-    with_type(args.q.view.dtype, [&](auto type) {
-      for (i64 i = task * kPositionsPerTask; i < std::min(count, (task + 1) * kPositionsPerTask); ++i) {
-        rotate<decltype(type)>(args, args.q, args.q_out, args.heads, i / args.positions, i % args.positions);
-        rotate<decltype(type)>(args, args.k, args.k_out, args.key_heads, i / args.positions, i % args.positions);
-      }
-    });
-  });
+  parallel_for(
+      ceil_div(count, kPositionsPerTask), workers_for(count * args.heads * args.width, threads), [&](i64 task, int) {
+        with_type(args.q.view.dtype, [&](auto type) {
+          for (i64 i = task * kPositionsPerTask; i < std::min(count, (task + 1) * kPositionsPerTask); ++i) {
+            rotate<decltype(type)>(args, args.q, args.q_out, args.heads, i / args.positions, i % args.positions);
+            rotate<decltype(type)>(args, args.k, args.k_out, args.key_heads, i / args.positions, i % args.positions);
+          }
+        });
+      });
 }
 
 }  // namespace

@@ -45,8 +45,10 @@ class Router {
   void forward(i64 token) {
     i64* picked = args_.indices + token * args_.top_k;
     score(token);
-    if (args_.token_ids) std::copy_n(args_.hash_table + args_.token_ids[token] * args_.top_k, args_.top_k, picked);
-    else select(token, picked);
+    if (args_.token_ids)
+      std::copy_n(args_.hash_table + args_.token_ids[token] * args_.top_k, args_.top_k, picked);
+    else
+      select(token, picked);
     const float divisor = args_.normalize ? std::max(picked_sum(picked), float(args_.min_sum)) : 1;
     for (i64 j = 0; j < args_.top_k; ++j) slots_[j] = scores_[picked[j]] / divisor * float(args_.scale);
     Row(args_.weights, token, args_.top_k).write(slots_);
@@ -74,9 +76,12 @@ class Router {
     const Row out(args_.grad_logits, token, args_.experts);
     for (i64 e = 0; e < args_.experts; e += kLanes) {
       const Vec z = load(logits_ + e), s = load(scores_ + e), grad = load(grad_scores + e);
-      if (args_.score == Score::softmax) out.set(e, s * (grad - mean));
-      else if (args_.score == Score::sigmoid) out.set(e, grad * s * sigmoid(-z));
-      else out.set(e, s == 0 ? Vec{} : grad * (sigmoid(z) / (2 * s)));
+      if (args_.score == Score::softmax)
+        out.set(e, s * (grad - mean));
+      else if (args_.score == Score::sigmoid)
+        out.set(e, grad * s * sigmoid(-z));
+      else
+        out.set(e, s == 0 ? Vec{} : grad * (sigmoid(z) / (2 * s)));
     }
   }
 
@@ -128,7 +133,8 @@ class Router {
     }
     top_k(ratings_, args_.groups, args_.top_groups, kept_);
     for (i64 g = 0; g < args_.groups; ++g)
-      if (!std::count(kept_, kept_ + args_.top_groups, g)) std::fill_n(choice_ + g * size, size, float(args_.group_fill));
+      if (!std::count(kept_, kept_ + args_.top_groups, g))
+        std::fill_n(choice_ + g * size, size, float(args_.group_fill));
   }
 
   float picked_sum(const i64* picked) const {
@@ -168,7 +174,8 @@ void forward(const RouteArgs& args, int threads) {
 }
 
 void backward(const RouteArgs& args, int threads) {
-  for (i64 s = 0; s < args.tokens * args.top_k; ++s) check_range("expert id", args.indices[s], s / args.top_k, args.experts);
+  for (i64 s = 0; s < args.tokens * args.top_k; ++s)
+    check_range("expert id", args.indices[s], s / args.top_k, args.experts);
   for_each_token(args, threads, &Router::backward);
 }
 

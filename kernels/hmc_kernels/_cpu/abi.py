@@ -98,7 +98,7 @@ class Operands:
         return address
 
     def view(self, tensor: Tensor | None, either_axis: bool = False) -> Any:
-        """A tensor of up to three axes. Its last is made contiguous, unless `either_axis` and the middle one is."""
+        """Up to three axes. The last is made contiguous, unless `either_axis` and the middle one is."""
         if tensor is None:
             return _ABSENT
         if tensor.dtype == torch.float64:  # a bias or gain beside narrower activations

@@ -141,7 +141,10 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
     return tuple(next(grads) if needed else None for needed in wanted)
 
 
-_OPERANDS = "Tensor x, Tensor indices, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias"
+_OPERANDS = (
+    "Tensor x, Tensor indices, Tensor weights, Tensor gate_up, Tensor down, "
+    "Tensor? gate_up_bias, Tensor? down_bias"
+)
 _forward = Operator(
     "moe_ffn", f"{_OPERANDS}, bool keep, str backend", Activation, "(Tensor, Tensor)", _run, _fake
 )

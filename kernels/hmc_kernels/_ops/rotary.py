@@ -10,7 +10,7 @@ from hmc_kernels._ops.operator import Operator
 
 
 def fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    """Whether these are q [B, N, S, D], k [B, M, S, D] and cos, sin [B or 1, S, R], with R even and at most D."""
+    """Whether these are q [B, N, S, D], k [B, M, S, D] and cos, sin [B or 1, S, R], with even R <= D."""
     if not (q.ndim == k.ndim == 4 and cos.ndim == 3 and q.dtype == k.dtype == cos.dtype == sin.dtype):
         return False
     (batch, _, positions, width), (tables, length, rotated) = q.shape, cos.shape

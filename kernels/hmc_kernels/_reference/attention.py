@@ -1,4 +1,4 @@
-"""Dense attention, forward and backward. It holds all the scores, so patched models use torch's own instead."""
+"""Dense attention, forward and backward. It holds all the scores, so patched models use torch's own."""
 
 import torch
 from torch import Tensor

@@ -10,11 +10,12 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def check_ids(what: str, ids: Tensor, count: int, unused: bool = False) -> None:
-    """Raises unless all `ids` [T, ...] are below `count`, or equal to it where that marks an `unused` slot."""
+    """Raises unless all `ids` [T, ...] are below `count`, or equal to it where that means `unused`."""
     bad = (ids < 0) | (ids >= count + unused)
     if bad.any():
         place = tuple(bad.nonzero()[0].tolist())
         hint = f", and {count} marks an unused slot" if unused else ""
         raise ValueError(
-            f"{what} {int(ids[place])} of token {place[0]} is out of range: ids run from 0 to {count - 1}{hint}"
+            f"{what} {int(ids[place])} of token {place[0]} is out of range: "
+            f"ids run from 0 to {count - 1}{hint}"
         )
