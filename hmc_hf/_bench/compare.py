@@ -1,5 +1,6 @@
 """Runs stock and patched one after the other, and sets each workload against its fastest stock side."""
 
+import math
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -45,10 +46,14 @@ def compare(
     for workload in workloads:
         fixed = NEW_TOKENS if workload == "decode" else 1
         for tokens in [fixed] if workload in FIXED_SIZE else sizes:
-            sides = {}
+            sides: dict[str, dict[str, Any]] = {}
             for side in (*stock_sides, PATCHED):
                 print(f"{workload}, {tokens} tokens, {side}: ", end="", file=sys.stderr, flush=True)
-                sides[side] = result = _in_a_new_process(measure, setup, workload, tokens, side)
+                rivals = (
+                    [] if side == PATCHED else [other.get("seconds", math.inf) for other in sides.values()]
+                )
+                rival = min(rivals, default=math.inf)
+                sides[side] = result = _in_a_new_process(measure, setup, workload, tokens, side, rival)
                 print(result.get("error") or f"{result['seconds']:.3g} s", file=sys.stderr)
             seconds = {side: result["seconds"] for side, result in sides.items() if "seconds" in result}
             ours = seconds.pop(PATCHED, None)

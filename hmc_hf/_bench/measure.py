@@ -1,5 +1,6 @@
 """Measures one side of one workload. Each gets a process of its own, so that peak memory is its alone."""
 
+import math
 import resource
 import statistics
 import sys
@@ -20,6 +21,8 @@ from hmc_hf._loading import auto_class, read_config
 PATCHED = "hmc_hf"
 #: Short steps are repeated beyond the count that is asked for, until they fill this many seconds.
 _LEAST_SECONDS, _MOST_STEPS = 2.0, 48
+#: What a first step may lose to paging the weights in.
+_WARM_UP_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,10 @@ def _load(setup: Setup) -> tuple[Any, Tensor]:
     return model.to(setup.device), text.to(setup.device)
 
 
-def _time(step: Callable[[], object], device: torch.device, steps: int) -> list[float]:
-    """The seconds of each step after a first one, which warms up."""
+def _time(
+    step: Callable[[], object], device: torch.device, steps: int, hopeless: float = math.inf
+) -> list[float]:
+    """The seconds of each step after a first one, which warms up; or of that alone, if it is `hopeless`."""
     times: list[float] = []
     while len(times) <= steps or (sum(times[1:]) < _LEAST_SECONDS and len(times) <= _MOST_STEPS):
         start = time.perf_counter()
@@ -70,6 +75,8 @@ def _time(step: Callable[[], object], device: torch.device, steps: int) -> list[
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         times.append(time.perf_counter() - start)
+        if times[0] > hopeless:
+            return times
     return times[1:]
 
 
@@ -101,8 +108,11 @@ def _kept_for_backward(model: nn.Module, forward: Callable[[], Tensor]) -> dict[
     return {name: sum(sizes.values()) / 1e6 for name, sizes in kept.items()}
 
 
-def measure(setup: Setup, workload: str, tokens: int, side: str) -> dict[str, Any]:
-    """`side` is `PATCHED`, or one of transformers' experts implementations."""
+def measure(setup: Setup, workload: str, tokens: int, side: str, rival: float = math.inf) -> dict[str, Any]:
+    """`side` is `PATCHED`, or one of transformers' experts implementations.
+
+    A side that is far behind the seconds of a `rival` stops after one step: eager experts can take minutes.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model, text = _load(setup)
@@ -113,7 +123,7 @@ def measure(setup: Setup, workload: str, tokens: int, side: str) -> dict[str, An
     else:
         model.set_experts_implementation(side)
     work = WORKLOADS[workload](model.eval(), text, tokens)
-    times = _time(work.step, text.device, setup.steps)
+    times = _time(work.step, text.device, setup.steps, hopeless=_WARM_UP_SECONDS + 3 * rival)
     seconds = statistics.median(times)
     result |= {"seconds": seconds, "all_seconds": times, "tokens_s": work.tokens / seconds}
     result["peak_mb"] = _peak_bytes(text.device) / 1e6
