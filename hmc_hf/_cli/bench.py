@@ -85,7 +85,8 @@ def run(args: argparse.Namespace) -> int:
     choose(args.backend, device.type, getattr(torch, args.dtype))
     auto_class(read_config(args.model))
     setup = Setup(args.model, args.dtype, str(device), args.backend, args.random_weights, args.steps)
-    report = describe(setup) | {"results": []}
+    report = describe(setup)
+    report["results"] = []
     for record in compare(setup, args.workloads, args.tokens, args.stock):
         report["results"].append(record)
         if args.json:  # after each, so that an interrupted run keeps what it has

@@ -173,7 +173,8 @@ def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
             )
         if _probe_sdpa not in probed:
             with probe.probing():
-                probed[_probe_sdpa] = _probe_sdpa()
+                _probe_sdpa()
+            probed[_probe_sdpa] = True
         fuse_rotary = _ROTARY in source and _rotary_matches(function.__globals__.get(_ROTARY))
         patch = Patch(backend, fuse_rotary)
         build(stock, patch)

@@ -68,7 +68,7 @@ def _shared(options: Any, **switches: Any) -> Any:
 
 def make(options: type[Options], **switches: Any) -> Options:
     """`options(**switches)`. Checking the same switches for each decoded token would slow it."""
-    return options(**switches) if torch.compiler.is_compiling() else _shared(options, **switches)
+    return options(**switches) if torch.compiler.is_compiling() else _shared(options, **switches)  # type: ignore[arg-type]
 
 
 def warn_stock(module: nn.Module, reason: str) -> None:

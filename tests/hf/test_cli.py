@@ -61,7 +61,7 @@ def test_inspect_other_kinds_of_model(model_type, text, tmp_path, capsys):
     [
         (None, "config.json"),
         ("{", "JSON"),
-        ("[]", "not a model config"),
+        ("[]", "model_type"),
         ('{"model_type": "unheard_of"}', "unheard_of"),
         ('{"model_type": "mixtral", "hidden_size": "wide"}', "hidden_size"),
     ],

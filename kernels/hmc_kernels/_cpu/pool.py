@@ -48,4 +48,4 @@ def new_empty(like: Tensor, shape: torch.Size) -> Tensor:
     lease = memoryview(block)  # the storage holds it for as long as any tensor uses the memory
     weakref.finalize(lease, _release, block).atexit = False
     storage = torch.frombuffer(lease, dtype=torch.uint8, count=size).untyped_storage()
-    return like.new_empty(0).set_(storage, 0, shape)
+    return like.new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload]  # contiguous
