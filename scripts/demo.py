@@ -15,7 +15,9 @@ import hmc_hf
 def answer(model: Any, tokenizer: Any, question: list[dict[str, str]]) -> None:
     inputs = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     print(f"\n> {question[-1]['content']}")
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = transformers.TextStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     options = {"max_new_tokens": 48, "do_sample": False, "use_cache": True}
     model.eval().generate(**inputs.to(model.device), **options, streamer=streamer)
     print()
