@@ -108,6 +108,86 @@ struct AttentionArgs {
   i64 mask_batch_stride, mask_row_stride;
 };
 
+// V4's rotary embedding, which turns neighbouring pairs in the last `rotated` values of each head.
+struct PairRotaryArgs {
+  i64 batch, positions, heads, width, rotated, inverse, normalize;
+  double epsilon;
+  View cos, sin;  // [batch, position, rotated]
+  View x;         // [batch * position, head, width]; backward reads it only to undo the norm
+  View y;         // written by forward; backward reads its gradient here
+  View grad_x;
+};
+
+// Hyper-connections: an optional post, and then optionally the next mixes, the collapse and a norm.
+// With n streams, a pointer to mixes is [T, n] or [T, n, n], contiguous, and null where they are absent.
+struct MhcArgs {
+  i64 tokens, streams, hidden;
+  i64 mixes;  // the rows of phi: 0 for a post alone, n for pre, 2n with post, 2n + n * n with comb
+  i64 iterations;
+  double epsilon, norm_epsilon, clamp_min, clamp_max, post_scale, post_epsilon;
+  i64 round_before_gain;
+  View x, y;                                    // [T, n * D] and [T, D]; without y there is no post
+  const float *last_pre, *last_post, *last_comb;  // last_pre makes it shifted; no last_comb is the identity
+  const float *phi, *alpha, *bias, *gain;
+  View x_out;    // after the post; backward reads it
+  float* cache;  // [T, mixes + 1]: phi times the streams, and their inverse RMS; backward reads it
+  // Written by forward. Backward reads their gradients here, each optional.
+  View out;
+  float *pre, *post, *comb;
+  // Backward only. grad_x_out and grad_phi are optional.
+  View grad_x_out, grad_x, grad_y;
+  float *grad_last_pre, *grad_last_post, *grad_last_comb, *grad_phi, *grad_alpha, *grad_bias, *grad_gain;
+};
+
+// A query sees rows base + begin up to base + end. Its indices count from `base`.
+struct KeySpan {
+  i64 base, begin, end;
+};
+
+// Keys that all heads share, and the ones that each query reads: its span, or its indices within that span.
+struct Keys {
+  View rows;  // [count, width]
+  i64 count;
+  const KeySpan* spans;         // [T]
+  const std::int32_t* indices;  // [T, slots], optional
+  i64 slots;
+  float* shares;  // [T, slots]: each slot's probability, where a kernel is asked for it
+  View grad;      // backward only
+};
+
+struct MlaArgs {
+  i64 queries, heads, width;
+  double scale;
+  View q, out;  // [T, head, width]
+  Keys original, compressed;
+  const float* sinks;  // [head], optional
+  float* log_sums;     // [T, head]
+  // Backward only.
+  View grad_out, grad_q;
+  float* grad_sinks;
+};
+
+struct IndexerArgs {
+  i64 queries, heads, width;
+  View q;                // [T, head, width]
+  const float* weights;  // [T, head]
+  Keys keys;
+  // Of the softmax over each span, [T]. hmc_indexer writes them, and hmc_indexer_kl reads them. Optional.
+  float *largest, *mass;
+  // hmc_indexer only, each optional.
+  i64 top_k;
+  std::int32_t* picks;  // [T, top_k]
+  float* scores;        // [T, top_k]
+  // hmc_indexer_kl only. Without a target [T, slots], it is rebuilt from the main attention.
+  const float* target;
+  i64 main_heads, main_width, keys_per_entry;
+  double scale;
+  View main_q, main_keys;
+  const float* log_sums;  // [T, main head]
+  View grad_q;
+  float *grad_weights, *loss;
+};
+
 }  // namespace hmc
 
 // An entry point takes the size of its struct, so that a stale build is an error and not a wild read.
@@ -125,6 +205,13 @@ HMC_KERNEL(hmc_rms_norm_backward, RmsNormArgs);
 HMC_KERNEL(hmc_rotary, RotaryArgs);
 HMC_KERNEL(hmc_attention_forward, AttentionArgs);
 HMC_KERNEL(hmc_attention_backward, AttentionArgs);
+HMC_KERNEL(hmc_pair_rotary, PairRotaryArgs);
+HMC_KERNEL(hmc_mhc_forward, MhcArgs);
+HMC_KERNEL(hmc_mhc_backward, MhcArgs);
+HMC_KERNEL(hmc_mla_forward, MlaArgs);
+HMC_KERNEL(hmc_mla_backward, MlaArgs);
+HMC_KERNEL(hmc_indexer, IndexerArgs);
+HMC_KERNEL(hmc_indexer_kl, IndexerArgs);
 
 // Why the calling thread's last kernel did not return Status::ok.
 HMC_EXPORT const char* hmc_last_error();

@@ -1,0 +1,166 @@
+// Products between one query's heads and the keys that it has selected. Every query has keys of its own, so the
+// keys are read where they lie and the heads are packed. Scores have a row for each key and a head in each lane,
+// which leaves a softmax over keys nothing to sum across lanes.
+#pragma once
+
+#include <cmath>
+
+#include "core/math.h"
+#include "core/scratch.h"
+#include "core/tasks.h"
+#include "core/tile.h"
+
+namespace hmc {
+
+constexpr int kScoreRows = kRegisters * 3 / 8;
+// A whole number of score tiles and of words, and just over V4's window.
+constexpr i64 kSelectedBlock = 132;
+
+// The most keys that one query reads.
+inline i64 most_selected(const Keys& keys, i64 queries) {
+  i64 most = keys.indices ? keys.slots : 0;
+  for (i64 t = 0; keys.spans && !keys.indices && t < queries; ++t)
+    most = std::max(most, keys.spans[t].end - keys.spans[t].begin);
+  return most;
+}
+
+// Calls visit(row, slot) for each key that the query reads. An index outside its span is never one of them.
+template <class Visit>
+void each_selected(const Keys& keys, i64 query, Visit&& visit) {
+  if (!keys.spans) return;
+  const KeySpan span = keys.spans[query];
+  if (!keys.indices) {
+    for (i64 j = span.begin; j < span.end; ++j) visit(span.base + j, j - span.begin);
+    return;
+  }
+  const std::int32_t* indices = keys.indices + query * keys.slots;
+  for (i64 slot = 0; slot < keys.slots; ++slot)
+    if (indices[slot] >= span.begin && indices[slot] < span.end) visit(span.base + indices[slot], slot);
+}
+
+// Vectors as the columns of a product, packed as [group of kLanes][word][lane].
+template <class Words>
+class HeadColumns {
+ public:
+  HeadColumns(Scratch& scratch, i64 columns, i64 width)
+      : words(ceil_div(width, Words::kDepth)),
+        group_size(round_up(words, kLanes) * kLanes),
+        data(scratch.take<float>(ceil_div(columns, kLanes) * group_size)),
+        width_(width) {}
+
+  // Packs `count` rows of `heads` from `column` on, which starts a group. The last group is filled with zeros.
+  void pack(const View& heads, i64 count, i64 column = 0) const {
+    with_type(heads.dtype, [&](auto type) {
+      for (i64 h = 0; h < count; h += kLanes) {
+        const auto* from = static_cast<const decltype(type)*>(heads.data) + h * heads.row_stride;
+        float* to = data + (column + h) / kLanes * group_size;
+        for (i64 k = 0; k < width_; k += kLanes * Words::kDepth, to += kLanes * kLanes) {
+          Vec block[kLanes];
+          HMC_UNROLL
+          for (int i = 0; i < kLanes; ++i)
+            block[i] = h + i < count ? Words::along(from + i * heads.row_stride + k, width_ - k) : Vec{};
+          transpose(block);
+          HMC_UNROLL
+          for (int i = 0; i < kLanes; ++i) store(to + i * kLanes, block[i]);
+        }
+      }
+    });
+  }
+
+  const i64 words, group_size;
+  float* const data;
+
+ private:
+  i64 width_;
+};
+
+// Up to kSelectedBlock keys.
+template <class Words>
+class KeyBlock {
+  using Value = typename Words::Value;
+
+ public:
+  KeyBlock(Scratch& scratch, i64 heads, i64 width, Dtype dtype)
+      : width_(width),
+        dtype_(dtype),
+        in_place_(size_of(dtype) == sizeof(Value) && width % Words::kDepth == 0),
+        copies_(scratch.take<float>(in_place_ ? 0 : kSelectedBlock * row_words<Words>(width))),
+        left_(scratch.take<float>(packed_size(heads, kSelectedBlock / Words::kDepth))),
+        right_(scratch.take<float>(packed_size(width, kSelectedBlock / Words::kDepth))) {}
+
+  // `address(i)` is where key i starts.
+  template <class Address>
+  void select(i64 count, Address address) {
+    count_ = count;
+    for (i64 i = 0; i < count; ++i) {
+      rows_[i] = static_cast<const float*>(address(i));
+      __builtin_prefetch(rows_[i]);
+      if (in_place_) continue;
+      float* copy = copies_ + i * row_words<Words>(width_);
+      gather_words<Words>({address(i), dtype_, 0, 0, 1}, 1, width_, [](i64) { return 0; }, copy);
+      rows_[i] = copy;
+    }
+    std::fill(rows_ + count, rows_ + round_up(count, kScoreRows), rows_[0]);
+  }
+
+  // out[key, column] for `count` columns, a multiple of kLanes and the stride of `out`. It writes whole tiles of rows.
+  void scores(const HeadColumns<Words>& columns, i64 count, float* out) const {
+    for (i64 c = 0; c < count; c += 2 * kLanes)
+      for (i64 key = 0; key < count_; key += kScoreRows) {
+        const float* right = columns.data + c / kLanes * columns.group_size;
+        if (c + kLanes < count)
+          score_tile<2>(rows_ + key, right, columns.group_size, columns.words, out + key * count + c, count);
+        else
+          score_tile<1>(rows_ + key, right, columns.group_size, columns.words, out + key * count + c, count);
+      }
+  }
+
+  // totals[head] = the sum over keys of weights[key, head] times that key, plus what it held if `add`.
+  // Rows of `totals` are whole strips.
+  void weigh(const float* weights, i64 stride, i64 heads, float* totals, bool add) const {
+    const i64 padded = round_up(width_, kStrip);
+    pack_across<Words>([&](i64 i) { return weights + i * stride; }, round_up(heads, kLanes), count_, left_);
+    pack_across<Words>([&](i64 i) { return reinterpret_cast<const Value*>(rows_[i]); }, width_, count_, right_);
+    multiply_packed<Words>(left_, right_, count_, heads, padded, add ? totals : nullptr, padded, totals, padded);
+  }
+
+ private:
+  template <int Vectors>
+  __attribute__((noinline)) static void score_tile(const float* const* keys, const float* right, i64 group_size,
+                                                   i64 words, float* out, i64 stride) {
+    Vec total[kScoreRows][Vectors] = {};
+    const float* rows[kScoreRows];
+    std::copy_n(keys, kScoreRows, rows);
+    for (i64 w = 0; w < words; ++w, right += kLanes) {
+      Vec heads[Vectors];
+      HMC_UNROLL
+      for (int v = 0; v < Vectors; ++v) heads[v] = load(right + v * group_size);
+      HMC_UNROLL
+      for (int r = 0; r < kScoreRows; ++r) {
+        const Vec word = broadcast_word(rows[r] + w);
+        HMC_UNROLL
+        for (int v = 0; v < Vectors; ++v) total[r][v] = Words::multiply_add(total[r][v], heads[v], word);
+      }
+    }
+    HMC_UNROLL
+    for (int r = 0; r < kScoreRows; ++r) {
+      HMC_UNROLL
+      for (int v = 0; v < Vectors; ++v) store(out + r * stride + v * kLanes, total[r][v]);
+    }
+  }
+
+  i64 width_, count_ = 0;
+  Dtype dtype_;
+  bool in_place_;  // the keys already are words
+  float *copies_, *left_, *right_;
+  const float* rows_[kSelectedBlock];
+};
+
+// Attention numbers its original keys first, and then its compressed ones.
+inline void* mla_key(const MlaArgs& args, i64 row) {
+  const bool original = row < args.original.count;
+  return offset(original ? args.original.rows : args.compressed.rows, 0, original ? row : row - args.original.count, 0)
+      .data;
+}
+
+}  // namespace hmc
