@@ -4,9 +4,41 @@ Shapes use these letters: T tokens, H hidden size, I expert width, E experts, K 
 """
 
 from hmc_kernels._backends import FallbackWarning
-from hmc_kernels._modules import Experts, Gate
+from hmc_kernels._modules import Experts, Gate, HyperBoundary
+from hmc_kernels._ops.indexer import dense_lightning_indexer_softmax_lse, lightning_indexer
+from hmc_kernels._ops.indexer_kl import (
+    dense_lightning_indexer_grad_kl_loss,
+    indexer_kl_loss,
+    sparse_lightning_indexer_grad_kl_loss,
+    sparse_lightning_indexer_kl_loss_grad,
+)
+from hmc_kernels._ops.mhc import mhc_boundary, mhc_collapse, mhc_post, mhc_pre
+from hmc_kernels._ops.mla import sparse_flash_mla, sparse_flash_mla_backward
 from hmc_kernels._ops.moe_ffn import moe_ffn
 from hmc_kernels._ops.route import route
-from hmc_kernels._options import Activation, Routing
+from hmc_kernels._options import Activation, Layout, Mixing, Routing
 
-__all__ = ["Activation", "Experts", "FallbackWarning", "Gate", "Routing", "moe_ffn", "route"]
+__all__ = [
+    "Activation",
+    "Experts",
+    "FallbackWarning",
+    "Gate",
+    "HyperBoundary",
+    "Layout",
+    "Mixing",
+    "Routing",
+    "dense_lightning_indexer_grad_kl_loss",
+    "dense_lightning_indexer_softmax_lse",
+    "indexer_kl_loss",
+    "lightning_indexer",
+    "mhc_boundary",
+    "mhc_collapse",
+    "mhc_post",
+    "mhc_pre",
+    "moe_ffn",
+    "route",
+    "sparse_flash_mla",
+    "sparse_flash_mla_backward",
+    "sparse_lightning_indexer_grad_kl_loss",
+    "sparse_lightning_indexer_kl_loss_grad",
+]

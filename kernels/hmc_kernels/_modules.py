@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from hmc_kernels._backends import check_backend
+from hmc_kernels._ops.mhc import MIXING, mhc_boundary
 from hmc_kernels._ops.moe_ffn import SWIGLU, moe_ffn
 from hmc_kernels._ops.route import route
-from hmc_kernels._options import Activation, Routing, require
+from hmc_kernels._options import Activation, Mixing, Routing, require
 
 
 def _require_sizes(**sizes: int) -> None:
@@ -145,3 +146,68 @@ class Experts(nn.Module):
     def extra_repr(self) -> str:
         num_experts, hidden_size, intermediate_size = self.down_proj.shape
         return f"{num_experts} x ({hidden_size} -> {intermediate_size}), {self.activation.function}"
+
+
+class HyperBoundary(nn.Module):
+    """Ends one block and prepares the next: (streams, y, pre, post, comb) -> (streams, pre, post, comb, input).
+
+    The first block of a model has no `y` and no mixes: pass the streams alone. `shifted` collapses with the
+    last block's `pre`, as DeepSeek-V4.1 does; the first block then takes stream 0. The parameters are float32,
+    and are named as in transformers, with `weight` the norm's gain.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        streams: int = 4,
+        mixing: Mixing = MIXING,
+        *,
+        shifted: bool = False,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        _require_sizes(hidden_size=hidden_size, streams=streams)
+        check_backend(backend)
+        self.streams, self.mixing, self.shifted, self.backend = streams, mixing, shifted, backend
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=torch.float32))
+
+        mixes = (2 + streams) * streams
+        self.fn, self.scale, self.base = (
+            parameter(mixes, streams * hidden_size),
+            parameter(3),
+            parameter(mixes),
+        )
+        self.weight = parameter(hidden_size)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.fn, std=self.fn.shape[1] ** -0.5)
+        nn.init.zeros_(self.base)
+        nn.init.ones_(self.scale)
+        nn.init.ones_(self.weight)
+
+    def forward(
+        self,
+        x: Tensor,
+        y: Tensor | None = None,
+        pre: Tensor | None = None,
+        post: Tensor | None = None,
+        comb: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
+        if y is None:
+            require(pre is None and post is None and comb is None, "mixes need the last block's output y")
+            y, post = torch.zeros_like(x.select(-2, 0)), x.new_zeros(x.shape[:-1])
+            pre = post + (torch.arange(x.shape[-2], device=x.device) == 0)
+        elif post is None or comb is None or (self.shifted and pre is None):
+            raise ValueError("y needs the last block's post and comb, and if shifted its pre")
+        parameters = (self.fn, self.scale, self.base, self.weight)
+        last_pre = pre if self.shifted else None
+        return mhc_boundary(
+            x, comb, y, post, *parameters, pre=last_pre, mixing=self.mixing, backend=self.backend
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.streams} x {len(self.weight)}, shifted={self.shifted}"

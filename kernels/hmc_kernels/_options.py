@@ -139,3 +139,76 @@ class Norm:
     def _output_dtype(self, x: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
         same = x.dtype == weight.dtype or not self.round_before_weight
         return x.dtype if same else torch.promote_types(x.dtype, weight.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixing:
+    """How a hyper-connection turns its streams into mixes.
+
+    Attributes:
+        iterations: Of Sinkhorn's normalisation. All of them run: the iteration as written is the model.
+        epsilon: Added to pre, to the softmax of comb, and to each of Sinkhorn's divisors.
+        norm_epsilon: Of the RMS of the streams, and of the norm that follows the collapse.
+        clamp_min: comb's logits are clamped to this and to `clamp_max` before the softmax. None is no bound.
+        post_scale: post is `post_scale` * sigmoid + `post_epsilon`.
+        round_before_gain: The norm rounds to the streams' dtype before it multiplies by its gain, as GLM's does.
+    """
+
+    iterations: int = 20
+    epsilon: float = 1e-6
+    norm_epsilon: float = 1e-6
+    clamp_min: float | None = None
+    clamp_max: float | None = None
+    post_scale: float = 2.0
+    post_epsilon: float = 0.0
+    round_before_gain: bool = False
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "iterations")
+        for name in ("epsilon", "norm_epsilon", "post_scale", "post_epsilon"):
+            value = getattr(self, name)
+            require(0 <= value < math.inf, f"{name} must be finite and not negative, not {value}")
+        low, high = self._bounds
+        require(low <= high, f"clamp_min {low} must not exceed clamp_max {high}")
+
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        low, high = self.clamp_min, self.clamp_max
+        return -math.inf if low is None else low, math.inf if high is None else high
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Layout:
+    """Which keys belong to a query of sparse attention, and which of the compressed entries it sees.
+
+    The queries are the last tokens of their sequence. Entry j stands for `ratio` tokens from token j * `ratio`
+    on, and is visible from the last of them.
+
+    Attributes:
+        ratio: Tokens for each entry. 1 is plain causal attention.
+        causal: False makes every entry of the sequence visible.
+        key_length: The tokens of each sequence in a padded batch. Only the indexer needs it, and only for
+            several queries that follow cached tokens.
+        cu_seq_lens_q: Makes the batch packed: its sequences lie end to end, and start at these offsets.
+        cu_seq_lens_k: The offsets of their tokens. By default the queries'.
+        cu_seq_lens_cmp: The offsets of their entries. By default each has one for every whole `ratio` tokens.
+        visible: For each query, the end of the entries that it sees, in place of the rule above.
+        first: For each query, the first entry that it sees. By default 0.
+    """
+
+    ratio: int = 1
+    causal: bool = True
+    key_length: int | None = None
+    cu_seq_lens_q: torch.Tensor | None = None
+    cu_seq_lens_k: torch.Tensor | None = None
+    cu_seq_lens_cmp: torch.Tensor | None = None
+    visible: torch.Tensor | None = None
+    first: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "ratio")
+        if self.cu_seq_lens_q is None:
+            keys_packed = self.cu_seq_lens_k is not None or self.cu_seq_lens_cmp is not None
+            require(not keys_packed, "packed keys need packed queries: give cu_seq_lens_q too")
+        else:
+            require(self.key_length is None, "a packed batch takes cu_seq_lens_k, not key_length")

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from hmc_kernels._ops.linear import linear
+from hmc_kernels._ops.pair_rotary import pair_rotary
 from hmc_kernels._ops.rms_norm import rms_norm
 from hmc_kernels._ops.rotary import rotary
 from hmc_kernels._options import Norm
@@ -113,3 +114,20 @@ def test_operands_that_do_not_fit_are_named(backend):
         rms_norm(x, torch.zeros(7), Norm(epsilon=1e-6), backend=backend)
     with pytest.raises(ValueError, match="do not fit"):
         rotary(*torch.zeros(2, 1, 2, 5, 8), *torch.zeros(2, 1, 4, 8), backend=backend)
+
+
+@pytest.mark.parametrize("options", [{}, {"inverse": True}, {"epsilon": 0.1}])
+@pytest.mark.parametrize(("tables", "width", "rotated"), [(1, 64, 32), (2, 37, 6), (2, 18, 18), (1, 8, 0)])
+def test_pair_rotary(backend, dtype, options, tables, width, rotated):
+    cos, sin = torch.randn(2, tables, 19, rotated).to(dtype)
+
+    def plain(x):
+        if "epsilon" in options:
+            x = x * (x.square().mean(-1, keepdim=True) + options["epsilon"]).rsqrt()
+        kept, tail = x.split([width - rotated, rotated], -1)
+        turned = torch.stack((-tail[..., 1::2], tail[..., ::2]), -1).flatten(-2)
+        signed = -sin if "inverse" in options else sin
+        return torch.cat((kept, tail * cos[:, :, None] + turned * signed[:, :, None]), -1)
+
+    run = partial(pair_rotary, cos=cos, sin=sin, **options, backend=backend)
+    assert_matches(run, plain, {"x": torch.randn(2, 19, 3, width).to(dtype)}, dtype)

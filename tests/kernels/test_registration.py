@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hmc_kernels import Activation, Routing, moe_ffn
-from hmc_kernels._ops import attention, linear, rms_norm, rotary, route
+from hmc_kernels import Activation, Layout, Mixing, Routing, moe_ffn
+from hmc_kernels._ops import attention, indexer_kl, linear, mhc, mla, pair_rotary, rms_norm, rotary, route
 from hmc_kernels._ops import moe_ffn as moe
 from hmc_kernels._options import Norm
 from tests.kernels.test_moe_ffn import draw
@@ -20,6 +20,16 @@ def moe_operands():
     return leaf(5, 8), torch.randint(3, (5, 2)), leaf(5, 2), *stacks
 
 
+def mhc_operands():
+    mixes = (leaf(5, 2), leaf(5, 2), leaf(5, 2, 2))
+    return leaf(5, 2, 8), leaf(5, 8), *mixes, leaf(8, 16), leaf(3), leaf(8), leaf(8)
+
+
+def main():
+    return torch.randn(2, 6, 2, 4), torch.randn(2, 3, 4), torch.zeros(2, 6, 2), 0.5, 1
+
+
+HALVED = Layout(ratio=2, first=torch.zeros(2, 6, dtype=torch.int64))
 CALLS = {
     route: lambda b: (leaf(5, 8), torch.randn(8), None, None, None, None, torch.float32, b, Routing(top_k=2)),
     moe: lambda b: (*moe_operands(), True, b, Activation()),
@@ -27,6 +37,22 @@ CALLS = {
     rms_norm: lambda b: (leaf(2, 3, 8), leaf(8), b, Norm(epsilon=1e-6)),
     rotary: lambda b: (leaf(2, 4, 3, 8), leaf(2, 2, 3, 8), *torch.randn(2, 1, 3, 8), False, b),
     attention: lambda b: (leaf(2, 4, 6, 8), leaf(2, 2, 6, 8), leaf(2, 2, 6, 4), None, True, 0.3, b),
+    pair_rotary: lambda b: (leaf(2, 3, 4, 8), *torch.randn(2, 1, 3, 4), False, 1e-6, b),
+    mhc: lambda b: (*mhc_operands(), b, Mixing()),
+    mla: lambda b: (
+        leaf(2, 6, 3, 8),
+        leaf(2, 6, 8),
+        leaf(2, 3, 8),
+        leaf(3),
+        None,
+        None,
+        2,
+        0,
+        0.3,
+        b,
+        HALVED,
+    ),
+    indexer_kl: lambda b: (leaf(2, 6, 3, 8), leaf(2, 3, 8), leaf(2, 6, 3), *[None] * 4, *main(), b, HALVED),
 }
 
 

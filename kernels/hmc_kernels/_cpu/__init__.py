@@ -5,7 +5,10 @@ import torch
 from hmc_kernels._cpu import library
 from hmc_kernels._cpu.abi import DTYPES
 from hmc_kernels._cpu.attention import attention, attention_backward
-from hmc_kernels._cpu.dense import linear, linear_backward, rms_norm, rms_norm_backward, rotary
+from hmc_kernels._cpu.dense import linear, linear_backward, pair_rotary, rms_norm, rms_norm_backward, rotary
+from hmc_kernels._cpu.indexer import indexer, indexer_kl
+from hmc_kernels._cpu.mhc import mhc, mhc_backward
+from hmc_kernels._cpu.mla import mla, mla_backward
 from hmc_kernels._cpu.moe_ffn import moe_ffn, moe_ffn_backward
 from hmc_kernels._cpu.pool import new_empty
 from hmc_kernels._cpu.route import route, route_backward
@@ -13,11 +16,18 @@ from hmc_kernels._cpu.route import route, route_backward
 __all__ = [
     "attention",
     "attention_backward",
+    "indexer",
+    "indexer_kl",
     "linear",
     "linear_backward",
+    "mhc",
+    "mhc_backward",
+    "mla",
+    "mla_backward",
     "moe_ffn",
     "moe_ffn_backward",
     "new_empty",
+    "pair_rotary",
     "refusal",
     "rms_norm",
     "rms_norm_backward",

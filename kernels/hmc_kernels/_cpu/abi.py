@@ -71,6 +71,61 @@ AttentionArgs = _struct(
     (c_void_p, "mask"),
     (c_int64, "mask_batch_stride mask_row_stride"),
 )
+PairRotaryArgs = _struct(
+    "PairRotaryArgs",
+    (c_int64, "batch positions heads width rotated inverse normalize"),
+    (c_double, "epsilon"),
+    (View, "cos sin x y grad_x"),
+)
+MhcArgs = _struct(
+    "MhcArgs",
+    (c_int64, "tokens streams hidden mixes iterations"),
+    (c_double, "epsilon norm_epsilon clamp_min clamp_max post_scale post_epsilon"),
+    (c_int64, "round_before_gain"),
+    (View, "x y"),
+    (c_void_p, "last_pre last_post last_comb phi alpha bias gain"),
+    (View, "x_out"),
+    (c_void_p, "cache"),
+    (View, "out"),
+    (c_void_p, "pre post comb"),
+    (View, "grad_x_out grad_x grad_y"),
+    (c_void_p, "grad_last_pre grad_last_post grad_last_comb grad_phi grad_alpha grad_bias grad_gain"),
+)
+KeysArgs = _struct(
+    "KeysArgs",
+    (View, "rows"),
+    (c_int64, "count"),
+    (c_void_p, "spans indices"),
+    (c_int64, "slots"),
+    (c_void_p, "shares"),
+    (View, "grad"),
+)
+MlaArgs = _struct(
+    "MlaArgs",
+    (c_int64, "queries heads width"),
+    (c_double, "scale"),
+    (View, "q out"),
+    (KeysArgs, "original compressed"),
+    (c_void_p, "sinks log_sums"),
+    (View, "grad_out grad_q"),
+    (c_void_p, "grad_sinks"),
+)
+IndexerArgs = _struct(
+    "IndexerArgs",
+    (c_int64, "queries heads width"),
+    (View, "q"),
+    (c_void_p, "weights"),
+    (KeysArgs, "keys"),
+    (c_void_p, "largest mass"),
+    (c_int64, "top_k"),
+    (c_void_p, "picks scores target"),
+    (c_int64, "main_heads main_width keys_per_entry"),
+    (c_double, "scale"),
+    (View, "main_q main_keys"),
+    (c_void_p, "log_sums"),
+    (View, "grad_q"),
+    (c_void_p, "grad_weights loss"),
+)
 
 _ABSENT = View()
 _LOW_ADDRESS = 1 << 42  # without storage a tensor's address is just its offset, which stays below this
@@ -126,3 +181,6 @@ class Operands:
         if tensor is None:
             return None
         return self.address((tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous())
+
+    def floats(self, tensor: Tensor | None) -> int | None:
+        return self.array(tensor, torch.float32)

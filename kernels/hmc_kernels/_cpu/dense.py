@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hmc_kernels._cpu.abi import DTYPES, LinearArgs, Operands, RmsNormArgs, RotaryArgs
+from hmc_kernels._cpu.abi import DTYPES, LinearArgs, Operands, PairRotaryArgs, RmsNormArgs, RotaryArgs
 from hmc_kernels._cpu.library import launch
 from hmc_kernels._options import Norm
 
@@ -60,3 +60,24 @@ def rotary(
         tables[0].batch_stride = tables[1].batch_stride = 0
     heads = [operands.heads(tensor) for tensor in (q, k, q_out, k_out)]
     launch("hmc_rotary", RotaryArgs(*q.shape, k.shape[1], cos.shape[2], transposed, *tables, *heads))
+
+
+def pair_rotary(
+    x: Tensor | None,
+    grad: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    inverse: bool,
+    epsilon: float | None,
+    out: Tensor,
+) -> None:
+    operands = Operands()
+    tables = operands.view(cos), operands.view(sin)
+    if len(cos) == 1:
+        tables[0].batch_stride = tables[1].batch_stride = 0
+    heads = [
+        operands.view(t if t is None else t.flatten(0, 1))
+        for t in ((x, out) if grad is None else (x, grad, out))
+    ]
+    switches = (inverse, epsilon is not None, epsilon or 0.0)
+    launch("hmc_pair_rotary", PairRotaryArgs(*out.shape, cos.shape[2], *switches, *tables, *heads))

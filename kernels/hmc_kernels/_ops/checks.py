@@ -32,3 +32,8 @@ def check(
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{layout}] = {list(shape)}")
     if not (tensor.is_cpu and like.is_cpu) and tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but the input is on {like.device}: move one of them")
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a hmc_kernels.{kind.__name__}, not {type(value).__name__}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hmc_kernels._backends import check_backend, matmul_size, select
 from hmc_kernels._layout import empty_gradient
-from hmc_kernels._ops.checks import FLOATS, INTEGERS, check, check_rank
+from hmc_kernels._ops.checks import FLOATS, INTEGERS, check, check_rank, check_type
 from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient
 from hmc_kernels._options import Activation
 
@@ -38,8 +38,7 @@ def moe_ffn(
     T may be 0. Backward keeps the inputs and the projected rows [T * K, 2I].
     """
     check_backend(backend)
-    if not isinstance(activation, Activation):
-        raise TypeError(f"activation must be a hmc_kernels.Activation, not {type(activation).__name__}")
+    check_type("activation", activation, Activation)
     check_rank("x", x, "T, H")
     check_rank("gate_up", gate_up, "E, 2I, H")
     dtype = compute_dtype(x, gate_up)

@@ -15,6 +15,7 @@ _SCHEMA_TYPES = {
     str: "str",
     int | None: "int?",
     float | None: "float?",
+    Tensor | None: "Tensor?",
 }
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmc_kernels._backends import check_backend, select
-from hmc_kernels._ops.checks import FLOATS, INTEGERS, check, check_rank
+from hmc_kernels._ops.checks import FLOATS, INTEGERS, check, check_rank, check_type
 from hmc_kernels._ops.operator import Operator
 from hmc_kernels._options import Routing, require
 
@@ -33,8 +33,7 @@ def route(
     stays visible in the weights. T may be 0. Gradients reach `logits` only.
     """
     check_backend(backend)
-    if not isinstance(routing, Routing):
-        raise TypeError(f"routing must be a hmc_kernels.Routing, not {type(routing).__name__}")
+    check_type("routing", routing, Routing)
     check_rank("logits", logits, "T, E")
     tokens, experts = logits.shape
     routing._check_fits(experts)

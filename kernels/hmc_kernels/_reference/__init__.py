@@ -3,18 +3,35 @@
 import torch
 
 from hmc_kernels._reference.attention import attention, attention_backward
-from hmc_kernels._reference.dense import linear, linear_backward, rms_norm, rms_norm_backward, rotary
+from hmc_kernels._reference.dense import (
+    linear,
+    linear_backward,
+    pair_rotary,
+    rms_norm,
+    rms_norm_backward,
+    rotary,
+)
+from hmc_kernels._reference.indexer import indexer, indexer_kl
+from hmc_kernels._reference.mhc import mhc, mhc_backward
+from hmc_kernels._reference.mla import mla, mla_backward
 from hmc_kernels._reference.moe_ffn import moe_ffn, moe_ffn_backward
 from hmc_kernels._reference.route import route, route_backward
 
 __all__ = [
     "attention",
     "attention_backward",
+    "indexer",
+    "indexer_kl",
     "linear",
     "linear_backward",
+    "mhc",
+    "mhc_backward",
+    "mla",
+    "mla_backward",
     "moe_ffn",
     "moe_ffn_backward",
     "new_empty",
+    "pair_rotary",
     "refusal",
     "rms_norm",
     "rms_norm_backward",

@@ -55,3 +55,34 @@ def rotary(
         turned = widened(x[..., : 2 * half])
         out[..., : 2 * half] = turned * cos[:, None] + turned.roll(half, -1) * signed
         out[..., 2 * half :] = x[..., 2 * half :]
+
+
+def pair_rotary(
+    x: Tensor | None,
+    grad: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    inverse: bool,
+    epsilon: float | None,
+    out: Tensor,
+) -> None:
+    """Fills `out` with the result, or with the gradient of x if there is a `grad`."""
+    kept, source = out.shape[3] - cos.shape[2], x if grad is None else grad
+    assert source is not None
+    sign = -1 if inverse else 1
+    signed = (sin.unflatten(2, (-1, 2)) * sin.new_tensor([-sign, sign])).flatten(2)[:, :, None]
+    tail = widened(source[..., kept:])
+
+    def swapped(pairs: Tensor) -> Tensor:
+        return pairs.unflatten(3, (-1, 2)).flip(4).flatten(3)
+
+    turned = tail * cos[:, :, None] + (swapped(tail) * signed if grad is None else swapped(tail * signed))
+    if x is None or epsilon is None:
+        out[..., :kept], out[..., kept:] = source[..., :kept], turned
+        return
+    wide = widened(x)
+    scale = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    whole = torch.cat((source[..., :kept], turned), dim=-1)
+    if grad is not None:
+        whole -= wide * (scale.square() * (whole * wide).mean(-1, keepdim=True))
+    torch.mul(whole, scale, out=out)
