@@ -1,5 +1,6 @@
 """`patch_model` and `unpatch_model`."""
 
+import math
 import warnings
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from hmc_hf._report import check_model, summarise, to_row
 from hmc_kernels import FallbackWarning
 from hmc_kernels._backends import check_backend, choose
 from hmc_patches import patcher
+from hmc_patches.sparse.training import MODES, Training
 from hmc_patches.state import Patch
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,6 +28,8 @@ def patch_model(
     mxfp8: bool = False,
     backend: str = "auto",
     strict: bool = False,
+    train_indexer: str | None = None,
+    indexer_loss_coef: float = 1.0,
 ) -> Model:
     """Run the model's modules on fused kernels. It works in place, and returns the model.
 
@@ -36,12 +40,15 @@ def patch_model(
         model: Any module that holds transformers' layers, on any device, the meta device included.
         gates: Patch the routers.
         experts: Patch the expert blocks.
-        hyper_connections: Patch hyper-connections. This version only reports them.
-        attention: Patch sparse attention. This version only reports it.
+        hyper_connections: Patch hyper-connections, and the layers that apply them.
+        attention: Patch sparse attention, with its indexers and compressors.
         dense: Patch the layers around those: RMSNorms, ordinary attention and linear layers.
         mxfp8: Train in MXFP8. This version refuses it.
         backend: "auto" picks one for each call. "cpu" and "reference" insist, and raise if they cannot run.
         strict: Raise `RuntimeError` if anything asked for, apart from `dense`, would stay stock.
+        train_indexer: In training, add the indexers' KL loss to the model's, and return it as `indexer_loss`.
+            "dense" is the warm-up, over all visible keys, and "sparse" is over the keys that they pick.
+        indexer_loss_coef: The weight of that loss.
     """
     check_model(model)
     options = {"gates": gates, "experts": experts, "hyper_connections": hyper_connections}
@@ -55,7 +62,9 @@ def patch_model(
     if backend == "cpu":
         choose(backend, "cpu", torch.float32)  # raises now, and not in the first forward, if it is not built
 
-    steps = patcher.plan(model, options, backend)
+    training = _training(train_indexer, indexer_loss_coef)
+    options["train_indexer"] = training is not None
+    steps = patcher.plan(model, options, backend, training)
     asked = [step for step in steps if options[step.kind.option] and step.kind.option != "dense"]
     left = [to_row(step) for step in asked if not isinstance(step.outcome, Patch)]
     if left and strict:
@@ -74,6 +83,20 @@ def patch_model(
         _warn(f"some modules will run on the reference backend: {reason}")
     patcher.apply(model, steps)
     return model
+
+
+def _training(mode: str | None, coefficient: float) -> Training | None:
+    if mode is not None and mode not in MODES:
+        raise ValueError(f"train_indexer must be None or one of {MODES}, not {mode!r}")
+    if (
+        isinstance(coefficient, bool)
+        or not isinstance(coefficient, int | float)
+        or not 0 <= coefficient < math.inf
+    ):
+        raise ValueError(f"indexer_loss_coef must be a finite number of at least 0, not {coefficient!r}")
+    if mode is None and coefficient != 1:
+        raise ValueError(f"indexer_loss_coef has no effect by itself: set train_indexer to one of {MODES}")
+    return None if mode is None else Training(mode, float(coefficient))
 
 
 def _warn(message: str) -> None:

@@ -20,7 +20,8 @@ class Row:
 
     Attributes:
         module: Its name in the model.
-        kind: "gate", "experts", "hyper_connection", "attention", "dense_attention", "norm" or "linear".
+        kind: "gate", "experts", "hyper_connection", "attention", "indexer_loss", "dense_attention", "norm" or
+            "linear".
         backend: The backend that a call would use now; None if it is not patched.
         reason: Why it is not patched, or why all or part of it is not on a fused backend; otherwise None.
     """
@@ -89,4 +90,4 @@ def check_model(model: object) -> None:
 def patch_report(model: nn.Module) -> PatchReport:
     """What each gate, expert block and dense layer runs on now, and the reason for any fallback."""
     check_model(model)
-    return PatchReport(tuple(to_row(step) for step in patcher.current(model)))
+    return PatchReport(tuple(to_row(step) for step in filter(patcher.is_listed, patcher.current(model))))

@@ -6,7 +6,6 @@ class's own code, in a copy of its namespace where two names mean our operators.
 
 import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from hmc_kernels._ops.attention import attention
 from hmc_kernels._ops.operator import needs_gradient
 from hmc_kernels._ops.rotary import fits, rotary
 from hmc_patches import probe
+from hmc_patches.namespaces import globals_of, with_names
 from hmc_patches.state import Patch, UnsupportedError, is_fused, is_readable
 from hmc_patches.swap import check_swappable, stock_class
 
@@ -103,34 +103,12 @@ def _attend(
     ).transpose(1, 2)
 
 
-def _with_names(function: Any, names: dict[str, Any]) -> Any:
-    """A copy of `function`, and of the decorators around it, that sees `names` among its globals."""
-    namespace, closure = function.__globals__, function.__closure__
-    if inner := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is inner for cell in closure or ()):
-            raise UnsupportedError(f"with {probe.version()} its forward has a decorator that we do not know")
-        closure = tuple(
-            CellType(_with_names(inner, names)) if c.cell_contents is inner else c for c in closure
-        )
-    else:
-        # Under another name, or torch.compile would look these names up in the stock module.
-        namespace = {**namespace, **names}
-        del namespace["__name__"]
-    # A code object of its own, because torch.compile caches by code.
-    copy = FunctionType(
-        function.__code__.replace(), namespace, function.__name__, function.__defaults__, closure
-    )
-    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
-    copy.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    return copy
-
-
 def build(stock: Any, patch: Patch) -> Callable[..., Any]:
-    namespace = inspect.unwrap(stock.forward).__globals__
+    namespace = globals_of(stock)
     names: dict[str, Any] = {_INTERFACE: _Interface(namespace[_INTERFACE], patch.backend)}
     if patch.detail:
         names[_ROTARY] = _fused_rotary(namespace[_ROTARY], patch.backend)
-    return _with_names(stock.forward, names)
+    return with_names(stock.forward, names)
 
 
 def _rotary_matches(stock: Callable[..., Any]) -> bool:

@@ -17,7 +17,7 @@ from hmc_patches import formulas, probe
 from hmc_patches.families import EXPERTS
 from hmc_patches.rows import Stock, resolve
 from hmc_patches.state import PATCH, Patch, UnsupportedError, make, patch_of, unreadable, warn_stock
-from hmc_patches.swap import is_foreign
+from hmc_patches.swap import is_foreign, is_hooked
 
 IMPLEMENTATION = "hmc_hf"
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
@@ -58,7 +58,7 @@ def _obstacle(module: nn.Module, tensors: list[Tensor]) -> str | None:
         if reason := unreadable(name, tensor):
             return reason
     for name, child in module._modules.items():
-        if child is not None and (child._forward_hooks or child._forward_pre_hooks or child._backward_hooks):
+        if child is not None and is_hooked(child):
             return f"{name} has a hook, which the fused kernel would skip"
     return None
 

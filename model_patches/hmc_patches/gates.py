@@ -1,6 +1,5 @@
 """Gates: the projection stays as the family has it, and `route` does the rest."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from hmc_kernels._ops.checks import FLOATS
 from hmc_patches import probe
 from hmc_patches.families import GATES
 from hmc_patches.linears import project
+from hmc_patches.namespaces import parameters_of
 from hmc_patches.rows import Gate, Stock, resolve
 from hmc_patches.state import Patch, UnsupportedError, make
 from hmc_patches.swap import check_swappable, stock_class
@@ -136,7 +136,7 @@ def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
     if isinstance(row, Stock):
         raise UnsupportedError(row.reason)
     check_swappable(module)
-    parameters = list(inspect.signature(stock.forward).parameters)[1:]
+    parameters = parameters_of(stock.forward)
     if parameters != ["hidden_states", *filter(None, [row.argument])]:
         raise UnsupportedError(f"with {probe.version()} its forward takes {parameters}, which we do not know")
     with probe.probing():

@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from hmc_kernels._backends import Matmul
-from hmc_patches import dense_attention, experts, gates, linears, norms
-from hmc_patches.state import Patch, UnsupportedError, unreadable
+from hmc_patches import dense_attention, experts, gates, hyper_connections, linears, norms, sparse
+from hmc_patches.sparse import training
+from hmc_patches.state import Patch, unreadable
 from hmc_patches.swap import is_foreign, swap, unswap
 
 
@@ -35,11 +36,19 @@ class Kind:
     remark: Callable[[nn.Module, Patch], str | None] = lambda module, patch: None
 
 
-def _swapped(name: str, option: str, source: Any, matmul: Matmul | None = None) -> Kind:
-    def obstacle(module: Any) -> str | None:
-        if is_foreign(module):
-            return "another library has replaced or wrapped its forward"
-        return unreadable("weight", module.weight) if source in (norms, linears) else None
+def _swapped(
+    name: str,
+    option: str,
+    source: Any,
+    matmul: Matmul | None = None,
+    own_obstacle: Callable[[Any], str | None] = lambda module: None,
+) -> Kind:
+    def obstacle(module: nn.Module) -> str | None:
+        return (
+            "another library has replaced or wrapped its forward"
+            if is_foreign(module)
+            else own_obstacle(module)
+        )
 
     def install(module: nn.Module, patch: Patch) -> None:
         swap(module, source.build, patch)
@@ -47,23 +56,11 @@ def _swapped(name: str, option: str, source: Any, matmul: Matmul | None = None) 
     return Kind(name, option, source.recognises, source.plan, install, obstacle=obstacle, matmul=matmul)
 
 
-def _unfused(name: str, option: str, recognises: Callable[[nn.Module], bool]) -> Kind:
-    def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
-        raise UnsupportedError("this version of hmc_hf has no kernel for it")
-
-    return Kind(name, option, recognises, plan)
+def _unreadable_weight(module: Any) -> str | None:
+    return unreadable("weight", module.weight)
 
 
-def _is_hyper_connection(module: nn.Module) -> bool:
-    return type(module).__name__.endswith(("HyperConnection", "HyperHead", "GatedResidual"))
-
-
-def _is_sparse_attention(module: nn.Module) -> bool:
-    name = type(module).__name__
-    indexed = any(type(child).__name__.endswith("Indexer") for child in module.children())
-    return name == "DeepseekV4Attention" or (name.endswith("Attention") and indexed)
-
-
+INDEXER_LOSS = _swapped("indexer_loss", "train_indexer", training)
 KINDS = (
     _swapped("gate", "gates", gates),
     Kind(
@@ -76,11 +73,12 @@ KINDS = (
         experts.obstacle,
         "many",
     ),
-    _unfused("hyper_connection", "hyper_connections", _is_hyper_connection),
-    _unfused("attention", "attention", _is_sparse_attention),
+    _swapped("hyper_connection", "hyper_connections", hyper_connections, None, hyper_connections.obstacle),
+    replace(_swapped("attention", "attention", sparse), remark=sparse.remark),
+    INDEXER_LOSS,
     replace(_swapped("dense_attention", "dense", dense_attention, "many"), remark=dense_attention.remark),
-    _swapped("norm", "dense", norms),
-    _swapped("linear", "dense", linears, "few"),
+    _swapped("norm", "dense", norms, None, _unreadable_weight),
+    _swapped("linear", "dense", linears, "few", _unreadable_weight),
 )
 
 

@@ -1,11 +1,13 @@
 """Patches a model in two steps, so that an error leaves it as it was: plan everything, then apply."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from hmc_patches.kinds import Kind, find
+from hmc_patches.kinds import INDEXER_LOSS, Kind, find
+from hmc_patches.sparse.training import Training
 from hmc_patches.state import PATCH, SKIPPED, Patch, UnsupportedError, patch_of
 
 
@@ -18,18 +20,45 @@ class Step(NamedTuple):
     outcome: Patch | str | None
 
 
-def plan(model: nn.Module, options: Mapping[str, bool], backend: str) -> list[Step]:
+def plan(
+    model: nn.Module, options: Mapping[str, bool], backend: str, training: Training | None
+) -> list[Step]:
     probed: dict[Any, Any] = {}
 
-    def outcome(module: nn.Module, kind: Kind) -> Patch | str:
+    def outcome(module: nn.Module, kind: Kind) -> Patch | str | None:
+        if kind is INDEXER_LOSS and training is None:
+            return None
         if not options[kind.option]:
             return f"{kind.option}=False"
         try:
-            return kind.plan(module, backend, probed)
+            patch = kind.plan(module, backend, probed)
         except UnsupportedError as error:
             return str(error)
+        return replace(patch, detail=training) if kind is INDEXER_LOSS else patch
 
-    return [Step(name, module, kind, outcome(module, kind)) for name, module, kind in find(model)]
+    steps = [Step(name, module, kind, outcome(module, kind)) for name, module, kind in find(model)]
+    if training is not None:
+        _check_trainable(model, steps)
+    return steps
+
+
+def _check_trainable(model: nn.Module, steps: list[Step]) -> None:
+    """An indexer that silently did not learn would waste a whole run."""
+    if not any(step.kind is INDEXER_LOSS for step in steps):
+        raise ValueError(
+            f"train_indexer needs a model with indexers and a loss, and this {type(model).__name__} is none: "
+            "patch the model that takes the labels"
+        )
+    for name, _, kind, outcome in steps:
+        if (kind is INDEXER_LOSS or kind.option == "attention") and not isinstance(outcome, Patch):
+            raise ValueError(
+                f"train_indexer needs {name or 'the model'} patched, but it would stay stock: {outcome}"
+            )
+
+
+def is_listed(step: Step) -> bool:
+    """Indexer training is in a report only where it is on."""
+    return step.kind is not INDEXER_LOSS or step.outcome is not None
 
 
 def current(model: nn.Module) -> list[Step]:

@@ -5,7 +5,8 @@ offloaded or sharded, fires none of its hooks, and draws none of the caller's ra
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import copy as copying
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,15 +49,42 @@ def random(*shape: int, scale: float | Tensor = 1.0) -> Tensor:
     return (torch.randn(shape, dtype=torch.float32) * scale).requires_grad_()
 
 
-def stand_in(module: nn.Module, draw: Callable[[str, Tensor], Tensor]) -> Any:
-    """A stock module with the same attributes, and `draw(name, tensor)` for each parameter and buffer."""
+def draw_like(name: str, tensor: Tensor) -> Tensor:
+    """A matrix that keeps the size of what it multiplies, or a vector around 1."""
+    if tensor.ndim > 1:
+        return random(*tensor.shape, scale=tensor.shape[-1] ** -0.5)
+    return (1 + 0.3 * torch.randn(tensor.shape, dtype=torch.float32)).requires_grad_(
+        isinstance(tensor, nn.Parameter)
+    )
+
+
+def stand_in(
+    module: nn.Module, draw: Callable[[str, Tensor], Tensor], children: Mapping[str, nn.Module] | None = None
+) -> Any:
+    """A stock module with the same attributes, and `draw(name, tensor)` for each parameter and buffer.
+
+    `children` are used in place of its own of the same names.
+    """
     copy: nn.Module = object.__new__(stock_class(module))
     nn.Module.__init__(copy)
     vars(copy).update({name: value for name, value in vars(module).items() if name not in _NOT_COPIED})
     for source, target in ((module._parameters, copy._parameters), (module._buffers, copy._buffers)):
         target.update({name: None if t is None else draw(name, t) for name, t in source.items()})  # type: ignore[misc]
-    copy._modules.update({name: child and stand_in(child, draw) for name, child in module._modules.items()})
+    for name, child in module._modules.items():
+        copy._modules[name] = (
+            children[name] if children and name in children else child and stand_in(child, draw)
+        )
     return copy
+
+
+def small_config(config: Any, **changes: Any) -> Any:
+    """A copy with eager attention, no dropout, and those of `changes` that it has a field for."""
+    config = copying.copy(config)
+    config._attn_implementation_internal = "eager"  # the public setter would reach shared sub-configs
+    for name, value in {"attention_dropout": 0.0, "output_attentions": False, **changes}.items():
+        if hasattr(config, name):
+            setattr(config, name, value)
+    return config
 
 
 def _with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -86,4 +114,8 @@ def compare(
         module.train(training)
         pairs = zip(_with_gradients(ours(), leaves), _with_gradients(stock(), leaves), strict=True)
         if not all(_close(got, want) for got, want in pairs):
-            raise UnsupportedError(f"with {version()} it computes something else than our operator does")
+            raise mismatch()
+
+
+def mismatch() -> UnsupportedError:
+    return UnsupportedError(f"with {version()} it computes something else than our operator does")

@@ -84,3 +84,50 @@ class Family:
     model_type: str
     gates: Mapping[str, Gate | Stock]
     experts: Mapping[str, Experts | Stock]
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A hyper-connection, or the final collapse.
+
+    Attributes:
+        parameters: Its names for phi, alpha and bias.
+        mixing: Arguments of `hmc_kernels.Mixing`, apart from `norm_epsilon`.
+    """
+
+    parameters: tuple[str, str, str]
+    mixing: Switches
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A decoder layer, which applies its hyper-connections' post itself. `form` says how it calls its blocks."""
+
+    form: Literal["deepseek_v4", "glm5_next", "hy_v4"]
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """An indexer that returns token positions.
+
+    Attributes:
+        keys: A key for each token, or one for a group of tokens: their gated sum, or their mean.
+        rotary: The name of the family's rotary function, for keys by token.
+        rotates_tail: It turns the last values of a head, and not the first.
+        own_query: Its queries come from the hidden states, and not from the attention's low-rank query.
+    """
+
+    keys: Literal["token", "gated", "mean"] = "token"
+    rotary: str = "apply_rotary_pos_emb_interleave"
+    rotates_tail: bool = False
+    own_query: bool = False
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Latent attention over an indexer's picks, which can absorb its `kv_b_proj`."""
+
+
+@dataclass(frozen=True)
+class V4Part:
+    part: Literal["model", "attention", "compressor", "indexer"]

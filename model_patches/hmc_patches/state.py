@@ -32,7 +32,7 @@ class Patch:
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    return getattr(module, PATCH, None)
+    return vars(module).get(PATCH)  # not getattr, which a wrapper passes on to what it wraps
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -71,6 +71,10 @@ def make(options: type[Options], **switches: Any) -> Options:
     return options(**switches) if torch.compiler.is_compiling() else _shared(options, **switches)  # type: ignore[arg-type]
 
 
-def warn_stock(module: nn.Module, reason: str) -> None:
+def warn(message: str) -> None:
     if not torch.compiler.is_compiling():
-        warn_once(f"{type(module).__name__} is running transformers' own code: {reason}")
+        warn_once(message)
+
+
+def warn_stock(module: nn.Module, reason: str) -> None:
+    warn(f"{type(module).__name__} is running transformers' own code: {reason}")

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from hmc_patches.state import Patch, UnsupportedError
+from hmc_patches.state import Patch, UnsupportedError, is_readable
 
 
 def stock_class(module: nn.Module) -> Any:
     return vars(type(module)).get("_hmc_stock", type(module))
 
 
-#: Makes the forward of a stock class under a patch. It is a module-level function, so that it pickles.
-Build = Callable[[Any, Patch], Callable[..., Any]]
+#: Makes the forward of a stock class under a patch, or several members by name. It is a module-level
+#: function, so that it pickles.
+Build = Callable[[Any, Patch], Any]
 
 
 @functools.cache
@@ -25,7 +26,9 @@ def _subclass(stock: type, build: Build, patch: Patch) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _rebuild, (stock, build, patch), self.__getstate__()
 
-    members = {"forward": build(stock, patch), "__reduce_ex__": reduce, "_hmc_stock": stock}
+    built = build(stock, patch)
+    members = built if isinstance(built, dict) else {"forward": built}
+    members |= {"__reduce_ex__": reduce, "_hmc_stock": stock}
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     return type(stock.__name__, (stock,), members | names)
 
@@ -46,6 +49,23 @@ def is_foreign(module: nn.Module) -> bool:
     """Whether another library has put its own forward on the instance."""
     slot = _slot(module)
     return slot is not None and getattr(vars(module)[slot], "__func__", None) is not type(module).forward
+
+
+def is_hooked(module: nn.Module) -> bool:
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    return any(len(group) > 0 for group in hooks)
+
+
+def can_skip(child: nn.Module, x: Tensor) -> bool:
+    """Whether a parent may do a child's work on `x` for it: nothing watches it, and its weights are at hand."""
+    if any(is_hooked(module) or is_foreign(module) for module in child.modules()):
+        return False
+    return all(is_readable(weight) and weight.device == x.device for weight in child.parameters())
 
 
 def check_swappable(module: nn.Module) -> None:

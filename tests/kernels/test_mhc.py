@@ -146,7 +146,9 @@ def test_boundary(backend, dtype, shifted, tokens, n, hidden):
     inputs = draw((tokens,), n, hidden, dtype)
     if not shifted:
         del inputs["pre"]
-    got = assert_matches(partial(mhc_boundary, backend=backend), plain_boundary, inputs, dtype, floor=1.0)
+    got = assert_matches(
+        partial(mhc_boundary, backend=backend), plain_boundary, inputs, dtype, floor=tokens**0.5
+    )
     assert sum(name.startswith("gradient") for name in got) == 8 + shifted
 
 

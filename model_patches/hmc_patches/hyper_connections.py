@@ -1,0 +1,40 @@
+"""The `hyper_connection` kind: sends each module to the code for its row."""
+
+from typing import Any
+
+from torch import nn
+
+from hmc_patches import hyper_layers, mixers
+from hmc_patches.architectures import MIXERS
+from hmc_patches.rows import Layer, Mixer, Stock
+from hmc_patches.state import Patch, UnsupportedError, patch_of
+from hmc_patches.swap import check_swappable
+
+_SOURCES: dict[type, Any] = {Mixer: mixers, Layer: hyper_layers}
+
+
+def recognises(module: nn.Module) -> bool:
+    """GLM's head has no parameters: it is one mean, with nothing to fuse."""
+    name = type(module).__name__
+    named = name.endswith(("HyperConnection", "HyperHead", "GatedResidual"))
+    return name in MIXERS or (named and next(module.parameters(), None) is not None)
+
+
+def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+    name = type(module).__name__
+    row = MIXERS.get(name, Stock(f"{name} is not in the family table"))
+    if isinstance(row, Stock):
+        raise UnsupportedError(row.reason)
+    check_swappable(module)
+    return _SOURCES[type(row)].plan(module, backend, probed)
+
+
+def build(stock: Any, patch: Patch) -> Any:
+    return _SOURCES[type(MIXERS[stock.__name__])].build(stock, patch)
+
+
+def obstacle(module: nn.Module) -> str | None:
+    patch = patch_of(module)
+    return (
+        mixers.obstacle(module, patch) if patch and isinstance(MIXERS[type(module).__name__], Mixer) else None
+    )

@@ -1,0 +1,44 @@
+"""The `attention` kind: sparse attention, its indexers and compressors. It sends each to the code for its row."""
+
+from typing import Any
+
+from torch import nn
+
+from hmc_patches.architectures import SPARSE
+from hmc_patches.rows import Indexer, LatentAttention, Stock, V4Part
+from hmc_patches.sparse import indexers, latent, v4
+from hmc_patches.state import Patch, UnsupportedError
+from hmc_patches.swap import check_swappable
+
+_SOURCES: dict[type, Any] = {Indexer: indexers, LatentAttention: latent, V4Part: v4}
+
+
+def is_indexer(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Indexer")
+
+
+def recognises(module: nn.Module) -> bool:
+    name = type(module).__name__
+    if not name.endswith("Attention") or isinstance(SPARSE.get(name), V4Part):
+        return name in SPARSE or is_indexer(module)
+    # A layer of the same class with no indexer is dense, unless it takes an earlier layer's picks.
+    return module._modules.get("indexer") is not None or (
+        name in SPARSE and getattr(module, "skip_topk", False)
+    )
+
+
+def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+    name = type(module).__name__
+    row = SPARSE.get(name, Stock(f"{name} is not in the family table"))
+    if isinstance(row, Stock):
+        raise UnsupportedError(row.reason)
+    check_swappable(module)
+    return _SOURCES[type(row)].plan(module, backend, probed)
+
+
+def build(stock: Any, patch: Patch) -> Any:
+    return _SOURCES[type(SPARSE[stock.__name__])].build(stock, patch)
+
+
+def remark(module: nn.Module, patch: Patch) -> str | None:
+    return latent.remark(module) if isinstance(SPARSE[type(module).__name__], LatentAttention) else None

@@ -1,0 +1,103 @@
+"""Carries the indexers' losses out of one forward pass.
+
+A `Lesson` travels down in the keyword arguments. Each indexer leaves its operands on it, and that indexer's
+attention adds the target and files the loss.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hmc_kernels import Layout, indexer_kl_loss
+
+KEYWORD = "hmc_lesson"
+
+
+class Pupil(NamedTuple):
+    """An indexer's operands, from detached inputs, and what it picked.
+
+    Attributes:
+        tokens: For an indexer of tokens or groups, where each real token lies among the attention's keys, [B, N].
+        seen: With `tokens`, each query's first token and its count of tokens.
+    """
+
+    q: Tensor
+    k: Tensor
+    weights: Tensor
+    picks: Tensor
+    layout: Layout
+    tokens: Any = None
+    seen: Any = None
+
+
+class _Rejoin(torch.autograd.Function):
+    """Passes x through, and gives `loss` the gradient that the lesson's total got."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor, lesson: "Lesson") -> Tensor:
+        ctx.lesson = lesson
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        weight = ctx.lesson.gradient
+        return grad, None if weight is None else weight.to(grad.device), None
+
+
+class _Watch(torch.autograd.Function):
+    """Notes the total's gradient. It depends on the model's output, so backward reaches it before any layer."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, output: Tensor, lesson: "Lesson") -> Tensor:
+        ctx.lesson = lesson
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        ctx.lesson.gradient = grad
+        return grad, None, None
+
+
+class Lesson:
+    def __init__(self, dense: bool) -> None:
+        self.dense = dense
+        self.pupil: Pupil | None = None
+        self.gradient: Tensor | None = None
+        self._losses: list[Tensor] = []
+        self._closed = False
+        # Reentrant checkpointing runs a layer without autograd, and again with it inside backward.
+        self._without_graph: set[int] = set()
+
+    def take_pupil(self) -> Pupil | None:
+        pupil, self.pupil = self.pupil, None
+        return pupil
+
+    def grade(
+        self, attention: Any, pupil: Pupil, q: Tensor, keys: Tensor, lse: Tensor, output: Tensor, backend: str
+    ) -> Tensor:
+        """Files the loss against this attention. Use the returned tensor in place of the layer's `output`."""
+        dtype, entries = pupil.q.dtype, pupil.k.shape[1]
+        loss = indexer_kl_loss(
+            q.to(dtype),
+            keys.to(dtype),
+            *pupil[:3],
+            lse,
+            scale=attention.scaling,
+            indices=None if self.dense else pupil.picks,
+            keys_per_entry=keys.shape[1] // entries if entries else 1,
+            layout=pupil.layout,
+            backend=backend,
+        )
+        if self._closed:
+            return _Rejoin.apply(output, loss, self) if attention.layer_idx in self._without_graph else output
+        self._losses.append(loss)
+        if not torch.is_grad_enabled():
+            self._without_graph.add(attention.layer_idx)
+        return output
+
+    def close(self, output: Tensor) -> Tensor:
+        """The sum over layers and queries."""
+        losses, self._losses, self._closed = self._losses, [], True
+        total = sum((loss.to(output.device) for loss in losses), output.new_zeros((), dtype=torch.float32))
+        return _Watch.apply(total, output, self) if self._without_graph else total

@@ -1,0 +1,97 @@
+"""Indexer training: the model's forward opens a lesson, and adds what comes back to its loss."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hmc_patches.namespaces import parameters_of
+from hmc_patches.sparse import is_indexer
+from hmc_patches.sparse.lesson import KEYWORD, Lesson
+from hmc_patches.state import Patch, warn
+from hmc_patches.swap import check_swappable, stock_class
+
+MODES = ("dense", "sparse")
+_IGNORED_LABEL = -100
+
+
+class Training(NamedTuple):
+    mode: str
+    coefficient: float
+
+
+def recognises(module: nn.Module) -> bool:
+    """A model that computes a loss, and has indexers."""
+    if not isinstance(module, PreTrainedModel) or "labels" not in parameters_of(stock_class(module).forward):
+        return False
+    return any(map(is_indexer, module.modules()))
+
+
+def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+    """The caller adds the `Training`."""
+    check_swappable(module)
+    return Patch(backend)
+
+
+@torch.compiler.assume_constant_result
+@functools.cache
+def _output_class(stock: type) -> type:
+    """The model's own output class, with one more field."""
+    field = ("indexer_loss", Tensor | None, dataclasses.field(default=None))
+    extended: Any = dataclasses.make_dataclass(stock.__name__, [field], bases=(stock,))
+    extended.__reduce__ = lambda output: (_extend, (stock, dict(output)))
+    return extended
+
+
+def _extend(stock: type, fields: dict[str, Any]) -> Any:
+    return _output_class(stock)(**fields)
+
+
+def _token_count(call: dict[str, Any]) -> Any:
+    """What the model's own loss is divided by, so that accumulated steps add up to one large batch."""
+    if call.get("num_items_in_batch") is not None:
+        return call["num_items_in_batch"]
+    if call.get("shift_labels") is not None:
+        return (call["shift_labels"] != _IGNORED_LABEL).sum()
+    if call.get("labels") is not None:
+        return (call["labels"][..., 1:] != _IGNORED_LABEL).sum()
+    mask = call.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return mask.sum()
+    tokens = call["inputs_embeds"] if call.get("input_ids") is None else call["input_ids"]
+    return tokens.shape[0] * tokens.shape[1]
+
+
+def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    (mode, coefficient), names = patch.detail, parameters_of(stock.forward)
+
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self.training and torch.is_grad_enabled()) or KEYWORD in kwargs:
+            return stock.forward(self, *args, **kwargs)
+        wants_dict = kwargs.pop("return_dict", None)
+        lesson = Lesson(dense=mode == "dense")
+        output = stock.forward(self, *args, **kwargs, return_dict=True, **{KEYWORD: lesson})
+        total = lesson.close(output.logits)
+        if not total.requires_grad:
+            warn("the indexers learn nothing, because their parameters are frozen: set requires_grad on them")
+        count = torch.as_tensor(
+            _token_count(dict(zip(names, args, strict=False)) | kwargs), device=total.device
+        )
+        fields = {**output, "indexer_loss": total / count.clamp(min=1)}
+        if output.loss is None:
+            warn(
+                "without labels there is no loss to add the indexers' to: add the output's indexer_loss yourself"
+            )
+        else:
+            fields["loss"] = output.loss + coefficient * fields["indexer_loss"].to(output.loss.device)
+        output = _extend(type(output), fields)
+        return (
+            output if (self.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
+        )
+
+    return forward

@@ -1,0 +1,131 @@
+"""DeepSeek-V4's compressor and indexer."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import build_selection_mask
+
+from hmc_kernels import Layout, lightning_indexer
+from hmc_kernels._ops.pair_rotary import pair_rotary
+from hmc_patches.namespaces import accepts_old_cache_name, globals_of
+from hmc_patches.sparse import lesson as lessons
+from hmc_patches.sparse import v4_packing
+from hmc_patches.sparse.common import same_dtype, tokens_seen
+from hmc_patches.state import Patch, warn_stock
+from hmc_patches.swap import is_hooked
+
+#: Asks a compressor for its picks, or None where all visible entries count, in place of a mask.
+WANTS_PICKS = "hmc_wants_picks"
+
+
+def visible_entries(counts: Tensor, queries: int, ratio: int, kwargs: dict[str, Any]) -> Layout:
+    packing = kwargs.get(v4_packing.KEYWORD)
+    return (
+        Layout(visible=tokens_seen(counts, queries)[1] // ratio) if packing is None else packing.layout(ratio)
+    )
+
+
+def entry_mask(layout: Any, picks: Tensor | None, entries: int) -> Tensor:
+    """[B, S, entries], true where the query reads the entry."""
+    if picks is not None:
+        return build_selection_mask(picks, entries)
+    numbers = torch.arange(entries, device=layout.visible.device)
+    seen = numbers < layout.visible[..., None]
+    return seen if layout.first is None else seen & (numbers >= layout.first[..., None])
+
+
+def _entries(
+    module: Any,
+    stream: str,
+    stock: dict[str, Any],
+    backend: str,
+    x: Tensor,
+    position_ids: Tensor,
+    counts: Tensor,
+    cache: Any,
+    kwargs: dict[str, Any],
+) -> Tensor:
+    """The compressed keys [B, Sc, d], after those that the cache holds under the name `stream`."""
+    overlap, packing = getattr(module, "overlap_groups", 1), kwargs.get(v4_packing.KEYWORD)
+    projected = (module.kv_proj(x), module.gate_proj(x), module.position_bias)
+    if packing is None:
+        tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name=stream)
+        kv, positions, tail, groups = stock["compress_kv"](
+            *projected, counts, tail=tail, overlap_groups=overlap
+        )
+    else:
+        kv, starts = packing.compress(*projected, bool(overlap))
+        positions = position_ids[:, starts]
+    kv = module.kv_norm(kv)
+    tables = module.rotary_emb(kv, position_ids=positions, layer_type="compress")
+    kv = pair_rotary(kv[:, :, None], *tables, backend=backend)[:, :, 0]
+    if cache is None:
+        return kv
+    history = {"group_size": module.compress_rate, "name": stream, "tail": tail, "groups": groups}
+    return cache.update_compressed_states(kv, module.layer_idx, counts, x.shape[1], **history)
+
+
+def build_indexer(stock: Any, patch: Patch) -> Callable[..., Any]:
+    namespace, backend = globals_of(stock), patch.backend
+
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        q_residual: Tensor,
+        position_ids: Tensor,
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        x, lesson, scorer = hidden_states.detach(), kwargs.get(lessons.KEYWORD), self.scorer
+        layout = visible_entries(attention_mask, x.shape[1], self.compress_rate, kwargs)
+        with torch.set_grad_enabled(lesson is not None and torch.is_grad_enabled()):
+            k = _entries(self, "indexer", namespace, backend, x, position_ids, attention_mask, cache, kwargs)
+            q = self.q_b_proj(q_residual.detach()).unflatten(2, (-1, self.head_dim))
+            q = pair_rotary(
+                q, *self.rotary_emb(x, position_ids=position_ids, layer_type="compress"), backend=backend
+            )
+            operands = (
+                *same_dtype(q, k),
+                scorer.weights_proj(x).float() * (scorer.weights_scaling * scorer.softmax_scale),
+            )
+        if is_hooked(scorer):
+            warn_stock(scorer, "it has a hook, which the fused kernel would skip")
+            scores = scorer(q, k, x).detach().masked_fill(~entry_mask(layout, None, k.shape[1]), -math.inf)
+            picks = namespace["select_topk_indices"](scores, self.index_topk)
+        else:
+            picks = lightning_indexer(
+                *operands, min(self.index_topk, k.shape[1]), layout=layout, backend=backend
+            )
+        if lesson is not None:
+            lesson.pupil = lessons.Pupil(*operands, picks, layout)
+        return picks.long()
+
+    return accepts_old_cache_name(forward)
+
+
+def build_compressor(stock: Any, patch: Patch) -> Callable[..., Any]:
+    namespace = globals_of(stock)
+
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        q_residual: Tensor,
+        position_ids: Tensor,
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        place, picks = (position_ids, attention_mask, cache), None
+        kv = _entries(self, "compressor", namespace, patch.backend, hidden_states, *place, kwargs)
+        if self.indexer is not None:
+            picks = self.indexer(hidden_states, q_residual, *place, **kwargs)
+        if kwargs.get(WANTS_PICKS):
+            return kv[:, None], picks
+        layout = visible_entries(attention_mask, hidden_states.shape[1], self.compress_rate, kwargs)
+        return kv[:, None], entry_mask(layout, picks, kv.shape[1])
+
+    return accepts_old_cache_name(forward)
