@@ -126,7 +126,7 @@ struct MhcArgs {
   i64 iterations;
   double epsilon, norm_epsilon, clamp_min, clamp_max, post_scale, post_epsilon;
   i64 round_before_gain;
-  View x, y;                                    // [T, n * D] and [T, D]; without y there is no post
+  View x, y;                                      // [T, n * D] and [T, D]; without y there is no post
   const float *last_pre, *last_post, *last_comb;  // last_pre makes it shifted; no last_comb is the identity
   const float *phi, *alpha, *bias, *gain;
   View x_out;    // after the post; backward reads it

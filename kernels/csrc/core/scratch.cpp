@@ -10,7 +10,9 @@ namespace {
 
 constexpr i64 kHugePage = i64(2) << 20;
 // Address space only: the arena holds as much memory as the largest call has touched.
-constexpr i64 kArenaBytes = i64(256) << 20;
+constexpr i64 kArenaBytes = i64(4) << 30;
+// Pages beyond these are marked free after each call, so the system takes them back if it needs them.
+constexpr i64 kKeptBytes = i64(256) << 20;
 
 // Under AddressSanitizer every buffer is an allocation of its own, so that an overrun is caught.
 #if defined(HMC_SANITIZE)
@@ -27,23 +29,36 @@ void* allocate(i64 bytes) {
 }
 
 struct Arena {
-  char* data = static_cast<char*>(allocate(kArenaBytes));
-  ~Arena() { std::free(data); }
+  Arena() {
+    void* mapped =
+        mmap(nullptr, kArenaBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapped == MAP_FAILED) return;  // address space is limited, so every buffer is allocated by itself
+    data = static_cast<char*>(mapped);
+    prefer_huge_pages(data, kArenaBytes);
+  }
+  ~Arena() {
+    if (data) munmap(data, kArenaBytes);
+  }
+  char* data = nullptr;
 };
+
+char* arena() {
+  thread_local Arena arena;
+  return arena.data;
+}
 
 }  // namespace
 
 void* Scratch::take_bytes(i64 bytes) {
-  if (kUseArena && used_ + bytes <= kArenaBytes) {
-    thread_local Arena arena;
-    return arena.data + std::exchange(used_, used_ + round_up(bytes, 64));
-  }
+  if (kUseArena && used_ + bytes <= kArenaBytes && arena())
+    return arena() + std::exchange(used_, used_ + round_up(bytes, 64));
   overflow_.push_back(nullptr);
   return overflow_.back() = allocate(std::max<i64>(bytes, 1));
 }
 
 Scratch::~Scratch() {
   for (void* data : overflow_) std::free(data);
+  if (used_ > kKeptBytes) madvise(arena() + kKeptBytes, round_up(used_, kHugePage) - kKeptBytes, MADV_FREE);
 }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] i64 bytes) {

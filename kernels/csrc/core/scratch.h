@@ -39,5 +39,8 @@ class Scratch {
 
 // Asks for huge pages under a large output that is about to be written for the first time.
 void prefer_huge_pages(void* data, i64 bytes);
+inline void prefer_huge_pages(const View& contiguous, i64 values) {
+  prefer_huge_pages(contiguous.data, values * size_of(contiguous.dtype));
+}
 
 }  // namespace hmc

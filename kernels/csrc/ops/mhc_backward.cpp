@@ -207,7 +207,8 @@ void reduce(const Shared& shared) {
   std::copy_n(grad_alpha, std::min<i64>(args.mixes / args.streams, 3), args.grad_alpha);
   for (i64 c = 0; args.gain && c < args.hidden; c += kLanes) {
     Vec total{};
-    for (i64 group = 0; group < shared.groups; ++group) total += load(shared.grad_gains + group * shared.gain_stride + c);
+    for (i64 group = 0; group < shared.groups; ++group)
+      total += load(shared.grad_gains + group * shared.gain_stride + c);
     store(args.grad_gain + c, total, args.hidden - c);
   }
 }
@@ -217,6 +218,8 @@ void backward(const MhcArgs& args, int threads) {
   enum : i64 { packed, tokens_done, events };
   const int workers = mhc_workers(args, threads);
   const i64 width = args.streams * args.hidden;
+  prefer_huge_pages(args.grad_x, args.tokens * width);
+  prefer_huge_pages(args.grad_y, args.tokens * args.hidden);
   Scratch scratch;
   const Shared shared(scratch, args);
   auto tokens = scratch.each<Tokens<T, N>>(workers, &shared);

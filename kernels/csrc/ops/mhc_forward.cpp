@@ -149,6 +149,8 @@ HMC_KERNEL(hmc_mhc_forward, MhcArgs) {
   return enter(args, size, threads, [](const MhcArgs& mhc, int count) {
     with_streams(mhc, [&](auto type, auto streams) {
       const int workers = mhc_workers(mhc, count);
+      prefer_huge_pages(mhc.x_out, mhc.tokens * mhc.streams * mhc.hidden);
+      prefer_huge_pages(mhc.out, mhc.tokens * mhc.hidden);
       Scratch scratch;
       auto forwards = scratch.each<Forward<decltype(type), streams.value>>(workers, &mhc);
       parallel_for(ceil_div(mhc.tokens, kMhcTokens), workers, [&](i64 block, int worker) {

@@ -89,6 +89,7 @@ void backward(const MlaArgs& args, int threads) {
   const i64 most = most_selected(args.original, args.queries) + most_selected(args.compressed, args.queries);
   const i64 padded = round_up(args.heads, kLanes), originals = args.original.count;
   const int workers = workers_for(args.queries * args.heads * most * args.width / kLanes, threads);
+  prefer_huge_pages(args.grad_q, args.queries * args.heads * args.width);
   Scratch scratch;
   KeyGradients<Words> gradients(scratch, args.queries, originals + args.compressed.count, args.width, most, 2 * padded,
                                 workers);

@@ -87,6 +87,7 @@ void forward(const MlaArgs& args, int threads) {
   const i64 pieces = ceil_div(workers, std::max<i64>(args.queries, 1));
   const i64 heads = round_up(ceil_div(args.heads, pieces), kLanes), splits = ceil_div(args.heads, heads);
   const i64 run = std::clamp<i64>(args.queries / (8 * workers), 1, 16);
+  prefer_huge_pages(args.out, args.queries * args.heads * args.width);
   Scratch scratch;
   auto forwards = scratch.each<Forward<Words>>(workers, &args, most);
   parallel_for(ceil_div(args.queries, run) * splits, workers, [&](i64 task, int worker) {

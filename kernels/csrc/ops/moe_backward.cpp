@@ -29,6 +29,7 @@ class Backward {
         outers_(scratch_.each<OuterProduct<Words>>(args.grad_gate_up.data || args.grad_down.data ? workers_ : 0)) {}
 
   void run() {
+    prefer_huge_pages(args_.grad_x, args_.tokens * args_.hidden);
     const auto& tiles = dispatch_.tiles;
     // Event e: expert e's act_grad has ended. The last event: so has everything that combine_grad sums.
     const i64 count = tiles.size(), all_inputs = args_.experts;

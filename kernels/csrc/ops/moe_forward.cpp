@@ -22,9 +22,10 @@ class Forward {
         products_(scratch_.each<Product<Words>>(workers_, dispatch_.most_rows, std::max(args.hidden, args.width))) {}
 
   void run() {
+    prefer_huge_pages(args_.y, args_.tokens * args_.hidden);
     if (args_.projected.data) {
       const i64 slots = args_.tokens * args_.top_k, width = activation_.projected_width;
-      prefer_huge_pages(args_.projected.data, slots * width * size_of(args_.projected.dtype));
+      prefer_huge_pages(args_.projected, slots * width);
       for (i64 r = dispatch_.rows; r < slots; ++r) Row(args_.projected, r, width).clear();
     }
     const auto& tiles = dispatch_.tiles;

@@ -85,6 +85,7 @@ HMC_KERNEL(hmc_pair_rotary, PairRotaryArgs) {
       constexpr i64 kTokens = 16;
       const i64 tokens = rotary.batch * rotary.positions;
       const int workers = workers_for(tokens * rotary.heads * rotary.width / 4, count);
+      prefer_huge_pages(rotary.grad_x.data ? rotary.grad_x : rotary.y, tokens * rotary.heads * rotary.width);
       Scratch scratch;
       auto rotations = scratch.each<Rotation<decltype(type)>>(workers, &rotary);
       parallel_for(ceil_div(tokens, kTokens), workers, [&](i64 task, int worker) {

@@ -147,7 +147,7 @@ def _probe(module: Any) -> None:
     stock = stock_class(module)
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 12}
     sizes |= {"q_lora_rank": 10, "index_topk": 4 * getattr(module.config, "index_kpool", 1)}
-    config = probe.small_config(module.config, **sizes)
+    config = probe.small_config(module.config.per_layer_config[module.layer_idx], **sizes)
     with torch.device("meta"):
         layers = (stock(config, index) for index in range(config.num_hidden_layers))
         built = next(
@@ -160,7 +160,7 @@ def _probe(module: Any) -> None:
     inputs = {
         "position_embeddings": tuple(torch.randn(2, 2, _PROBE_TOKENS, small.qk_rope_head_dim)),
         "attention_mask": functional.pad(real.cumsum(1), (1, 0)),
-        "position_ids": torch.arange(_PROBE_TOKENS).expand(2, -1) * 997,
+        "position_ids": torch.arange(_PROBE_TOKENS).expand(2, -1),
         "shared_kv_states": {},
     }
     inputs = {name: value for name, value in inputs.items() if name in parameters_of(stock.forward)}

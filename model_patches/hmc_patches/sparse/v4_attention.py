@@ -10,6 +10,7 @@ from transformers.masking_utils import build_selection_mask
 
 from hmc_kernels import sparse_flash_mla
 from hmc_kernels._ops.pair_rotary import pair_rotary
+from hmc_patches.linears import project
 from hmc_patches.namespaces import accepts_old_cache_name, globals_of
 from hmc_patches.sparse import lesson as lessons
 from hmc_patches.sparse.common import unserved
@@ -24,6 +25,20 @@ def _queries(attention: Any, q_residual: Tensor, tables: tuple[Tensor, Tensor], 
     if can_skip(norm, q):
         return pair_rotary(q, *tables, epsilon=norm.variance_epsilon, backend=backend)
     return pair_rotary(norm(q.transpose(1, 2)).transpose(1, 2), *tables, backend=backend)
+
+
+def _project_groups(projection: Any, grouped: Tensor, backend: str) -> Tensor:
+    """On a CPU, stock's batched product copies its operands into other layouts, which takes longer than it does."""
+    if not (
+        grouped.is_cpu
+        and type(projection).__name__ == "DeepseekV4GroupedLinear"
+        and can_skip(projection, grouped)
+    ):
+        return projection(grouped).flatten(2)
+    pairs = zip(grouped.flatten(0, 1).unbind(1), projection.weight.chunk(projection.n_groups), strict=True)
+    return torch.cat([project(x, weight, None, backend) for x, weight in pairs], dim=1).unflatten(
+        0, grouped.shape[:2]
+    )
 
 
 def _attend_densely(
@@ -124,6 +139,6 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
         grouped = pair_rotary(out, *tables, inverse=True, backend=backend).view(
             *q.shape[:2], self.config.o_groups, -1
         )
-        return self.o_b_proj(self.o_a_proj(grouped).flatten(2)), weights
+        return self.o_b_proj(_project_groups(self.o_a_proj, grouped, backend)), weights
 
     return accepts_old_cache_name(forward)
