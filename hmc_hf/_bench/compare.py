@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from hmc_hf import _machine
+from hmc_hf._bench import boundary
 from hmc_hf._bench.measure import PATCHED, Setup, limits, measure
 from hmc_hf._bench.workloads import FIXED_SIZE, NEW_TOKENS
 from hmc_kernels._cpu import library
@@ -47,7 +48,7 @@ def compare(
         fixed = NEW_TOKENS if workload == "decode" else 1
         for tokens in [fixed] if workload in FIXED_SIZE else sizes:
             sides: dict[str, dict[str, Any]] = {}
-            for side in (*stock_sides, PATCHED):
+            for side in (*(boundary.STOCK_SIDES if workload == boundary.NAME else stock_sides), PATCHED):
                 print(f"{workload}, {tokens} tokens, {side}: ", end="", file=sys.stderr, flush=True)
                 rivals = (
                     [] if side == PATCHED else [other.get("seconds", math.inf) for other in sides.values()]
@@ -60,6 +61,8 @@ def compare(
             baseline = min(seconds, key=seconds.__getitem__, default=None)
             record = {"workload": workload, "tokens": tokens, "sides": sides, "baseline": baseline}
             record["speedup"] = seconds[baseline] / ours if baseline and ours else None
-            if sides[PATCHED].keys() & {"gflop_s", "read_gb_s"}:
-                record["limits"] = _in_a_new_process(limits, setup)
+            if sides[PATCHED].keys() & {"gflop_s", "gb_s"}:
+                # Hyper-connections compute in float32 whatever the streams' dtype.
+                dtype = "float32" if workload == boundary.NAME else setup.dtype
+                record["limits"] = _in_a_new_process(limits, replace(setup, dtype=dtype))
             yield record

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -15,8 +14,8 @@ import transformers
 from torch import Tensor, nn
 
 from hmc_hf import patch_model, patch_report
-from hmc_hf._bench.workloads import WORKLOADS, modules_of
-from hmc_hf._loading import auto_class, read_config
+from hmc_hf._bench import boundary, models
+from hmc_hf._bench.workloads import WORKLOADS, Work, modules_of
 
 PATCHED = "hmc_hf"
 #: Short steps are repeated beyond the count that is asked for, until they fill this many seconds.
@@ -35,33 +34,26 @@ class Setup:
     steps: int
 
 
-def _random_model(config: Any, dtype: torch.dtype) -> Any:
-    drawn = auto_class(config).from_config(config, dtype=dtype)
-    weights = drawn.state_dict()
-    for name, table in weights.items():
-        if name.endswith("tid2eid"):  # a new hash table sends every token to expert 0
-            experts = len(weights[name.replace("tid2eid", "weight")])
-            table.copy_(torch.rand(len(table), experts).topk(table.shape[1]).indices)
-    # Loading them leaves in float32 the parameters that a checkpoint would have so.
-    return drawn.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
-
-
-def _load(setup: Setup) -> tuple[Any, Tensor]:
-    """The model, and token ids for it: Python's own manual, or noise for random weights."""
+def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Module, Work]:
     torch.manual_seed(0)
-    config, dtype = read_config(setup.model), getattr(torch, setup.dtype)
-    if setup.random_weights:
-        model, text = (
-            _random_model(config, dtype),
-            torch.randint(config.get_text_config().vocab_size, (1 << 18,)),
+    dtype = getattr(torch, setup.dtype)
+    if workload == boundary.NAME:
+        module = boundary.Boundary().to(setup.device)
+        run: Any = (
+            module.fused(setup.backend)
+            if side == PATCHED
+            else torch.compile(module)
+            if side == "compiled"
+            else module
         )
+        return module, boundary.work(module, run, tokens, dtype)
+    model, text = models.load(setup.model, dtype, setup.random_weights)
+    model.to(setup.device).eval()
+    if side == PATCHED:
+        patch_model(model, backend=setup.backend)
     else:
-        model = auto_class(config).from_pretrained(setup.model, dtype=dtype)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(setup.model, trust_remote_code=False)
-        text = torch.tensor(tokenizer("\n".join(topics[key] for key in sorted(topics))).input_ids)
-        if len(text.unique()) < 2:
-            raise ValueError(f"{setup.model} has no usable tokenizer: add one, or pass --random-weights")
-    return model.to(setup.device), text.to(setup.device)
+        model.set_experts_implementation(side)
+    return model, WORKLOADS[workload](model, text.to(setup.device), tokens)
 
 
 def _time(
@@ -109,28 +101,23 @@ def _kept_for_backward(model: nn.Module, forward: Callable[[], Tensor]) -> dict[
 
 
 def measure(setup: Setup, workload: str, tokens: int, side: str, rival: float = math.inf) -> dict[str, Any]:
-    """`side` is `PATCHED`, or one of transformers' experts implementations.
+    """`side` is `PATCHED`, or a way to run stock.
 
     A side that is far behind the seconds of a `rival` stops after one step: eager experts can take minutes.
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model, text = _load(setup)
-    result: dict[str, Any] = {}
-    if side == PATCHED:
-        rows = patch_report(patch_model(model, backend=setup.backend)).rows
-        result["backends"] = sorted({row.backend or "stock" for row in rows if row.kind == "experts"})
-    else:
-        model.set_experts_implementation(side)
-    work = WORKLOADS[workload](model.eval(), text, tokens)
-    times = _time(work.step, text.device, setup.steps, hopeless=_WARM_UP_SECONDS + 3 * rival)
+    device, (model, work) = torch.device(setup.device), _prepare(setup, workload, tokens, side)
+    times = _time(work.step, device, setup.steps, hopeless=_WARM_UP_SECONDS + 3 * rival)
     seconds = statistics.median(times)
-    result |= {"seconds": seconds, "all_seconds": times, "tokens_s": work.tokens / seconds}
-    result["peak_mb"] = _peak_bytes(text.device) / 1e6
+    result: dict[str, Any] = {"seconds": seconds, "all_seconds": times, "tokens_s": work.tokens / seconds}
+    result["peak_mb"] = _peak_bytes(device) / 1e6
+    if side == PATCHED:
+        result["backends"] = sorted({row.backend for row in patch_report(model).rows if row.backend})
     if work.flop:
         result["gflop_s"] = work.flop / seconds / 1e9
-    if work.bytes_read:
-        result["read_gb_s"] = work.bytes_read / seconds / 1e9
+    if work.bytes_moved:
+        result["gb_s"] = work.bytes_moved / seconds / 1e9
     return result | (_kept_for_backward(model, work.forward) if work.forward else {})
 
 
@@ -144,6 +131,6 @@ def limits(setup: Setup) -> dict[str, float]:
         return 2 * size**3 / min(_time(lambda: a @ a.T, device, 1)) / 1e9
 
     return {
-        "read_gb_s": stream.nbytes / min(_time(stream.sum, device, 1)) / 1e9,
+        "gb_s": stream.nbytes / min(_time(stream.sum, device, 1)) / 1e9,
         "gflop_s": max(map(matmul_rate, {getattr(torch, setup.dtype), torch.float32})),
     }

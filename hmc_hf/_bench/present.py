@@ -12,7 +12,7 @@ _MEASURES = {
     "saved_mb": "MB kept for backward",
     "moe_saved_mb": "  by gates and experts",
     "gflop_s": "GFLOP/s",
-    "read_gb_s": "GB/s read",
+    "gb_s": "GB/s",
 }
 
 
@@ -26,12 +26,21 @@ def _heading(report: dict[str, Any]) -> str:
     return f"{report['model']}, {report['dtype']}{weights}\n{report['hardware']}{build}"
 
 
+def _speedups(record: dict[str, Any]) -> str:
+    seconds = {side: result["seconds"] for side, result in record["sides"].items() if "seconds" in result}
+    ours, baseline = seconds.pop(PATCHED), record["baseline"]
+    others = (f", {time / ours:.1f}x {side}" for side, time in seconds.items() if side != baseline)
+    return f"{record['speedup']:.2f}x the speed of {baseline}{''.join(others)}"
+
+
 def _rows(record: dict[str, Any]) -> list[list[object]]:
     stock, ours = record["sides"][record["baseline"]], record["sides"][PATCHED]
     rows: list[list[object]] = []
     for key in filter(ours.__contains__, _MEASURES):
         if key == "seconds":
-            verdict = f"{record['speedup']:.2f}x the speed of {record['baseline']}"
+            verdict = _speedups(record)
+        elif not stock[key] and not ours[key]:
+            continue
         elif limit := record.get("limits", {}).get(key):
             verdict = f"{ours[key] / limit:.0%} of this machine's {_number(limit)}"
         else:

@@ -22,14 +22,14 @@ class Work:
         tokens: The tokens that one step processes.
         forward: The forward pass alone, where the step has a backward pass.
         flop: The arithmetic in one step, where it is known.
-        bytes_read: The weights that one step reads, where that is what bounds it.
+        bytes_moved: What one step must read and write, where that can bound it.
     """
 
     step: Callable[[], object]
     tokens: int
     forward: Callable[[], Tensor] | None = None
     flop: int | None = None
-    bytes_read: int | None = None
+    bytes_moved: int | None = None
 
 
 def modules_of(model: nn.Module, *kinds: str) -> list[nn.Module]:
@@ -120,7 +120,7 @@ def experts_decode(model: Any, text: Tensor, tokens: int) -> Work:
             block(*(tensor[at : at + 1] for tensor in inputs))
 
     read = sum(inputs[1].shape[1] * matrix.nbytes for block, inputs in calls for matrix in _one_expert(block))
-    return Work(step, 1, bytes_read=read)
+    return Work(step, 1, bytes_moved=read)
 
 
 WORKLOADS = {

@@ -9,13 +9,15 @@ from pathlib import Path
 import torch
 
 from hmc_hf import _machine
-from hmc_hf._bench import present
+from hmc_hf._bench import boundary, present
 from hmc_hf._bench.compare import STOCK_SIDES, compare, describe
 from hmc_hf._bench.measure import Setup
+from hmc_hf._bench.models import GRANITE, V4_MINI, config_of
 from hmc_hf._bench.workloads import WORKLOADS
-from hmc_hf._loading import auto_class, read_config
+from hmc_hf._loading import auto_class
 from hmc_kernels._backends import BACKENDS, choose
 
+_WORKLOADS = (*WORKLOADS, boundary.NAME)
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -31,18 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         metavar="MODEL",
         nargs="?",
-        default="ibm-granite/granite-3.1-1b-a400m-instruct",
-        help="a hub name or a folder (default: %(default)s)",
+        default=GRANITE,
+        help=f"a hub name, a folder, or {V4_MINI}, a small random DeepSeek-V4 (default: %(default)s)",
     )
     add(
         "--workloads",
         nargs="+",
-        choices=WORKLOADS,
+        choices=_WORKLOADS,
         default=["train", "prefill", "decode"],
         metavar="NAME",
-        help=f"any of {', '.join(WORKLOADS)} (default: the first three)",
+        help=f"any of {', '.join(_WORKLOADS)} (default: the first three)",
     )
-    add("--tokens", nargs="+", type=_positive, default=[512], help="tokens in a step (default: 512)")
+    add("--tokens", nargs="+", type=_positive, help=f"tokens in a step (default: 512, or 2048 for {V4_MINI})")
     add(
         "--steps", type=_positive, default=3, help="the fewest timed steps, after one to warm up (default: 3)"
     )
@@ -83,11 +85,14 @@ def run(args: argparse.Namespace) -> int:
     _check_outputs(args)
     device = _device(args.device)
     choose(args.backend, device.type, getattr(torch, args.dtype))
-    auto_class(read_config(args.model))
-    setup = Setup(args.model, args.dtype, str(device), args.backend, args.random_weights, args.steps)
+    auto_class(config_of(args.model))
+    built_in = args.model == V4_MINI
+    setup = Setup(
+        args.model, args.dtype, str(device), args.backend, args.random_weights or built_in, args.steps
+    )
     report = describe(setup)
     report["results"] = []
-    for record in compare(setup, args.workloads, args.tokens, args.stock):
+    for record in compare(setup, args.workloads, args.tokens or [2048 if built_in else 512], args.stock):
         report["results"].append(record)
         if args.json:  # after each, so that an interrupted run keeps what it has
             args.json.write_text(json.dumps(report, indent=1) + "\n")

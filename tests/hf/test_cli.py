@@ -1,12 +1,14 @@
 import json
 
 import pytest
+import torch
 import transformers
 
-from hmc_hf._bench import compare, present
+from hmc_hf._bench import boundary, compare, present
 from hmc_hf._cli import main
 from hmc_kernels._cpu import library
 from tests import tiny_models
+from tests.parity import assert_near
 
 
 @pytest.fixture
@@ -89,7 +91,7 @@ def test_bench_refuses_before_it_measures(arguments, cause, config_folder, capsy
 @pytest.fixture
 def in_this_process(monkeypatch):
     monkeypatch.setattr(compare, "_in_a_new_process", lambda function, *args: function(*args))
-    monkeypatch.setattr(compare, "limits", lambda setup: {"gflop_s": 100.0, "read_gb_s": 10.0})
+    monkeypatch.setattr(compare, "limits", lambda setup: {"gflop_s": 100.0, "gb_s": 10.0})
     monkeypatch.setattr("hmc_hf._bench.measure._LEAST_SECONDS", 0)
 
 
@@ -119,3 +121,21 @@ def test_bench_gives_each_sides_error(config_folder, capsys):
     assert main(["bench", config_folder, "--workloads", "prefill", "--stock", "eager"]) == 1
     failures = [line for line in lines(capsys) if "failed" in line]
     assert len(failures) == 2 and all("model.safetensors" in line for line in failures)
+
+
+def test_the_benchmarks_boundary_is_the_same_on_both_sides():
+    module = boundary.Boundary()
+    gradients = [
+        (torch.manual_seed(0), boundary.work(module, run, 3, torch.float32).step())[1]
+        for run in (module.fused("cpu"), module)
+    ]
+    for got, want in zip(*gradients, strict=True):
+        assert_near(got, want, 1e-3)
+
+
+def test_bench_knows_v4_mini_and_the_boundary(in_this_process, monkeypatch, capsys):
+    monkeypatch.setattr(boundary, "STOCK_SIDES", ["eager"])
+    assert main(["bench", "v4-mini", "--workloads", "boundary", "--tokens", "4", "--steps", "1"]) == 0
+    out = lines(capsys)
+    assert out[0] == "v4-mini, bfloat16, random weights"
+    assert sum("of this machine's" in line for line in out) == 2

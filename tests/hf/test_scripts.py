@@ -40,3 +40,11 @@ def test_the_demo_fine_tunes_under_accelerate_launch(tmp_path):
     assert re.search(r"(\d+) of \1 modules patched", done.stdout)
     losses = [float(loss) for loss in re.findall(r"'loss': '?([\d.]+)", done.stdout)]
     assert len(losses) == 12 and losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.slow
+def test_a_trained_indexer_covers_more_of_the_dense_attention():
+    results = runpy.run_path(str(SCRIPTS / "indexer_demo.py"))["run"](language_steps=30, indexer_steps=20)
+    before, after = results["untrained"], results["after sparse"]
+    assert after["indexer loss"] < 0.6 * before["indexer loss"]
+    assert before["covered"] + 0.1 < after["covered"] <= results["best picks"]["covered"]

@@ -1,0 +1,64 @@
+"""The model that a benchmark runs, and the text that it gets."""
+
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from hmc_hf._loading import auto_class, read_config
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+#: A DeepSeek-V4 of 0.46 billion random weights, with every kind of layer.
+V4_MINI = "v4-mini"
+_SPARSE = "compressed_sparse_attention"
+_V4_MINI_FIELDS = {
+    "vocab_size": 8192,
+    "hidden_size": 1024,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", _SPARSE, "heavily_compressed_attention", _SPARSE],
+    "mlp_layer_types": ["hash_moe", "moe", "moe", "moe"],
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 512,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.125,
+    "q_lora_rank": 256,
+    "o_groups": 4,
+    "o_lora_rank": 256,
+    "index_n_heads": 16,
+    "index_head_dim": 64,
+    "index_topk": 128,
+    "sliding_window": 128,
+    "hc_mult": 4,
+}
+
+
+def config_of(name: str) -> Any:
+    return transformers.DeepseekV4Config(**_V4_MINI_FIELDS) if name == V4_MINI else read_config(name)
+
+
+def _random_model(config: Any, dtype: torch.dtype) -> Any:
+    drawn = auto_class(config).from_config(config, dtype=dtype)
+    weights = drawn.state_dict()
+    for name, table in weights.items():
+        if name.endswith("tid2eid"):  # a new hash table sends every token to expert 0
+            experts = len(weights[name.replace("tid2eid", "weight")])
+            table.copy_(torch.rand(len(table), experts).topk(table.shape[1]).indices)
+    # Loading them leaves in float32 the parameters that a checkpoint would have so.
+    return drawn.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+
+
+def load(name: str, dtype: torch.dtype, random_weights: bool) -> tuple[Any, Tensor]:
+    """The model, and token ids for it: Python's own manual, or noise for random weights."""
+    config = config_of(name)
+    if random_weights:
+        return _random_model(config, dtype), torch.randint(config.get_text_config().vocab_size, (1 << 18,))
+    model = auto_class(config).from_pretrained(name, dtype=dtype)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    text = torch.tensor(tokenizer("\n".join(topics[key] for key in sorted(topics))).input_ids)
+    if len(text.unique()) < 2:
+        raise ValueError(f"{name} has no usable tokenizer: add one, or pass --random-weights")
+    return model, text
