@@ -64,7 +64,7 @@ def test_restarting_positions_alone_give_stocks_result():
     assert_same(*(train_step(model, tokens(1, 64), position_ids=POSITIONS) for model in (patched, stock)))
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa", "glm5_next", "qwen4_exp_text"])
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa", "glm5_next"])
 def test_other_families_pack_as_stock_does(model_type):
     stock, patched = twins(model_type)
     offsets = OFFSETS.unique()

@@ -210,6 +210,7 @@ def test_bf16_is_as_near_to_float32_as_stocks(model_type, autocast):
     )
     exact = train_step(tiny_models.build(model_type, **everything))
     stock, patched = twins(model_type, torch.float32 if autocast else torch.bfloat16, **everything)
+    patch(patched, backend="cpu", experts=not autocast)  # autocast leaves stock's experts in float32
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         got, want = train_step(patched), train_step(stock)
     assert {name: t.dtype for name, t in got.items()} == {name: t.dtype for name, t in want.items()}

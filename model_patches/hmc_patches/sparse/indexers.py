@@ -1,7 +1,6 @@
 """Indexers that pick tokens, as in DeepSeek-V3.2, or groups of tokens, as in GLM and Qwen4."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,16 +17,26 @@ from hmc_patches.sparse.lesson import KEYWORD, Pupil
 from hmc_patches.state import Patch, UnsupportedError
 from hmc_patches.swap import stock_class
 
-_ARGUMENTS = {
-    "hidden_states",
-    "q_resid",
-    "position_embeddings",
-    "position_ids",
-    "attention_mask",
-    "cache",
-    "kwargs",
-}
 _PROBE_TOKENS = 64
+
+
+class _Call(NamedTuple):
+    """The arguments of forward, of which each family has some."""
+
+    hidden_states: Any
+    q_resid: Any
+    position_embeddings: Any
+    position_ids: Any
+    attention_mask: Any
+    cache: Any
+
+    def detached(self) -> "_Call":
+        """The indexer's loss must not reach the rest of the model, where even the rotary tables may be learned."""
+        tables = self.position_embeddings and tuple(table.detach() for table in self.position_embeddings)
+        q_resid = None if self.q_resid is None else self.q_resid.detach()
+        return _Call(
+            self.hidden_states.detach(), q_resid, tables, self.position_ids, self.attention_mask, self.cache
+        )
 
 
 class _Operands(NamedTuple):
@@ -44,7 +53,7 @@ def _head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
     return weights.float() * (indexer.n_heads**-0.5 * indexer.softmax_scale)
 
 
-def _by_token(indexer: Any, row: Indexer, stock: dict[str, Any], call: Any) -> _Operands:
+def _by_token(indexer: Any, row: Indexer, stock: dict[str, Any], call: _Call) -> _Operands:
     x = call.hidden_states
     q = indexer.wq_b(indexer.q_input_norm(x) if row.own_query else call.q_resid).unflatten(
         2, (-1, indexer.head_dim)
@@ -74,7 +83,7 @@ def _by_token(indexer: Any, row: Indexer, stock: dict[str, Any], call: Any) -> _
 
 
 def _pooled(
-    indexer: Any, stock: dict[str, Any], call: Any, states: Tensor, group: int, pool: Callable[..., Tensor]
+    indexer: Any, stock: dict[str, Any], call: _Call, states: Tensor, group: int, pool: Callable[..., Tensor]
 ) -> Tensor:
     """`pool` of each group of `states`, after those that the cache holds."""
     cache, counts = call.cache, call.attention_mask
@@ -86,7 +95,7 @@ def _pooled(
     return cache.update_compressed_states(pool(groups), indexer.layer_idx, counts, states.shape[1], **history)
 
 
-def _by_gated_sum(indexer: Any, row: Indexer, stock: dict[str, Any], call: Any) -> _Operands:
+def _by_gated_sum(indexer: Any, row: Indexer, stock: dict[str, Any], call: _Call) -> _Operands:
     def pool(groups: Tensor) -> Tensor:
         keys, gates = groups.chunk(2, dim=-1)
         return ((gates.float() + indexer.index_kpool_compress_ape).softmax(2).to(keys.dtype) * keys).sum(2)
@@ -102,7 +111,7 @@ def _by_gated_sum(indexer: Any, row: Indexer, stock: dict[str, Any], call: Any) 
     )
 
 
-def _by_mean(indexer: Any, row: Indexer, stock: dict[str, Any], call: Any) -> _Operands:
+def _by_mean(indexer: Any, row: Indexer, stock: dict[str, Any], call: _Call) -> _Operands:
     (cos, sin), width, rotate = (
         call.position_embeddings,
         indexer.index_head_dim,
@@ -157,14 +166,14 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     row, names, namespace = SPARSE[stock.__name__], parameters_of(stock.forward), globals_of(stock)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        given = {"cache": None, **dict(zip(names, args, strict=False)), **kwargs}
-        lesson, hidden_states = given.get(KEYWORD), given["hidden_states"]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        call, lesson = _Call(*[given.get(name) for name in _Call._fields]).detached(), given.get(KEYWORD)
         if given.get("cu_seq_lens_q") is not None:
-            checked_offsets(given["cu_seq_lens_q"], hidden_states.shape[0] * hidden_states.shape[1])
-        given |= {name: given[name].detach() for name in ("hidden_states", "q_resid") if name in given}
+            checked_offsets(given["cu_seq_lens_q"], call.hidden_states.shape[0] * call.hidden_states.shape[1])
         with torch.set_grad_enabled(lesson is not None and torch.is_grad_enabled()):
-            operands = _OPERANDS[row.keys](self, row, namespace, SimpleNamespace(**given))
-            places, pupil = _pick(operands, given["attention_mask"], patch.backend)
+            places, pupil = _pick(
+                _OPERANDS[row.keys](self, row, namespace, call), call.attention_mask, patch.backend
+            )
         if lesson is not None:
             lesson.pupil = pupil
         return places
@@ -212,7 +221,7 @@ def _probe(indexer: Any) -> None:
 
 def plan(indexer: Any, backend: str, probed: dict[Any, Any]) -> Patch:
     stock = stock_class(indexer)
-    if unknown := set(parameters_of(stock.forward)) - _ARGUMENTS:
+    if unknown := set(parameters_of(stock.forward)) - {*_Call._fields, "kwargs"}:
         raise UnsupportedError(
             f"with {probe.version()} its forward takes {min(unknown)}, which we do not know"
         )
