@@ -56,6 +56,7 @@ def generate(model, ids, steps=5, **kwargs):
         min_new_tokens=steps,
         max_new_tokens=steps,
         do_sample=False,
+        suppress_tokens=[0],  # the padding token is all zeros, so all its scores tie
         return_dict_in_generate=True,
         output_logits=True,
         **kwargs,
