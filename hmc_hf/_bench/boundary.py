@@ -65,8 +65,8 @@ def work(module: Boundary, run: Callable[..., tuple[Any, ...]], tokens: int, dty
 
     # For each value of a stream: the projection, the post and the collapse, once forward and twice backward.
     products = len(module.mixer.fn) + (STREAMS + 1) + 1
-    # Forward reads and writes the streams and a block's row. Backward reads three sets of streams and two rows,
-    # and writes one of each.
+    # Forward reads and writes the streams and a block's row. Backward reads three sets of streams and two
+    # rows, and writes one of each.
     rows = 2 * (STREAMS + 1) + 4 * STREAMS + 3
     flop, moved = 6 * products * tokens * STREAMS * HIDDEN, rows * tokens * HIDDEN * dtype.itemsize
     return Work(step, tokens, lambda: run(*inputs)[0], flop=flop, bytes_moved=moved)

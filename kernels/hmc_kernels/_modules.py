@@ -149,11 +149,11 @@ class Experts(nn.Module):
 
 
 class HyperBoundary(nn.Module):
-    """Ends one block and prepares the next: (streams, y, pre, post, comb) -> (streams, pre, post, comb, input).
+    """Ends a block and starts the next: (streams, y, pre, post, comb) -> (streams, pre, post, comb, input).
 
     The first block of a model has no `y` and no mixes: pass the streams alone. `shifted` collapses with the
-    last block's `pre`, as DeepSeek-V4.1 does; the first block then takes stream 0. The parameters are float32,
-    and are named as in transformers, with `weight` the norm's gain.
+    last block's `pre`, as DeepSeek-V4.1 does; the first block then takes stream 0. The parameters are
+    float32, and are named as in transformers, with `weight` the norm's gain.
     """
 
     def __init__(

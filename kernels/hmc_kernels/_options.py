@@ -151,7 +151,8 @@ class Mixing:
         norm_epsilon: Of the RMS of the streams, and of the norm that follows the collapse.
         clamp_min: comb's logits are clamped to this and to `clamp_max` before the softmax. None is no bound.
         post_scale: post is `post_scale` * sigmoid + `post_epsilon`.
-        round_before_gain: The norm rounds to the streams' dtype before it multiplies by its gain, as GLM's does.
+        round_before_gain: The norm rounds to the streams' dtype before it multiplies by its gain, as GLM's
+            does.
     """
 
     iterations: int = 20
@@ -181,8 +182,8 @@ class Mixing:
 class Layout:
     """Which keys belong to a query of sparse attention, and which of the compressed entries it sees.
 
-    The queries are the last tokens of their sequence. Entry j stands for `ratio` tokens from token j * `ratio`
-    on, and is visible from the last of them.
+    The queries are the last tokens of their sequence. Entry j stands for `ratio` tokens from token j *
+    `ratio` on, and is visible from the last of them.
 
     Attributes:
         ratio: Tokens for each entry. 1 is plain causal attention.

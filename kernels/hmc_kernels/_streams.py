@@ -1,7 +1,7 @@
 """The operands of hyper-connections, as every backend gets them.
 
-All the public forms are one operator, whose stages run where their operands are present: the last block's post,
-the next mixes with the collapse, and a norm.
+All the public forms are one operator, whose stages run where their operands are present: the last block's
+post, the next mixes with the collapse, and a norm.
 """
 
 from typing import Any, NamedTuple

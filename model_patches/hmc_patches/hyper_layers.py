@@ -1,7 +1,7 @@
 """Decoder layers with hyper-connections.
 
-Stock writes the post inline in the layer, so the layer's forward is restated. Only the boundary between its two
-blocks is fused whole: the layer's output must exist for hooks, checkpointing and device boundaries.
+Stock writes the post inline in the layer, so the layer's forward is restated. Only the boundary between its
+two blocks is fused whole: the layer's output must exist for hooks, checkpointing and device boundaries.
 """
 
 from collections.abc import Callable
@@ -118,7 +118,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
 
 
 class _Block(nn.Module):
-    """Stands for a block in the probe. Its result depends on every argument, and on the name that it came by."""
+    """Stands for a block in the probe. Its result depends on every argument, and on its name."""
 
     def __init__(self, extra_results: int) -> None:
         super().__init__()

@@ -60,7 +60,7 @@ def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
         raise UnsupportedError("it takes a gate beside its input")
     tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
     if not tensors:
-        raise UnsupportedError("it has no weight; a patched parent does its work")
+        raise UnsupportedError("it has no weight, so it is fused only as part of its parent")
     if list(tensors) != ["weight"] or module.weight.ndim != 1:
         raise UnsupportedError("it does not have just one weight vector")
     if reason := unreadable("weight", module.weight):

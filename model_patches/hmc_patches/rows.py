@@ -101,7 +101,7 @@ class Mixer:
 
 @dataclass(frozen=True)
 class Layer:
-    """A decoder layer, which applies its hyper-connections' post itself. `form` says how it calls its blocks."""
+    """A decoder layer, which applies the post itself. `form` says how it calls its blocks."""
 
     form: Literal["deepseek_v4", "glm5_next", "hy_v4"]
 

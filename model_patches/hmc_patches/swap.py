@@ -62,7 +62,7 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def can_skip(child: nn.Module, x: Tensor) -> bool:
-    """Whether a parent may do a child's work on `x` for it: nothing watches it, and its weights are at hand."""
+    """Whether a parent may do a child's work on `x`: nothing watches it, and its weights are at hand."""
     if any(is_hooked(module) or is_foreign(module) for module in child.modules()):
         return False
     return all(is_readable(weight) and weight.device == x.device for weight in child.parameters())

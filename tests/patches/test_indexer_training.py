@@ -225,3 +225,29 @@ def test_what_cannot_be_trained_is_refused(model_type, options, message):
     with pytest.raises(ValueError, match=message):
         patch(model, **options)
     assert not any(row.patched for row in hmc_hf.patch_report(model).rows)
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "deepseek_v32"])
+def test_peft_can_train_the_indexers_beside_adapters(model_type, patch_first):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_a_proj"], modules_to_save=["indexer"])
+    if patch_first:
+        model = peft.get_peft_model(student(model_type, "sparse"), config)
+    else:
+        model = patch(peft.get_peft_model(tiny_models.build(model_type), config), train_indexer="sparse")
+    got = {
+        name.removeprefix("base_model.model.").replace("modules_to_save.default.", ""): t
+        for name, t in train_step(model).items()
+    }
+    assert_same(of_indexers(got), of_indexers(train_step(student(model_type, "sparse"))))
+
+
+@pytest.mark.slow
+def test_it_compiles():
+    torch.compiler.reset()
+    model = student("deepseek_v4", "sparse", **ONE_INDEXER["deepseek_v4"])
+    call = {"cu_seq_lens_q": torch.tensor([0, 13, 40])}
+    want = train_step(model, tokens(1, 40), **call)
+    model.compile(backend="aot_eager", fullgraph=True)
+    assert_same(train_step(model, tokens(1, 40), **call), want)

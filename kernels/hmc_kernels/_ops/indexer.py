@@ -1,4 +1,4 @@
-"""The lightning indexer, whose score of entry j is the sum over heads h of weights[h] * relu(<q[h], k[j]>)."""
+"""The lightning indexer. Its score of entry j is the sum over h of weights[h] * relu(<q[h], k[j]>)."""
 
 from typing import Any
 
@@ -24,9 +24,9 @@ def lightning_indexer(
 ) -> Any:
     """Each query's `top_k` visible entries with the largest scores, best first.
 
-    q [B, S, H, d], k [B, Sc, d], weights [B, S, H] -> indices [B, S, top_k] int32, and on request their float32
-    scores. A packed batch has no B. Slots that are left over hold -1 and -inf. Ties go to the lower index, and
-    NaN ranks first. It has no gradient, and never stores the scores of each head.
+    q [B, S, H, d], k [B, Sc, d], weights [B, S, H] -> indices [B, S, top_k] int32, and on request their
+    float32 scores. A packed batch has no B. Slots that are left over hold -1 and -inf. Ties go to the lower
+    index, and NaN ranks first. It has no gradient, and never stores the scores of each head.
     """
     check_indexer(q, k, weights, layout, backend, names="")
     if isinstance(top_k, bool) or not isinstance(top_k, int) or top_k < 1:
@@ -53,7 +53,9 @@ def check_indexer(q: Tensor, k: Tensor, weights: Tensor, layout: Layout, backend
     return batch
 
 
-def _launch(q: Tensor, k: Tensor, weights: Tensor, backend: str, layout: Layout, **outputs: Tensor) -> None:
+def _launch(
+    outputs: dict[str, Tensor], q: Tensor, k: Tensor, weights: Tensor, backend: str, layout: Layout
+) -> None:
     keys = Queries(q, layout).compressed(k, "indices", None)
     flat = {name: tensor.flatten(0, q.ndim - 3) for name, tensor in outputs.items()}
     select(backend, q).indexer(q.flatten(0, -3), keys, weights.flatten(0, -2), **flat)
@@ -70,7 +72,7 @@ def _run_top_k(
     q: Tensor, k: Tensor, weights: Tensor, top_k: int, scored: bool, *args: Any
 ) -> tuple[Tensor, Tensor]:
     picks, scores = _fake_top_k(q, k, weights, top_k, scored)
-    _launch(q, k, weights, *args, picks=picks, **({"scores": scores} if scored else {}))
+    _launch({"picks": picks, "scores": scores} if scored else {"picks": picks}, q, k, weights, *args)
     return picks, scores
 
 
@@ -80,7 +82,7 @@ def _fake_softmax(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 def _run_softmax(*args: Any) -> tuple[Tensor, Tensor]:
     largest, mass = _fake_softmax(*args)
-    _launch(*args, largest=largest, mass=mass)
+    _launch({"largest": largest, "mass": mass}, *args)
     return largest, mass
 
 

@@ -33,9 +33,9 @@ def indexer_kl_loss(
 ) -> Tensor:
     """The loss with autograd, over `indices` or else over all visible entries.
 
-    The target is the main attention of q to k with this `lse`, summed over its heads and scaled to sum to 1. An
-    entry of the indexer stands for `keys_per_entry` neighbouring rows of k. Gradients reach `q_index`, `k_index`
-    and `weights` only.
+    The target is the main attention of q to k with this `lse`, summed over its heads and scaled to sum to 1.
+    An entry of the indexer stands for `keys_per_entry` neighbouring rows of k. Gradients reach `q_index`,
+    `k_index` and `weights` only.
     """
     batch = check_indexer(q_index, k_index, weights, layout, backend, names="_index")
     batch.indices("indices", indices)
@@ -65,8 +65,8 @@ def dense_lightning_indexer_grad_kl_loss(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Over all visible entries: (d_q_index, d_k_index, d_weights, loss).
 
-    `softmax_max` and `softmax_sum` [B, S, H] are the main attention's; its lse and ones do as well. `index_max` and
-    `index_sum` come from `dense_lightning_indexer_softmax_lse`.
+    `softmax_max` and `softmax_sum` [B, S, H] are the main attention's; its lse and ones do as well.
+    `index_max` and `index_sum` come from `dense_lightning_indexer_softmax_lse`.
     """
     batch = check_indexer(q_index, k_index, weights, layout, backend, names="_index")
     batch.by_query("index_max", index_max, "")
@@ -114,7 +114,7 @@ def sparse_lightning_indexer_kl_loss_grad(
     layout: Layout = CAUSAL,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Towards a given `target` for each slot: (d_q_index, d_k_index, d_weights, the indexer's softmax by slot).
+    """Towards a `target` for each slot: (d_q_index, d_k_index, d_weights, the indexer's softmax by slot).
 
     The target may sum to less than 1, as the `cmp_softmax_l1_norm` of `sparse_flash_mla_backward` does.
     """

@@ -29,17 +29,17 @@ def mhc_pre(
 
     x [..., n, D], phi [2n + n², nD], alpha [3], bias [2n + n²] -> h [..., D], post [..., n], comb [..., n, n]
 
-    The mixes are float32. With `gain` [D], h comes out RMS-normalised. With only 2n rows in phi and two values
-    in alpha, the streams are not mixed with each other, and comb is None.
+    The mixes are float32. With `gain` [D], h comes out RMS-normalised. With only 2n rows in phi and two
+    values in alpha, the streams are not mixed with each other, and comb is None.
     """
     outputs = _apply(Inputs(x, phi=phi, alpha=alpha, bias=bias, gain=gain), (3, 2), mixing, backend)
     return outputs.out, outputs.post, outputs.comb
 
 
 def mhc_post(x: Tensor, comb: Tensor | None, y: Tensor, post: Tensor, *, backend: str = "auto") -> Tensor:
-    """Add a block's output y [..., D] to the streams: stream j becomes post[j] * y + the sum of comb[i, j] * x[i].
+    """Add a block's output y [..., D] to the streams.
 
-    A comb of None is the identity. The sum is rounded once, to x's dtype.
+    Stream j becomes post[j] * y + the sum of comb[i, j] * x[i], rounded once. A comb of None is the identity.
     """
     return _apply(Inputs(x, y, last_post=post, last_comb=comb), (), MIXING, backend, posts=True).x_out
 
@@ -65,7 +65,7 @@ def mhc_boundary(
     mixing: Mixing = MIXING,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
-    """End one block and prepare the next: `mhc_post` and `mhc_pre` with its norm, in one pass over the streams.
+    """End one block and prepare the next: `mhc_post` and `mhc_pre` with its norm, in one pass.
 
     Returns the new streams, the next pre, post and comb, and the next block's input.
 
@@ -88,7 +88,9 @@ def _apply(
     _check(inputs, parts, posts)
     leading, wide = x.shape[:-2], torch.promote_types(x.dtype, torch.float32)
     tokens = leading.numel()
-    by_token = [t if t is None else t.reshape(tokens, *t.shape[len(leading) :]) for t in inputs[:5]]
+    by_token: list[Any] = [
+        t if t is None else t.reshape(tokens, *t.shape[len(leading) :]) for t in inputs[:5]
+    ]
     if posts:
         by_token[1] = by_token[1].to(x.dtype)  # under autocast a block answers in another dtype
     rest = [t if t is None else t.to(wide) for t in (*by_token[2:], *inputs[5:])]

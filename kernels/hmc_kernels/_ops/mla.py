@@ -34,7 +34,8 @@ def sparse_flash_mla(
 
     A query reads the original keys that `ori_sparse_indices` [B, S, K] names, or else those from `window[0]`
     before it to `window[1]` after it, where -1 is no bound. It reads the compressed keys that `layout` makes
-    visible: all, or those among `cmp_sparse_indices`. Indices count within the sequence, and -1 is a slot that
+    visible: all, or those among `cmp_sparse_indices`. Indices count within the sequence, and -1 is a slot
+        that
     is not used. `sinks` [H] are unscaled logits with no value. `scale` is d^-½ by default.
 
     A query with no keys gives zeros, and its sink or -inf as lse. Gradients reach q, the keys and the sinks
@@ -65,8 +66,8 @@ def sparse_flash_mla_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The backward of `sparse_flash_mla` without autograd, from the gradient of `out` and both results.
 
-    Returns (dq, d_ori_kv, d_cmp_kv, d_sinks, ori_softmax_l1_norm, cmp_softmax_l1_norm). The last two are float32
-    and shaped like their indices. They hold each slot's probability, averaged over the heads and not
+    Returns (dq, d_ori_kv, d_cmp_kv, d_sinks, ori_softmax_l1_norm, cmp_softmax_l1_norm). The last two are
+    float32 and shaped like their indices. They hold each slot's probability, averaged over the heads and not
     renormalised. A result whose input is absent is empty.
     """
     operands = (q, ori_kv, cmp_kv, sinks, ori_sparse_indices, cmp_sparse_indices)

@@ -1,4 +1,4 @@
-"""The `attention` kind: sparse attention, its indexers and compressors. It sends each to the code for its row."""
+"""The `attention` kind: sends each attention, indexer and compressor to the code for its row."""
 
 from typing import Any
 

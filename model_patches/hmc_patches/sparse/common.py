@@ -1,7 +1,7 @@
 """What the families of sparse attention share.
 
-transformers gives these layers `counts`: the running number of real tokens, with one more value in front. A count
-that does not rise is padding, and one that jumps starts a packed example.
+transformers gives these layers `counts`: the running number of real tokens, with one more value in front. A
+count that does not rise is padding, and one that jumps starts a packed example.
 """
 
 from typing import Any

@@ -31,7 +31,7 @@ class _Call(NamedTuple):
     cache: Any
 
     def detached(self) -> "_Call":
-        """The indexer's loss must not reach the rest of the model, where even the rotary tables may be learned."""
+        """The indexer's loss must reach nothing else, and even the rotary tables may be learned."""
         tables = self.position_embeddings and tuple(table.detach() for table in self.position_embeddings)
         q_resid = None if self.q_resid is None else self.q_resid.detach()
         return _Call(

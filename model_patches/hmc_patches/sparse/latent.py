@@ -1,8 +1,8 @@
 """Latent attention over an indexer's picks.
 
 The families differ in all that surrounds the attention itself, so the patched class runs stock's own forward,
-with three steps replaced: the latent keys are not expanded, the picks become no mask, and the attention absorbs
-`kv_b_proj` into its queries and its result.
+with three steps replaced: the latent keys are not expanded, the picks become no mask, and the attention
+absorbs `kv_b_proj` into its queries and its result.
 """
 
 import copy
@@ -41,7 +41,7 @@ def _is_absorbable(module: Any, x: Tensor) -> bool:
 
 
 def _saves_work(module: Any, queries: int, keys: int, picks: int) -> bool:
-    """An absorbed key is several times as wide, so on a short prompt stock's dense form does less arithmetic."""
+    """An absorbed key is several times as wide, so on a short prompt stock's form does less work."""
     latent, rotated, own = (
         module.kv_lora_rank,
         module.qk_rope_head_dim,
@@ -121,7 +121,7 @@ def _target(
     lse: Tensor | None,
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The queries, the keys in the indexer's order, and the lse of the attention that the indexer learns from."""
+    """The queries, the keys in the indexer's order, and the lse of the attention that it learns from."""
     if absorbed is None:  # a linear map, however it is wrapped, shows its matrix on the identity
         identity = torch.eye(module.kv_lora_rank, dtype=kv.dtype, device=kv.device)
         absorbed, _ = _absorb(module, q, module.kv_b_proj(identity).T)

@@ -18,7 +18,8 @@ class Pupil(NamedTuple):
     """An indexer's operands, from detached inputs, and what it picked.
 
     Attributes:
-        tokens: For an indexer of tokens or groups, where each real token lies among the attention's keys, [B, N].
+        tokens: For an indexer of tokens or groups, where each real token lies among the attention's keys, [B,
+            N].
         seen: With `tokens`, each query's first token and its count of tokens.
     """
 
@@ -46,7 +47,7 @@ class _Rejoin(torch.autograd.Function):
 
 
 class _Watch(torch.autograd.Function):
-    """Notes the total's gradient. It depends on the model's output, so backward reaches it before any layer."""
+    """Notes the total's gradient. It depends on the model's output, so backward comes here first."""
 
     @staticmethod
     def forward(ctx: Any, total: Tensor, output: Tensor, lesson: "Lesson") -> Tensor:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from hmc_patches.swap import check_swappable, stock_class
 
 MODES = ("dense", "sparse")
 _IGNORED_LABEL = -100
+_EXTENDED: dict[type, type] = {}
 
 
 class Training(NamedTuple):
@@ -37,14 +39,14 @@ def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
     return Patch(backend)
 
 
-@torch.compiler.assume_constant_result
-@functools.cache
 def _output_class(stock: type) -> type:
     """The model's own output class, with one more field."""
-    field = ("indexer_loss", Tensor | None, dataclasses.field(default=None))
-    extended: Any = dataclasses.make_dataclass(stock.__name__, [field], bases=(stock,))
-    extended.__reduce__ = lambda output: (_extend, (stock, dict(output)))
-    return extended
+    if stock not in _EXTENDED:
+        field = ("indexer_loss", Tensor | None, dataclasses.field(default=None))
+        extended: Any = dataclasses.make_dataclass(stock.__name__, [field], bases=(stock,))
+        extended.__reduce__ = lambda output: (_extend, (stock, dict(output)))
+        _EXTENDED[stock] = extended
+    return _EXTENDED[stock]
 
 
 def _extend(stock: type, fields: dict[str, Any]) -> Any:
@@ -68,6 +70,9 @@ def _token_count(call: dict[str, Any]) -> Any:
 
 def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     (mode, coefficient), names = patch.detail, parameters_of(stock.forward)
+    returns = inspect.signature(stock.forward).return_annotation
+    for output_class in filter(dataclasses.is_dataclass, get_args(returns) or [returns]):
+        _output_class(output_class)  # now, because torch.compile cannot make a class
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,9 +89,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
         )
         fields = {**output, "indexer_loss": total / count.clamp(min=1)}
         if output.loss is None:
-            warn(
-                "without labels there is no loss to add the indexers' to: add the output's indexer_loss yourself"
-            )
+            warn("without labels there is no loss to add to: add the output's indexer_loss to your own")
         else:
             fields["loss"] = output.loss + coefficient * fields["indexer_loss"].to(output.loss.device)
         output = _extend(type(output), fields)

@@ -28,7 +28,7 @@ def _queries(attention: Any, q_residual: Tensor, tables: tuple[Tensor, Tensor], 
 
 
 def _project_groups(projection: Any, grouped: Tensor, backend: str) -> Tensor:
-    """On a CPU, stock's batched product copies its operands into other layouts, which takes longer than it does."""
+    """On a CPU, stock's batched product spends most of its time copying its operands into other layouts."""
     if not (
         grouped.is_cpu
         and type(projection).__name__ == "DeepseekV4GroupedLinear"

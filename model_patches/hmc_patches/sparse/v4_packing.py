@@ -1,4 +1,4 @@
-"""Compresses examples that lie end to end, so that no group spans two of them. No shape depends on the data."""
+"""Compresses examples that lie end to end, so that no group spans two. No shape depends on the data."""
 
 import math
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class Packing(NamedTuple):
         return Layout(first=first, visible=first + (self.position + 1) // ratio)
 
     def compress(self, kv: Tensor, gate: Tensor, bias: Tensor, overlap: bool) -> tuple[Tensor, Tensor]:
-        """An entry for each whole group of kv [1, T, d], and its first token. Entries after the last are not seen."""
+        """An entry for each whole group of kv [1, T, d], and its first token. Spare entries are unseen."""
         ratio, tokens = len(bias), kv.shape[1]
         firsts, entries = self._first_entries(ratio), torch.arange(-(-tokens // ratio), device=kv.device)
         example = torch.searchsorted(firsts[1:], entries, right=True)
