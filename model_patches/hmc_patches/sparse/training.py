@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +72,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     (mode, coefficient), names = patch.detail, parameters_of(stock.forward)
     returns = inspect.signature(stock.forward).return_annotation
     for output_class in filter(dataclasses.is_dataclass, get_args(returns) or [returns]):
-        _output_class(output_class)  # now, because torch.compile cannot make a class
+        _output_class(cast(type, output_class))  # now, because torch.compile cannot make a class
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
