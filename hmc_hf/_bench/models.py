@@ -10,7 +10,7 @@ from torch import Tensor
 from hmc_hf._loading import auto_class, read_config
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-#: A DeepSeek-V4 of 0.46 billion random weights, with every kind of layer.
+#: A DeepSeek-V4 of 0.45 billion random weights, with every kind of layer.
 V4_MINI = "v4-mini"
 _SPARSE = "compressed_sparse_attention"
 _V4_MINI_FIELDS = {

@@ -60,7 +60,7 @@ def _unreadable_weight(module: Any) -> str | None:
     return unreadable("weight", module.weight)
 
 
-INDEXER_LOSS = _swapped("indexer_loss", "train_indexer", training)
+INDEXER_LOSS = replace(_swapped("indexer_loss", "train_indexer", training), obstacle=training.obstacle)
 KINDS = (
     _swapped("gate", "gates", gates),
     Kind(

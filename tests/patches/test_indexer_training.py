@@ -251,3 +251,27 @@ def test_it_compiles():
     want = train_step(model, tokens(1, 40), **call)
     model.compile(backend="aot_eager", fullgraph=True)
     assert_same(train_step(model, tokens(1, 40), **call), want)
+
+
+def test_the_mode_can_change_after_accelerate_has_wrapped_the_model(monkeypatch):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState, PartialState
+
+    def prepare(model):
+        return Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+
+    def indexer_loss(model):
+        return model(input_ids=tokens(), labels=tokens()).get("indexer_loss")
+
+    for state in (AcceleratorState, PartialState):  # they are shared by the whole process
+        monkeypatch.setattr(state, "_shared_state", {})
+    model, want = (
+        prepare(student("deepseek_v4", "dense")),
+        indexer_loss(prepare(student("deepseek_v4", "sparse"))),
+    )
+    assert indexer_loss(model) != want
+    assert indexer_loss(patch(model, backend="cpu", train_indexer="sparse")) == want
+    assert rows(model, "indexer_loss")[0].patched
+    assert indexer_loss(patch(model)) is None
+    with pytest.raises(ValueError, match=r"before accelerator\.prepare"):
+        patch(prepare(tiny_models.build("deepseek_v4")), train_indexer="dense")

@@ -324,3 +324,12 @@ def test_a_release_that_changes_the_mathematics_is_caught(model_type, name, patc
     left = {type(patched.get_submodule(row.module)).__name__: row.reason for row in found if not row.patched}
     assert transformers.__version__ in left[patched_class]
     assert_same(train_step(patched), train_step(stock))
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "deepseek_v32"])
+def test_speculative_decoding_and_holes_in_the_mask(model_type):
+    stock, patched = twins(model_type)
+    mask = torch.cat((torch.ones(2, 1), torch.rand(2, 23) > 0.3), 1).long()
+    assert_same(*(train_step(model, attention_mask=mask) for model in (patched, stock)))
+    prompt = tokens(1, 7).repeat(1, 3)
+    assert_same(*(generate(model, prompt, 14, prompt_lookup_num_tokens=4) for model in (patched, stock)))

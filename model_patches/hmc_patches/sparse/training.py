@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 from hmc_patches.namespaces import parameters_of
 from hmc_patches.sparse import is_indexer
 from hmc_patches.sparse.lesson import KEYWORD, Lesson
-from hmc_patches.state import Patch, warn
-from hmc_patches.swap import check_swappable, stock_class
+from hmc_patches.state import Patch, UnsupportedError, patch_of, warn
+from hmc_patches.swap import is_foreign, stock_class
 
 MODES = ("dense", "sparse")
 _IGNORED_LABEL = -100
@@ -33,9 +33,17 @@ def recognises(module: nn.Module) -> bool:
     return any(map(is_indexer, module.modules()))
 
 
+def obstacle(module: nn.Module) -> str | None:
+    """accelerate wraps a model's forward for mixed precision. A wrapper around ours still runs it."""
+    if is_foreign(module) and not getattr(module.forward, "_hmc_teaches", False):
+        return "another library has wrapped its forward: patch it before accelerator.prepare"
+    return None
+
+
 def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
     """The caller adds the `Training`."""
-    check_swappable(module)
+    if reason := obstacle(module):
+        raise UnsupportedError(reason)
     return Patch(backend)
 
 
@@ -69,15 +77,17 @@ def _token_count(call: dict[str, Any]) -> Any:
 
 
 def build(stock: Any, patch: Patch) -> Callable[..., Any]:
-    (mode, coefficient), names = patch.detail, parameters_of(stock.forward)
+    names = parameters_of(stock.forward)
     returns = inspect.signature(stock.forward).return_annotation
     for output_class in filter(dataclasses.is_dataclass, get_args(returns) or [returns]):
         _output_class(cast(type, output_class))  # now, because torch.compile cannot make a class
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (self.training and torch.is_grad_enabled()) or KEYWORD in kwargs:
+        current = patch_of(self)  # a wrapper may hold this function from before the model was patched again
+        if current is None or not (self.training and torch.is_grad_enabled()) or KEYWORD in kwargs:
             return stock.forward(self, *args, **kwargs)
+        mode, coefficient = current.detail
         wants_dict = kwargs.pop("return_dict", None)
         lesson = Lesson(dense=mode == "dense")
         output = stock.forward(self, *args, **kwargs, return_dict=True, **{KEYWORD: lesson})
@@ -97,4 +107,5 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
             output if (self.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
         )
 
+    forward._hmc_teaches = True  # type: ignore[attr-defined]  # wrappers copy it
     return forward
