@@ -33,9 +33,13 @@ def recognises(module: nn.Module) -> bool:
     return any(map(is_indexer, module.modules()))
 
 
+def _is_ours(forward: object) -> bool:
+    return hasattr(forward, "_hmc_teaches")
+
+
 def obstacle(module: nn.Module) -> str | None:
     """accelerate wraps a model's forward for mixed precision. A wrapper around ours still runs it."""
-    if is_foreign(module) and not getattr(module.forward, "_hmc_teaches", False):
+    if is_foreign(module) and not _is_ours(inspect.unwrap(module.forward, stop=_is_ours)):
         return "another library has wrapped its forward: patch it before accelerator.prepare"
     return None
 
@@ -107,5 +111,5 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
             output if (self.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
         )
 
-    forward._hmc_teaches = True  # type: ignore[attr-defined]  # wrappers copy it
+    forward._hmc_teaches = True  # type: ignore[attr-defined]
     return forward
