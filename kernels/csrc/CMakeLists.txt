@@ -4,6 +4,7 @@ cmake_minimum_required(VERSION 3.20)
 project(hmc_cpu LANGUAGES NONE)
 
 option(HMC_SANITIZE "Build the libraries with AddressSanitizer" OFF)
+option(HMC_PORTABLE_ONLY "Build only the portable library, to check packaging quickly" OFF)
 set(destination hmc_kernels/_cpu)
 
 # Without a usable compiler the package still installs. The note tells `hmc-hf doctor` why.
@@ -39,7 +40,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp)
 
 set(builds portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT HMC_PORTABLE_ONLY)
   list(APPEND builds avx2 avx512 avx512_bf16)
   set(flags_avx2 -mavx2 -mfma -mf16c)
   set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
