@@ -38,6 +38,13 @@ def _fresh_state():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(autouse=True)
+def _without_amx(monkeypatch):
+    """With AMX, "auto" leaves many products to torch, and the tests of our kernels would not reach them."""
+    found = {name: value for name, value in torch.cpu.get_capabilities().items() if "amx" not in name}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
+
+
 def _use_build(name, monkeypatch):
     loaded = library.load(name)
     if loaded.problem and "processor lacks" in loaded.problem:
