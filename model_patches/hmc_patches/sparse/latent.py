@@ -86,13 +86,11 @@ class _Interface:
         worthwhile = self.backend != "auto" or _saves_work(
             module, q.shape[2], latent.shape[2], picks.shape[2]
         )
-        kv, absorbed, lse, weights = (
-            torch.cat((latent, rotated.to(latent.dtype)), dim=-1)[:, 0],
-            None,
-            None,
-            None,
-        )
-        if not reason and (worthwhile or pupil is not None):
+        absorbs = not reason and (worthwhile or pupil is not None)
+        absorbed, lse, weights = None, None, None
+        if absorbs or pupil is not None:
+            kv = torch.cat((latent, rotated.to(latent.dtype)), dim=-1)[:, 0]
+        if absorbs:
             absorbed, for_values = _absorb(module, q, module.kv_b_proj.weight)
             out, lse = sparse_flash_mla(absorbed, kv.to(absorbed.dtype), ori_sparse_indices=picks, **options)
             out = torch.einsum("bshl,hvl->bshv", out[..., : module.kv_lora_rank], for_values)
