@@ -12,9 +12,9 @@ from hmc_patches import probe
 from hmc_patches.families import GATES
 from hmc_patches.linears import project
 from hmc_patches.namespaces import parameters_of
-from hmc_patches.rows import Gate, Stock, resolve
+from hmc_patches.rows import Gate, resolve
 from hmc_patches.state import Patch, UnsupportedError, make
-from hmc_patches.swap import check_swappable, stock_class
+from hmc_patches.swap import stock_class, swappable_row
 
 _PROBE_TOKENS = 48
 
@@ -131,11 +131,7 @@ def _probe(module: nn.Module, row: Gate) -> None:
 
 
 def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
-    stock = stock_class(module)
-    row = GATES.get(stock.__name__, Stock(f"{stock.__name__} is not in the family table"))
-    if isinstance(row, Stock):
-        raise UnsupportedError(row.reason)
-    check_swappable(module)
+    stock, row = stock_class(module), swappable_row(module, GATES)
     parameters = parameters_of(stock.forward)
     if parameters != ["hidden_states", *filter(None, [row.argument])]:
         raise UnsupportedError(f"with {probe.version()} its forward takes {parameters}, which we do not know")

@@ -6,9 +6,9 @@ from torch import nn
 
 from hmc_patches import hyper_layers, mixers
 from hmc_patches.architectures import MIXERS
-from hmc_patches.rows import Layer, Mixer, Stock
-from hmc_patches.state import Patch, UnsupportedError, patch_of
-from hmc_patches.swap import check_swappable
+from hmc_patches.rows import Layer, Mixer
+from hmc_patches.state import Patch, patch_of
+from hmc_patches.swap import swappable_row
 
 _SOURCES: dict[type, Any] = {Mixer: mixers, Layer: hyper_layers}
 
@@ -21,12 +21,7 @@ def recognises(module: nn.Module) -> bool:
 
 
 def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
-    name = type(module).__name__
-    row = MIXERS.get(name, Stock(f"{name} is not in the family table"))
-    if isinstance(row, Stock):
-        raise UnsupportedError(row.reason)
-    check_swappable(module)
-    return _SOURCES[type(row)].plan(module, backend, probed)
+    return _SOURCES[type(swappable_row(module, MIXERS))].plan(module, backend, probed)
 
 
 def build(stock: Any, patch: Patch) -> Any:

@@ -14,7 +14,7 @@ from hmc_patches import mixers, norms, probe
 from hmc_patches.architectures import MIXERS
 from hmc_patches.namespaces import accepts_old_cache_name, parameters_of, require_parameters
 from hmc_patches.state import Patch, UnsupportedError, patch_of
-from hmc_patches.swap import can_skip, stock_class
+from hmc_patches.swap import can_skip, stock_class, unwrapped
 
 
 class _Open(NamedTuple):
@@ -134,10 +134,10 @@ def _probe(layer: Any, patch: Patch) -> None:
     attention = _Block(0 if linear else 1 if MIXERS[stock.__name__].form == "deepseek_v4" else 2)
     children = {"self_attn": attention, "mlp": _Block(0)}
     for name in ("attn_hc", "ffn_hc"):
-        children[name] = mixers.stand_in(_unwrapped(getattr(layer, name)))
+        children[name] = mixers.stand_in(unwrapped(getattr(layer, name)))
     for name in ("input_layernorm", "post_attention_layernorm"):
         children[name] = probe.stand_in(
-            _unwrapped(getattr(layer, name)), lambda *_: probe.random(mixers.PROBE_HIDDEN)
+            unwrapped(getattr(layer, name)), lambda *_: probe.random(mixers.PROBE_HIDDEN)
         )
     if unknown := set(layer._modules) - set(children):
         raise UnsupportedError(f"with {probe.version()} it has a {min(unknown)}, which we do not know")
@@ -155,13 +155,8 @@ def _probe(layer: Any, patch: Patch) -> None:
     probe.compare(small, results(stock.forward), results(build(stock, Patch("reference", patch.detail))), [x])
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """PEFT keeps a module that it trains whole beside its copy."""
-    return module._modules.get("original_module") or module
-
-
 def _norm_variant(layer: Any, probed: dict[Any, Any]) -> tuple[type, str, bool] | None:
-    norm = _unwrapped(layer.input_layernorm)
+    norm = unwrapped(layer.input_layernorm)
     try:
         epsilon, offset, rounds = norms.plan(norm, "reference", probed).detail
     except UnsupportedError:

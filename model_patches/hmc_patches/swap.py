@@ -1,12 +1,13 @@
 """Gives one module another forward, and leaves its class, and every other module of that class, alone."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
+from hmc_patches.rows import Stock
 from hmc_patches.state import Patch, UnsupportedError, is_readable
 
 
@@ -51,6 +52,12 @@ def is_foreign(module: nn.Module) -> bool:
     return slot is not None and getattr(vars(module)[slot], "__func__", None) is not type(module).forward
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """PEFT keeps a module that it trains whole beside its copy."""
+    inner = module._modules.get("original_module")
+    return module if inner is None else inner
+
+
 def is_hooked(module: nn.Module) -> bool:
     hooks = (
         module._forward_hooks,
@@ -71,6 +78,16 @@ def can_skip(child: nn.Module, x: Tensor) -> bool:
 def check_swappable(module: nn.Module) -> None:
     if is_foreign(module):
         raise UnsupportedError("another library has replaced its forward")
+
+
+def swappable_row(module: nn.Module, table: Mapping[str, Any]) -> Any:
+    """The module's row of the family table, unless that row or another library keeps it stock."""
+    name = stock_class(module).__name__
+    row = table.get(name, Stock(f"{name} is not in the family table"))
+    if isinstance(row, Stock):
+        raise UnsupportedError(row.reason)
+    check_swappable(module)
+    return row
 
 
 def _set_class(module: nn.Module, cls: Any) -> None:

@@ -51,13 +51,19 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, norm: Norm) -> tu
     return grad_x, grad_weight
 
 
+def _tables(operands: Operands, cos: Tensor, sin: Tensor) -> tuple[Any, Any]:
+    """One pair of tables may serve the whole batch."""
+    tables = operands.view(cos), operands.view(sin)
+    if len(cos) == 1:
+        tables[0].batch_stride = tables[1].batch_stride = 0
+    return tables
+
+
 def rotary(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool, q_out: Tensor, k_out: Tensor
 ) -> None:
     operands = Operands()
-    tables = operands.view(cos), operands.view(sin)
-    if len(cos) == 1:
-        tables[0].batch_stride = tables[1].batch_stride = 0
+    tables = _tables(operands, cos, sin)
     heads = [operands.heads(tensor) for tensor in (q, k, q_out, k_out)]
     launch("hmc_rotary", RotaryArgs(*q.shape, k.shape[1], cos.shape[2], transposed, *tables, *heads))
 
@@ -72,9 +78,7 @@ def pair_rotary(
     out: Tensor,
 ) -> None:
     operands = Operands()
-    tables = operands.view(cos), operands.view(sin)
-    if len(cos) == 1:
-        tables[0].batch_stride = tables[1].batch_stride = 0
+    tables = _tables(operands, cos, sin)
     heads = [
         operands.view(t if t is None else t.flatten(0, 1))
         for t in ((x, out) if grad is None else (x, grad, out))

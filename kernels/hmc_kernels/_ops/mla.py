@@ -35,8 +35,7 @@ def sparse_flash_mla(
     A query reads the original keys that `ori_sparse_indices` [B, S, K] names, or else those from `window[0]`
     before it to `window[1]` after it, where -1 is no bound. It reads the compressed keys that `layout` makes
     visible: all, or those among `cmp_sparse_indices`. Indices count within the sequence, and -1 is a slot
-        that
-    is not used. `sinks` [H] are unscaled logits with no value. `scale` is d^-½ by default.
+    that is not used. `sinks` [H] are unscaled logits with no value. `scale` is d^-½ by default.
 
     A query with no keys gives zeros, and its sink or -inf as lse. Gradients reach q, the keys and the sinks
     from `out`; lse has none.

@@ -21,8 +21,8 @@ def linear_backward(
         grad_weight.copy_(grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1]))
 
 
-def _inverse_rms(x: Tensor, norm: Norm) -> Tensor:
-    return (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
 
 def _gain(weight: Tensor, norm: Norm) -> Tensor:
@@ -31,7 +31,7 @@ def _gain(weight: Tensor, norm: Norm) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
     wide = widened(x)
-    normed = wide * _inverse_rms(wide, norm)
+    normed = wide * _inverse_rms(wide, norm.epsilon)
     if norm.round_before_weight:
         normed = normed.to(x.dtype)
     return (_gain(weight, norm) * normed).to(norm._output_dtype(x, weight)).contiguous()
@@ -39,7 +39,7 @@ def rms_norm(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
 
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     wide, grad = widened(x), widened(grad)
-    scale = _inverse_rms(wide, norm)
+    scale = _inverse_rms(wide, norm.epsilon)
     normed, gained = wide * scale, grad * _gain(weight, norm)
     grad_x = scale * (gained - normed * (gained * normed).mean(-1, keepdim=True))
     return grad_x.to(x.dtype).contiguous(), (grad * normed).sum_to_size(weight.shape).to(weight.dtype)
@@ -81,7 +81,7 @@ def pair_rotary(
         out[..., :kept], out[..., kept:] = source[..., :kept], turned
         return
     wide = widened(x)
-    scale = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    scale = _inverse_rms(wide, epsilon)
     whole = torch.cat((source[..., :kept], turned), dim=-1)
     if grad is not None:
         whole -= wide * (scale.square() * (whole * wide).mean(-1, keepdim=True))

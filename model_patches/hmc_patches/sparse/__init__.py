@@ -5,10 +5,10 @@ from typing import Any
 from torch import nn
 
 from hmc_patches.architectures import SPARSE
-from hmc_patches.rows import Indexer, LatentAttention, Stock, V4Part
+from hmc_patches.rows import Indexer, LatentAttention, V4Part
 from hmc_patches.sparse import indexers, latent, v4
-from hmc_patches.state import Patch, UnsupportedError
-from hmc_patches.swap import check_swappable
+from hmc_patches.state import Patch
+from hmc_patches.swap import swappable_row
 
 _SOURCES: dict[type, Any] = {Indexer: indexers, LatentAttention: latent, V4Part: v4}
 
@@ -28,12 +28,7 @@ def recognises(module: nn.Module) -> bool:
 
 
 def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
-    name = type(module).__name__
-    row = SPARSE.get(name, Stock(f"{name} is not in the family table"))
-    if isinstance(row, Stock):
-        raise UnsupportedError(row.reason)
-    check_swappable(module)
-    return _SOURCES[type(row)].plan(module, backend, probed)
+    return _SOURCES[type(swappable_row(module, SPARSE))].plan(module, backend, probed)
 
 
 def build(stock: Any, patch: Patch) -> Any:

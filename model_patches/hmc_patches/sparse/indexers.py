@@ -15,7 +15,7 @@ from hmc_patches.rows import Indexer
 from hmc_patches.sparse.common import checked_offsets, same_dtype, tokens_seen
 from hmc_patches.sparse.lesson import KEYWORD, Pupil
 from hmc_patches.state import Patch, UnsupportedError
-from hmc_patches.swap import stock_class
+from hmc_patches.swap import stock_class, unwrapped
 
 _PROBE_TOKENS = 64
 
@@ -187,7 +187,7 @@ def _group(indexer: Any) -> int:
 
 def _plain(child: Any) -> nn.Module:
     """Whatever wraps a projection is called as it is, so it is not under test."""
-    child = child._modules.get("original_module") or child
+    child = unwrapped(child)
     if hasattr(child, "in_features"):
         child = nn.Linear(child.in_features, child.out_features, bias=False, device="meta")
     return probe.stand_in(child, probe.draw_like)

@@ -18,8 +18,8 @@ class Pupil(NamedTuple):
     """An indexer's operands, from detached inputs, and what it picked.
 
     Attributes:
-        tokens: For an indexer of tokens or groups, where each real token lies among the attention's keys, [B,
-            N].
+        tokens: For an indexer of tokens or groups, where each real token lies among the attention's keys,
+            [B, N].
         seen: With `tokens`, each query's first token and its count of tokens.
     """
 

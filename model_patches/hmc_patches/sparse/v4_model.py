@@ -12,7 +12,7 @@ from hmc_patches.namespaces import globals_of, parameters_of, with_names
 from hmc_patches.sparse.common import checked_offsets, other_implementation
 from hmc_patches.sparse.v4_packing import KEYWORD, Packing
 from hmc_patches.state import Patch, patch_of, warn_stock
-from hmc_patches.swap import is_foreign
+from hmc_patches.swap import is_foreign, unwrapped
 
 MASK_FUNCTION = "create_sliding_window_causal_mask"
 
@@ -83,10 +83,9 @@ def _is_patched(module: nn.Module | None) -> bool:
     """An absent module counts, and a wrapper counts if what it wraps does."""
     if module is None:
         return True
-    inner = module._modules.get("original_module")
-    return (
-        _is_patched(inner) if inner is not None else patch_of(module) is not None and not is_foreign(module)
-    )
+    if (inner := unwrapped(module)) is not module:
+        return _is_patched(inner)
+    return patch_of(module) is not None and not is_foreign(module)
 
 
 def _all_patched(model: Any) -> bool:
