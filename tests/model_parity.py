@@ -26,6 +26,9 @@ def twins(model_type, dtype=torch.float32, backend="cpu", **overrides):
 
 
 def tokens(batch=2, length=24, seed=0):
+    """SwiGLU's gradient jumps at its clamp. Where a seed puts an activation within about 1e-6 of the limit,
+    the processor's rounding picks the side: the logits agree, and one expert's gradient does not.
+    """
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(
         tiny_models.FIRST_TEXT_TOKEN, tiny_models.VOCAB_SIZE, (batch, length), generator=generator

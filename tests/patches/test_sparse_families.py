@@ -105,7 +105,7 @@ def test_padding(model_type, side, short):
     stock, patched = twins(model_type)
     mask = torch.arange(37) < torch.tensor([[short], [37]])
     mask = mask.flip(1) if side == "left" else mask
-    ids = tokens(2, 37) * mask
+    ids = tokens(2, 37, seed=2) * mask  # clear of the clamp: see `tokens`
     labels = ids.masked_fill(~(mask & mask.roll(1, 1)), -100)
     assert_same(*(train_step(m, ids, attention_mask=mask.long(), labels=labels) for m in (patched, stock)))
     assert_same(*(generate(m, ids, 6, attention_mask=mask.long()) for m in (patched, stock)))
@@ -156,12 +156,13 @@ def test_a_hook_on_a_part_that_is_fused_away_still_acts(child):
         return (-out[0], *out[1:]) if isinstance(out, tuple) else -out
 
     stock, patched = twins("deepseek_v4")
-    before = train_step(stock)["logits"]
+    ids = tokens(seed=2)  # clear of the clamp: see `tokens`
+    before = train_step(stock, ids)["logits"]
     for model in (stock, patched):
         model.model.layers[1].get_submodule(child).register_forward_hook(change)
-    want = train_step(stock)
+    want = train_step(stock, ids)
     assert not torch.allclose(want["logits"], before)
-    assert_same(train_step(patched), want)
+    assert_same(train_step(patched, ids), want)
 
 
 @main_families
