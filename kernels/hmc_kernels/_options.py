@@ -14,11 +14,14 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
+def require_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+
+
 def _require_counts(options: object, *names: str) -> None:
     for name in names:
-        value = getattr(options, name)
-        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-            raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        require_count(name, getattr(options, name))
 
 
 @dataclass(frozen=True, kw_only=True)

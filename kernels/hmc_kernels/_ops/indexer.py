@@ -9,7 +9,7 @@ from hmc_kernels._backends import select
 from hmc_kernels._keys import Queries
 from hmc_kernels._ops.operator import Operator
 from hmc_kernels._ops.sparse_checks import CAUSAL, Batch, new_wide
-from hmc_kernels._options import Layout
+from hmc_kernels._options import Layout, require_count
 
 
 def lightning_indexer(
@@ -29,8 +29,7 @@ def lightning_indexer(
     index, and NaN ranks first. It has no gradient, and never stores the scores of each head.
     """
     check_indexer(q, k, weights, layout, backend, names="")
-    if isinstance(top_k, bool) or not isinstance(top_k, int) or top_k < 1:
-        raise ValueError(f"top_k must be a positive integer, not {top_k!r}")
+    require_count("top_k", top_k)
     indices, scores = _top_k(q.detach(), k.detach(), weights.detach(), top_k, return_scores, backend, layout)
     return (indices, scores) if return_scores else indices
 
