@@ -17,7 +17,7 @@ from hmc_patches import formulas, probe
 from hmc_patches.families import EXPERTS
 from hmc_patches.rows import Stock, resolve
 from hmc_patches.state import PATCH, Patch, UnsupportedError, make, patch_of, unreadable, warn_stock
-from hmc_patches.swap import is_foreign, is_hooked
+from hmc_patches.swap import is_foreign, kernel_obstacle
 
 IMPLEMENTATION = "hmc_hf"
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
@@ -53,19 +53,10 @@ def _activation(module: Any, name: str) -> Activation:
     return make(Activation, interleaved=not module.is_concatenated, **resolve(row.activation, module))
 
 
-def _obstacle(module: nn.Module, tensors: list[Tensor]) -> str | None:
-    for name, tensor in zip(_names(module), tensors, strict=True):
-        if reason := unreadable(name, tensor):
-            return reason
-    for name, child in module._modules.items():
-        if child is not None and is_hooked(child):
-            return f"{name} has a hook, which the fused kernel would skip"
-    return None
-
-
 def obstacle(module: nn.Module) -> str | None:
     """Why the kernel cannot serve this module as it is now. That can change after patching."""
-    return _obstacle(module, [getattr(module, name) for name in _names(module)])
+    names = _names(module)
+    return kernel_obstacle(module, names, [getattr(module, name) for name in names])
 
 
 def _run(
@@ -98,7 +89,7 @@ def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weight
             f"select the {IMPLEMENTATION!r} experts implementation with hmc_hf.patch_model(model)"
         )
     tensors = [getattr(self, name) for name in _names(self)]  # once: an adapter may build them on each read
-    if reason := _obstacle(self, tensors):
+    if reason := kernel_obstacle(self, _names(self), tensors):
         warn_stock(self, reason)
         eager = inspect.unwrap(type(self).forward)
         stock = ALL_EXPERTS_FUNCTIONS.get_interface(patch.stock_config._experts_implementation, eager)

@@ -12,7 +12,7 @@ from hmc_patches.architectures import MIXERS
 from hmc_patches.namespaces import parameters_of
 from hmc_patches.rows import resolve
 from hmc_patches.state import Patch, UnsupportedError, make, unreadable, warn_stock
-from hmc_patches.swap import is_hooked, stock_class
+from hmc_patches.swap import kernel_obstacle, stock_class
 
 PROBE_HIDDEN = 6
 
@@ -32,13 +32,8 @@ def mixing(module: Any, patch: Patch, round_before_gain: bool = False) -> Mixing
     )
 
 
-def obstacle(module: Any, patch: Patch) -> str | None:
-    for name, tensor in zip(MIXERS[patch.detail].parameters, parameters(module, patch), strict=True):
-        if reason := unreadable(name, tensor):
-            return reason
-    return (
-        "input_norm has a hook, which the fused kernel would skip" if is_hooked(module.input_norm) else None
-    )
+def obstacle(module: nn.Module, patch: Patch) -> str | None:
+    return kernel_obstacle(module, MIXERS[patch.detail].parameters, parameters(module, patch))
 
 
 def _run(module: nn.Module, patch: Patch, x: Tensor) -> Any:
@@ -80,7 +75,7 @@ def probe_streams(module: Any) -> Tensor:
 
 def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
     stock = stock_class(module)
-    patch = Patch(backend, stock.__name__)
+    patch = Patch(backend, stock.__name__)  # kept, because a parametrization renames the class
     with probe.probing():
         if len(parameters_of(stock.forward)) != 1:
             raise UnsupportedError(f"with {probe.version()} its forward takes more than the streams")

@@ -1,14 +1,14 @@
 """Gives one module another forward, and leaves its class, and every other module of that class, alone."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 from hmc_patches.rows import Stock
-from hmc_patches.state import Patch, UnsupportedError, is_readable
+from hmc_patches.state import Patch, UnsupportedError, is_readable, unreadable
 
 
 def stock_class(module: nn.Module) -> Any:
@@ -66,6 +66,17 @@ def is_hooked(module: nn.Module) -> bool:
         module._backward_pre_hooks,
     )
     return any(len(group) > 0 for group in hooks)
+
+
+def kernel_obstacle(module: nn.Module, names: Sequence[str], tensors: Sequence[Tensor]) -> str | None:
+    """Why one kernel, reading these tensors, cannot do the work of the module and its children."""
+    for name, tensor in zip(names, tensors, strict=True):
+        if reason := unreadable(name, tensor):
+            return reason
+    for name, child in module._modules.items():
+        if child is not None and is_hooked(child):
+            return f"{name} has a hook, which the fused kernel would skip"
+    return None
 
 
 def can_skip(child: nn.Module, x: Tensor) -> bool:

@@ -334,3 +334,11 @@ def test_speculative_decoding_and_holes_in_the_mask(model_type):
     assert_same(*(train_step(model, attention_mask=mask) for model in (patched, stock)))
     prompt = tokens(1, 7).repeat(1, 3)
     assert_same(*(generate(model, prompt, 14, prompt_lookup_num_tokens=4) for model in (patched, stock)))
+
+
+def test_a_hyper_connection_still_runs_after_its_class_is_renamed():
+    stock, patched = twins("deepseek_v4")
+    for model in (stock, patched):
+        mixer = model.model.layers[1].ffn_hc
+        torch.nn.utils.parametrize.register_parametrization(mixer, "fn", torch.nn.Tanh())
+    assert_same(train_step(patched), train_step(stock))
