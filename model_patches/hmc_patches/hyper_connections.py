@@ -8,7 +8,7 @@ from hmc_patches import hyper_layers, mixers
 from hmc_patches.architectures import MIXERS
 from hmc_patches.rows import Layer, Mixer
 from hmc_patches.state import Patch, patch_of
-from hmc_patches.swap import swappable_row
+from hmc_patches.swap import inherited_row, swappable_row
 
 _SOURCES: dict[type, Any] = {Mixer: mixers, Layer: hyper_layers}
 
@@ -31,5 +31,5 @@ def build(stock: Any, patch: Patch) -> Any:
 def obstacle(module: nn.Module) -> str | None:
     patch = patch_of(module)
     return (
-        mixers.obstacle(module, patch) if patch and isinstance(MIXERS[type(module).__name__], Mixer) else None
+        mixers.obstacle(module, patch) if patch and isinstance(inherited_row(module, MIXERS), Mixer) else None
     )

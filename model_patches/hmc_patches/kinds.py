@@ -9,7 +9,7 @@ from torch import nn
 from hmc_kernels._backends import Matmul
 from hmc_patches import dense_attention, experts, gates, hyper_connections, linears, norms, sparse
 from hmc_patches.sparse import training
-from hmc_patches.state import Patch, unreadable
+from hmc_patches.state import KIND, Patch, unreadable
 from hmc_patches.swap import is_foreign, swap, unswap
 
 
@@ -82,10 +82,11 @@ KINDS = (
 )
 
 
+def _kind_of(module: nn.Module) -> Kind | None:
+    known = vars(module).get(KIND)
+    return next((kind for kind in KINDS if (kind.name == known if known else kind.recognises(module))), None)
+
+
 def find(model: nn.Module) -> list[tuple[str, nn.Module, Kind]]:
     """Every module of a known kind, with its name."""
-    kinds = (
-        (name, module, next((k for k in KINDS if k.recognises(module)), None))
-        for name, module in model.named_modules()
-    )
-    return [(name, module, kind) for name, module, kind in kinds if kind]
+    return [(name, module, kind) for name, module in model.named_modules() if (kind := _kind_of(module))]

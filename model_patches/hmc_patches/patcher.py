@@ -8,7 +8,7 @@ from torch import nn
 
 from hmc_patches.kinds import INDEXER_LOSS, Kind, find
 from hmc_patches.sparse.training import Training
-from hmc_patches.state import PATCH, SKIPPED, Patch, UnsupportedError, patch_of
+from hmc_patches.state import KIND, PATCH, SKIPPED, Patch, UnsupportedError, patch_of
 
 
 class Step(NamedTuple):
@@ -73,6 +73,9 @@ def _set(step: Step) -> None:
     if previous := vars(module).pop(PATCH, None):
         kind.remove(module, previous)
     vars(module).pop(SKIPPED, None)
+    vars(module).pop(KIND, None)
+    if outcome:
+        vars(module)[KIND] = kind.name
     if isinstance(outcome, Patch):
         vars(module)[PATCH] = outcome
         kind.install(module, outcome)

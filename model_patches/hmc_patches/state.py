@@ -14,6 +14,7 @@ from hmc_kernels._ops.operator import PLAIN_TENSORS
 
 PATCH = "_hmc_patch"
 SKIPPED = "_hmc_skipped"  # a reason, as a plain string
+KIND = "_hmc_kind"  # its name, kept because a parametrization or FSDP renames the module's class
 _READABLE = (*PLAIN_TENSORS, FakeTensor)
 Options = TypeVar("Options")
 

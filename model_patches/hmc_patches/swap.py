@@ -101,6 +101,11 @@ def swappable_row(module: nn.Module, table: Mapping[str, Any]) -> Any:
     return row
 
 
+def inherited_row(module: nn.Module, table: Mapping[str, Any]) -> Any:
+    """A patched module's row. Parametrizations and FSDP may since have given it a subclass of their own."""
+    return next(table[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in table)
+
+
 def _set_class(module: nn.Module, cls: Any) -> None:
     slot = None if is_foreign(module) else _slot(module)
     module.__class__ = cls
@@ -112,5 +117,18 @@ def swap(module: nn.Module, build: Build, patch: Patch) -> None:
     _set_class(module, _subclass(stock_class(module), build, patch))
 
 
+def _without_patch(cls: Any) -> Any:
+    """A subclass that another library has put on top of ours is made again, on top of the stock class."""
+    if "_hmc_stock" in vars(cls):
+        return cls._hmc_stock
+    if not hasattr(cls, "_hmc_stock"):
+        return cls
+    members = dict(vars(cls))
+    # transformers gives every subclass of a layer a wrapper of the forward that it inherits, which is ours.
+    if getattr(members.get("forward"), "__wrapped__", None) is super(cls, cls).forward:
+        del members["forward"]
+    return type(cls.__name__, tuple(map(_without_patch, cls.__bases__)), members)
+
+
 def unswap(module: nn.Module) -> None:
-    _set_class(module, stock_class(module))
+    _set_class(module, _without_patch(type(module)))

@@ -342,3 +342,46 @@ def test_a_hyper_connection_still_runs_after_its_class_is_renamed():
         mixer = model.model.layers[1].ffn_hc
         torch.nn.utils.parametrize.register_parametrization(mixer, "fn", torch.nn.Tanh())
     assert_same(train_step(patched), train_step(stock))
+
+
+def renamed(model):
+    """Each module with parameters gets a subclass with another name, as under FSDP."""
+    for module in filter(lambda module: list(module.parameters()), model.modules()):
+        module.__class__ = type(f"Wrapped{type(module).__name__}", (type(module),), {})
+    return model
+
+
+@main_families
+def test_the_report_follows_a_class_that_is_renamed(model_type):
+    stock, patched = twins(model_type)
+
+    def listed():  # without the reasons: a renamed kv_b_proj is no longer absorbed, and the report says so
+        return [(row.module, row.kind, row.backend) for row in hmc_hf.patch_report(patched).rows]
+
+    before = listed()
+    renamed(patched)
+    assert listed() == before
+    assert_same(train_step(patched), train_step(stock))
+
+
+@main_families
+def test_a_class_that_is_renamed_is_unpatched_and_keeps_its_name(model_type, launches):
+    stock, patched = twins(model_type)
+    names = [type(module).__name__ for module in renamed(patched).modules()]
+    hmc_hf.unpatch_model(patched)
+    assert [type(module).__name__ for module in patched.modules()] == names
+    launches.clear()
+    assert_same(train_step(patched), train_step(stock))
+    assert not launches
+
+
+def test_a_parametrization_outlives_the_patch():
+    stock, patched = twins("deepseek_v4")
+    mixers = [model.model.layers[1].ffn_hc for model in (stock, patched)]
+    for mixer in mixers:
+        torch.nn.utils.parametrize.register_parametrization(mixer, "fn", torch.nn.Tanh())
+    hmc_hf.unpatch_model(patched)
+    assert_same(train_step(patched), train_step(stock))
+    for mixer in mixers:
+        torch.nn.utils.parametrize.remove_parametrizations(mixer, "fn")
+    assert type(mixers[1]) is type(mixers[0])

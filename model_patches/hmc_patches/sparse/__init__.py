@@ -8,7 +8,7 @@ from hmc_patches.architectures import SPARSE
 from hmc_patches.rows import Indexer, LatentAttention, V4Part
 from hmc_patches.sparse import indexers, latent, v4
 from hmc_patches.state import Patch
-from hmc_patches.swap import swappable_row
+from hmc_patches.swap import inherited_row, swappable_row
 
 _SOURCES: dict[type, Any] = {Indexer: indexers, LatentAttention: latent, V4Part: v4}
 
@@ -36,4 +36,4 @@ def build(stock: Any, patch: Patch) -> Any:
 
 
 def remark(module: nn.Module, patch: Patch) -> str | None:
-    return latent.remark(module) if isinstance(SPARSE[type(module).__name__], LatentAttention) else None
+    return latent.remark(module) if isinstance(inherited_row(module, SPARSE), LatentAttention) else None
