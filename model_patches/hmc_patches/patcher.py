@@ -9,6 +9,7 @@ from torch import nn
 from hmc_patches.kinds import INDEXER_LOSS, Kind, find
 from hmc_patches.sparse.training import Training
 from hmc_patches.state import KIND, PATCH, SKIPPED, Patch, UnsupportedError, patch_of
+from hmc_patches.swap import is_subclassed
 
 
 class Step(NamedTuple):
@@ -30,6 +31,8 @@ def plan(
             return None
         if not options[kind.option]:
             return f"{kind.option}=False"
+        if is_subclassed(module):
+            return "another library has subclassed it since it was patched: patch only before wrapping"
         try:
             patch = kind.plan(module, backend, probed)
         except UnsupportedError as error:

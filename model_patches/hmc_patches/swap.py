@@ -52,6 +52,11 @@ def is_foreign(module: nn.Module) -> bool:
     return slot is not None and getattr(vars(module)[slot], "__func__", None) is not type(module).forward
 
 
+def is_subclassed(module: nn.Module) -> bool:
+    """Whether another library has put a subclass on top of ours, so that ours would be taken for stock."""
+    return hasattr(stock_class(module), "_hmc_stock")
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """PEFT keeps a module that it trains whole beside its copy."""
     inner = module._modules.get("original_module")

@@ -385,3 +385,16 @@ def test_a_parametrization_outlives_the_patch():
     for mixer in mixers:
         torch.nn.utils.parametrize.remove_parametrizations(mixer, "fn")
     assert type(mixers[1]) is type(mixers[0])
+
+
+@main_families
+def test_patching_again_after_a_class_is_renamed_gives_the_same_model(model_type):
+    stock, patched = twins(model_type)
+    hmc_hf.patch_model(renamed(patched))
+    norm = next(row for row in rows(patched, "norm") if row.module.endswith("input_layernorm"))
+    assert "subclassed it since it was patched" in norm.reason
+    want = train_step(stock)
+    assert_same(train_step(patched), want)
+    hmc_hf.patch_model(hmc_hf.unpatch_model(patched))
+    assert next(row for row in rows(patched, "norm") if row.module == norm.module).patched
+    assert_same(train_step(patched), want)
