@@ -61,6 +61,8 @@ foreach(build IN LISTS builds)
   target_compile_options(${target} PRIVATE ${flags_${build}}
     -Wall -Wno-maybe-uninitialized -Wno-uninitialized -Wno-unknown-warning-option
     -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
+  # Parsing these headers takes longer than compiling many of the sources.
+  target_precompile_headers(${target} PRIVATE <atomic> <cmath> <stdexcept> <string> <thread> <vector> core/simd.h)
   target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
   install(TARGETS ${target} DESTINATION ${destination})
 endforeach()

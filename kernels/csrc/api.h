@@ -21,6 +21,41 @@ struct View {
   i64 batch_stride, row_stride, column_stride;
 };
 
+// How the elements of a matrix become values. `rounded` is a plain matrix that is rounded to MXFP8 as it is read,
+// in blocks along the contracted axis. The last three are codes, each of which is multiplied by its block's scale.
+enum class Coding : i64 { plain, rounded, e4m3, e5m2, e2m1 };
+
+// Goes with a View, whose strides then count codes. Along the contiguous axis a block is 1 or a multiple of 32
+// long. E2M1 has two codes to a byte, the first in the low half, and rows of whole blocks.
+struct Packing {
+  Coding coding;
+  const void* scales;
+  i64 float_scales;  // otherwise E8M0 bytes
+  i64 batch_stride, row_stride, column_stride;
+  i64 block_rows, block_columns;
+};
+
+// Runs of rows, each with a matrix or with blocks of its own. Without `ends`, all rows are one run.
+struct Groups {
+  i64 count;
+  const std::int64_t* ends;
+};
+
+// Values to MXFP8, or codes to values. Column-wise blocks restart in each group, whose scales start at row
+// (its first row / 32 + its number).
+struct QuantizeArgs {
+  i64 batch, rows, columns;
+  View values;
+  Groups groups;
+  // hmc_quantize only. The outputs are contiguous, and either direction may be null.
+  Coding coding;
+  i64 ceil_scales, column_scale_rows;
+  std::uint8_t *row_codes, *row_scales, *column_codes, *column_scales;
+  // hmc_dequantize only.
+  View codes;
+  Packing packing;
+};
+
 enum class Score : i64 { softmax, sigmoid, sqrtsoftplus };
 
 struct RouteArgs {
@@ -68,6 +103,8 @@ struct MoeArgs {
   View y;          // [T, H]: written by forward; backward reads its gradient here
   // Backward only, each optional.
   View grad_x, grad_weights, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias;
+  // Where the stacks are `rounded`, so is the other operand of every product.
+  Packing gate_up_packing, down_packing;
 };
 
 struct LinearArgs {
@@ -75,6 +112,8 @@ struct LinearArgs {
   View x, weight, bias;
   View y;                    // written by forward; backward reads its gradient here
   View grad_x, grad_weight;  // backward only, each optional
+  Packing packing;
+  Groups groups;  // each has its own weight, row of bias and weight gradient
 };
 
 struct RmsNormArgs {
@@ -200,6 +239,8 @@ HMC_KERNEL(hmc_moe_forward, MoeArgs);
 HMC_KERNEL(hmc_moe_backward, MoeArgs);
 HMC_KERNEL(hmc_linear_forward, LinearArgs);
 HMC_KERNEL(hmc_linear_backward, LinearArgs);
+HMC_KERNEL(hmc_quantize, QuantizeArgs);
+HMC_KERNEL(hmc_dequantize, QuantizeArgs);
 HMC_KERNEL(hmc_rms_norm_forward, RmsNormArgs);
 HMC_KERNEL(hmc_rms_norm_backward, RmsNormArgs);
 HMC_KERNEL(hmc_rotary, RotaryArgs);

@@ -5,6 +5,7 @@ Shapes use these letters: T tokens, H hidden size, I expert width, E experts, K 
 
 from hmc_kernels._backends import FallbackWarning
 from hmc_kernels._modules import Experts, Gate, HyperBoundary
+from hmc_kernels._mxfp8_tensor import MXFP8Tensor, mxfp8_quantize
 from hmc_kernels._ops.indexer import dense_lightning_indexer_softmax_lse, lightning_indexer
 from hmc_kernels._ops.indexer_kl import (
     dense_lightning_indexer_grad_kl_loss,
@@ -15,6 +16,8 @@ from hmc_kernels._ops.indexer_kl import (
 from hmc_kernels._ops.mhc import mhc_boundary, mhc_collapse, mhc_post, mhc_pre
 from hmc_kernels._ops.mla import sparse_flash_mla, sparse_flash_mla_backward
 from hmc_kernels._ops.moe_ffn import moe_ffn
+from hmc_kernels._ops.mxfp8_linear import mxfp8_linear
+from hmc_kernels._ops.mxfp8_matmul import mxfp8_grouped_matmul, mxfp8_matmul
 from hmc_kernels._ops.route import route
 from hmc_kernels._options import Activation, Layout, Mixing, Routing
 
@@ -25,6 +28,7 @@ __all__ = [
     "Gate",
     "HyperBoundary",
     "Layout",
+    "MXFP8Tensor",
     "Mixing",
     "Routing",
     "dense_lightning_indexer_grad_kl_loss",
@@ -36,6 +40,10 @@ __all__ = [
     "mhc_post",
     "mhc_pre",
     "moe_ffn",
+    "mxfp8_grouped_matmul",
+    "mxfp8_linear",
+    "mxfp8_matmul",
+    "mxfp8_quantize",
     "route",
     "sparse_flash_mla",
     "sparse_flash_mla_backward",

@@ -3,11 +3,33 @@
 import pytest
 import torch
 
-from hmc_kernels import Activation, Layout, Mixing, Routing, moe_ffn
-from hmc_kernels._ops import attention, indexer_kl, linear, mhc, mla, pair_rotary, rms_norm, rotary, route
+from hmc_kernels import (
+    Activation,
+    Layout,
+    Mixing,
+    Routing,
+    moe_ffn,
+    mxfp8_grouped_matmul,
+    mxfp8_linear,
+    mxfp8_quantize,
+)
+from hmc_kernels._ops import (
+    attention,
+    indexer_kl,
+    linear,
+    mhc,
+    mla,
+    packed_linear,
+    pair_rotary,
+    rms_norm,
+    rotary,
+    route,
+)
 from hmc_kernels._ops import moe_ffn as moe
 from hmc_kernels._options import Norm
 from tests.kernels.test_moe_ffn import draw
+from tests.packed_oracle import draw_packed
+from tests.parity import with_gradients
 
 
 def leaf(*shape):
@@ -25,6 +47,11 @@ def mhc_operands():
     return leaf(5, 2, 8), leaf(5, 8), *mixes, leaf(8, 16), leaf(3), leaf(8), leaf(8)
 
 
+def parts(kind, *shape):
+    packed = draw_packed(kind, *shape)
+    return packed.codes, packed.scales.view(torch.uint8)
+
+
 def main():
     return torch.randn(2, 6, 2, 4), torch.randn(2, 3, 4), torch.zeros(2, 6, 2), 0.5, 1
 
@@ -32,7 +59,8 @@ def main():
 HALVED = Layout(ratio=2, first=torch.zeros(2, 6, dtype=torch.int64))
 CALLS = {
     route: lambda b: (leaf(5, 8), torch.randn(8), None, None, None, None, torch.float32, b, Routing(top_k=2)),
-    moe: lambda b: (*moe_operands(), True, b, Activation()),
+    moe: lambda b: (*moe_operands(), None, None, [0] * 6, False, True, b, Activation()),
+    packed_linear: lambda b: (leaf(2, 3, 64), *parts("fp4", 5, 64), [1, 32, 0], leaf(5), b),
     linear: lambda b: (leaf(2, 3, 8), leaf(5, 8), leaf(5), b),
     rms_norm: lambda b: (leaf(2, 3, 8), leaf(8), b, Norm(epsilon=1e-6)),
     rotary: lambda b: (leaf(2, 4, 3, 8), leaf(2, 2, 3, 8), *torch.randn(2, 1, 3, 8), False, b),
@@ -61,6 +89,20 @@ CALLS = {
 def test_opcheck(module, name):
     results = torch.library.opcheck(module._forward.op, module._forward.flatten(*CALLS[module](name)))
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_mxfp8_operators_compile():
+    """`opcheck` cannot compare 8-bit floats, so the fake kernels are tried by tracing."""
+
+    def run(x, indices, weights, gate_up, down):
+        y = moe_ffn(mxfp8_linear(x, gate_up[0, :72]), indices, weights, gate_up, down, mxfp8=True)
+        ends = torch.tensor([5, 37])
+        grouped = mxfp8_quantize(y, columnwise=True, group_list=ends)
+        outer = mxfp8_grouped_matmul(grouped, grouped, "TN", group_list=ends, group_type=2)
+        return y + outer.mean() + grouped.dequantize()
+
+    inputs, compiled = draw(), torch.compile(run, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(run, inputs))
 
 
 def test_the_profiler_sees_an_inference_call():

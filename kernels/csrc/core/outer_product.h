@@ -1,24 +1,21 @@
 // A weight gradient: out[m, n] = sum over rows r of left[r, m] * right[r, n], summed in float and rounded once.
 #pragma once
 
+#include "core/blocks.h"
 #include "core/scratch.h"
 #include "core/tile.h"
 
 namespace hmc {
 
-// Row r is row `order[r]` of `view`, or row r itself where `order` is null.
-struct GatheredRows {
-  View view;
-  const i64* order;
-};
-
 template <class Words>
 class OuterProduct {
  public:
-  explicit OuterProduct(Scratch& scratch)
+  // With `rounds`, both operands are rounded to MXFP8 in blocks of rows.
+  explicit OuterProduct(Scratch& scratch, bool rounds = false)
       : left_(scratch.take<float>(packed_size(kBlock, kBlockWords))),
         right_(scratch.take<float>(packed_size(kBlock, kBlockWords))),
-        totals_(scratch.take<float>(kBlock * kTotalsStride)) {}
+        totals_(scratch.take<float>(kBlock * kTotalsStride)),
+        rounded_(rounds ? scratch.matrix(Words::kDtype, kScaleBlock, kBlock + kScaleBlock) : View{}) {}
 
   // Writes rows begin..end of `out`, whose `columns` columns are contiguous.
   void multiply(GatheredRows left, GatheredRows right, i64 rows, const View& out, i64 begin, i64 end, i64 columns) {
@@ -26,7 +23,8 @@ class OuterProduct {
       for (i64 m = begin; m < end; ++m) Row(out, m, columns).clear();
       return;
     }
-    const i64 step = round_up(even_piece(rows, kBlockWords * Words::kDepth), Words::kDepth);
+    const i64 step =
+        round_up(even_piece(rows, kBlockWords * Words::kDepth), rounded_.data ? kScaleBlock : Words::kDepth);
     for (i64 m = begin; m < end; m += kBlock) {
       const i64 height = std::min(kBlock, end - m);
       for (i64 n = 0; n < columns; n += kBlock) {
@@ -50,15 +48,22 @@ class OuterProduct {
  private:
   static constexpr i64 kBlock = 512, kBlockWords = 160, kTotalsStride = kBlock + 16;
 
-  static void pack(GatheredRows from, i64 row, i64 rows, i64 column, i64 columns, float* to) {
-    with_type(from.view.dtype, [&](auto type) {
-      const auto* data = static_cast<const decltype(type)*>(from.view.data) + column;
-      auto row_at = [&](i64 r) { return data + (from.order ? from.order[row + r] : row + r) * from.view.row_stride; };
-      pack_across<Words>(row_at, columns, rows, to);
-    });
+  void pack(GatheredRows from, i64 row, i64 rows, i64 column, i64 columns, float* to) {
+    from = from.from(row, column);
+    if (!rounded_.data)
+      return with_type(from.view.dtype, [&](auto type) {
+        pack_across<Words>([&](i64 r) { return from.row<decltype(type)>(r); }, columns, rows, to);
+      });
+    auto row_at = [&](i64 r) { return GatheredRows{rounded_, nullptr}.row<typename Words::Value>(r); };
+    for (i64 r = 0; r < rows; r += kScaleBlock) {
+      const i64 count = std::min(kScaleBlock, rows - r);
+      round_across(from.from(r, 0), count, columns, rounded_);
+      pack_across<Words>(row_at, columns, count, to + r / Words::kDepth * kStrip, rows);
+    }
   }
 
   float *left_, *right_, *totals_;
+  View rounded_;
 };
 
 }  // namespace hmc

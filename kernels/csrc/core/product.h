@@ -1,7 +1,10 @@
 // Activations times weights: out[row, column] = sum over k of x[row, k] * weight[column, k], in float.
 // The weights are read where they lie, with either axis contiguous, one cache-sized block at a time.
+// Codes are decoded, and MXFP8 roundings made, on the way into that block.
 #pragma once
 
+#include "core/blocks.h"
+#include "core/code_stream.h"
 #include "core/scratch.h"
 #include "core/tile.h"
 
@@ -9,8 +12,6 @@ namespace hmc {
 
 // The most rows in one product. More rows share each packed block; fewer keep their totals in cache.
 constexpr i64 kProductRows = 288;
-// Up to this many rows, as in decoding, weights are streamed through the multiplier without packing.
-constexpr i64 kFewRows = 4;
 // Products are split between tasks at multiples of this many columns.
 constexpr i64 kColumnUnit = 64;
 
@@ -27,6 +28,7 @@ inline bool prefers_many_streams() {
 template <class Words>
 class Product {
  public:
+  using Value = typename Words::Value;
   static constexpr i64 kWideBlock = 256;
 
   // Room for `rows` rows of `depth` values.
@@ -34,18 +36,22 @@ class Product {
       : x_(scratch.take<float>(rows * row_words<Words>(depth))),
         packed_(scratch.take<float>(std::max(packed_size(kColumnUnit, kBlockWords / kColumnUnit),
                                              packed_size(kWideBlock, kBlockWords / kWideBlock)))),
-        totals_(scratch.take<float>(2 * std::max(rows * (kWideBlock + kLanes), kFewRows * (kStreamBlock + kLanes)))) {}
+        totals_(scratch.take<float>(2 * std::max(rows * (kWideBlock + kLanes), kFewRows * (kStreamBlock + kLanes)))),
+        staged_(scratch.take<Value>(kStagedValues)),
+        code_stream_(scratch, depth) {}
 
-  // Copies in the left operand: row r is row `row_of(r)` of `x`.
+  // Copies in the left operand: row r is row `row_of(r)` of `x`, rounded to MXFP8 if it `rounds`.
   template <class RowOf>
-  void gather(const View& x, i64 rows, i64 depth, RowOf row_of) {
+  void gather(const View& x, i64 rows, i64 depth, RowOf row_of, bool rounds = false) {
     rows_ = rows, depth_ = depth, stride_ = row_words<Words>(depth);
-    gather_words<Words>(x, rows, depth, row_of, x_);
+    if (!rounds) return gather_words<Words>(x, rows, depth, row_of, x_);
+    for (i64 r = 0; r < rows; ++r)
+      round_along({offset(x, 0, row_of(r), 0), nullptr}, 1, depth, {x_ + r * stride_, Words::kDtype, 0, 0, 1});
   }
 
   // The most columns that one `multiply` takes: enough that each run of weights read from memory is long.
-  i64 block(const View& weight) const {
-    return rows_ <= kFewRows ? kStreamBlock : weight.column_stride == 1 ? kColumnUnit : kWideBlock;
+  i64 block(const Weight& weight) const {
+    return streams(weight) ? kStreamBlock : weight.along() ? kColumnUnit : kWideBlock;
   }
 
   struct Totals {
@@ -56,17 +62,18 @@ class Product {
 
   // Computes `columns` columns from `column` on, into one of two buffers. Lanes beyond them are zero.
   // `next` is the first column of the following call, or -1.
-  Totals multiply(const View& weight, i64 column, i64 columns, i64 next, int buffer = 0) {
+  Totals multiply(const Weight& weight, i64 column, i64 columns, i64 next, int buffer = 0) {
     const i64 stride = block(weight) + kLanes;
     const Totals out{totals_ + buffer * rows_ * stride, stride};
-    with_type(weight.dtype, [&](auto type) {
-      using T = decltype(type);
-      const T* from = static_cast<const T*>(offset(weight, 0, column, 0).data);
-      if (rows_ > kFewRows)
-        multiply_blocks(from, weight, columns, next < 0 ? nullptr : from + (next - column) * weight.row_stride, out);
-      else
-        stream<kFewRows>(from, weight, columns, out);
-    });
+    if (!streams(weight))
+      multiply_blocks(weight, column, columns, next, out);
+    else if (weight.has_codes())
+      code_stream_.multiply({x_, Words::kDtype, 0, stride_ * Words::kDepth, 1}, rows_, depth_, weight, column, columns,
+                            out.data, stride);
+    else
+      with_type(weight.view.dtype, [&](auto type) {
+        stream<kFewRows>(reinterpret_cast<const decltype(type)*>(weight.address(column, 0)), weight.view, columns, out);
+      });
     return out;
   }
 
@@ -76,26 +83,52 @@ class Product {
   static constexpr i64 kStreamBlock = 2048;
   static constexpr i64 kStreamAhead = 4096;  // bytes; half as many for each of several streams
 
-  template <class T>
-  void multiply_blocks(const T* from, const View& weight, i64 columns, const T* next, Totals out) {
-    const bool along = weight.column_stride == 1;
+  // Decoded values wait for packing in a piece that stays in L1.
+  static constexpr i64 kStagedDepth = 64 * Words::kDepth;
+  static constexpr i64 kStagedValues = std::max(kColumnUnit * kStagedDepth, kScaleBlock* kWideBlock);
+
+  bool streams(const Weight& weight) const {
+    return rows_ <= kFewRows && (weight.packing.coding == Coding::plain || CodeStream::takes(weight));
+  }
+
+  void pack(const Weight& weight, i64 column, i64 columns, i64 k, i64 depth) {
+    const bool along = weight.along();
+    if (weight.packing.coding == Coding::plain)
+      return with_type(weight.view.dtype, [&](auto type) {
+        const auto* corner = reinterpret_cast<const decltype(type)*>(weight.address(column, k));
+        if (along)
+          pack_along<Words>(corner, weight.view.row_stride, columns, depth, packed_);
+        else
+          pack_across<Words>([&](i64 i) { return corner + i * weight.view.column_stride; }, columns, depth, packed_);
+      });
+    const View staged{staged_, Words::kDtype, 0, along ? kStagedDepth : kWideBlock, 1};
+    const i64 step = along ? kStagedDepth : kScaleBlock;
+    for (i64 i = 0; i < depth; i += step) {
+      const i64 count = std::min(step, depth - i);
+      float* to = packed_ + i / Words::kDepth * kStrip;
+      read_piece(weight, column, columns, k + i, count, staged);
+      if (along)
+        pack_along<Words, Value>(staged_, staged.row_stride, columns, count, to, depth);
+      else
+        pack_across<Words>([&](i64 r) -> const Value* { return staged_ + r * kWideBlock; }, columns, count, to, depth);
+    }
+  }
+
+  void multiply_blocks(const Weight& weight, i64 column, i64 columns, i64 next, Totals out) {
+    const bool along = weight.along();
     const i64 most = kBlockWords / block(weight) * Words::kDepth;
-    const i64 step = round_up(even_piece(depth_, most), kSpan);
+    const i64 step = round_up(even_piece(depth_, most), weight.packing.coding == Coding::plain ? kSpan : kScaleBlock);
     for (i64 k = 0; k < depth_; k += step) {
       const i64 depth = std::min(step, depth_ - k), words = ceil_div(depth, Words::kDepth);
-      const T* corner = from + k * weight.column_stride;
-      if (along)
-        pack_along<Words>(corner, weight.row_stride, columns, depth, packed_);
-      else
-        pack_across<Words>([&](i64 i) { return corner + i * weight.column_stride; }, columns, depth, packed_);
+      pack(weight, column, columns, k, depth);
 
       Prefetch prefetch;
-      if (const T* ahead = k + step < depth_ ? corner + step * weight.column_stride : next) {
-        prefetch.run = reinterpret_cast<const char*>(ahead);
+      if (k + step < depth_ || next >= 0) {
+        prefetch.run = k + step < depth_ ? weight.address(column, k + step) : weight.address(next, 0);
         prefetch.runs = along ? columns : step;
-        prefetch.run_bytes = (along ? step : columns) * i64(sizeof(T)) + kCacheLine - 1;
-        prefetch.run_bytes -= (kCacheLine - 1) - reinterpret_cast<std::uintptr_t>(ahead) % kCacheLine;
-        prefetch.stride = (along ? weight.row_stride : weight.column_stride) * i64(sizeof(T));
+        prefetch.run_bytes =
+            weight.bytes(along ? step : columns) + reinterpret_cast<std::uintptr_t>(prefetch.run) % kCacheLine;
+        prefetch.stride = weight.bytes(along ? weight.view.row_stride : weight.view.column_stride);
         const i64 steps =
             ceil_div(rows_, kTileRows) * ceil_div(columns, kStrip) * ceil_div(words, Prefetch::kWordsPerStep);
         prefetch.lines_per_step = ceil_div(prefetch.runs * ceil_div(prefetch.run_bytes, kCacheLine), steps);
@@ -241,12 +274,14 @@ class Product {
   }
 
   float *x_, *packed_, *totals_;
+  Value* staged_;
+  CodeStream code_stream_;
   i64 rows_ = 0, depth_ = 0, stride_ = 0;
 };
 
 // out[row_of(r), begin..end) = the gathered rows times `weight`, plus `bias` if it is present.
 template <class Words, class RowOf>
-void project(Product<Words>& product, i64 rows, const View& weight, Row bias, i64 begin, i64 end, const View& out,
+void project(Product<Words>& product, i64 rows, const Weight& weight, Row bias, i64 begin, i64 end, const View& out,
              RowOf row_of) {
   const i64 block = product.block(weight);
   for (i64 column = begin; column < end; column += block) {

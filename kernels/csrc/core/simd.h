@@ -1,5 +1,5 @@
 // One vector of floats, as wide as the build's instruction set, and its conversions to and from storage.
-// Instruction-set conditionals belong here and in words.h; the operators have none.
+// Instruction-set conditionals belong here and elsewhere in core/; the operators have none.
 #pragma once
 
 #include <algorithm>
@@ -30,9 +30,12 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 enum class BF16 : std::uint16_t {};
 enum class F16 : std::uint16_t {};
+
+constexpr i64 kCacheLine = 64;
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
@@ -149,6 +152,12 @@ struct Codec<float> {
   static HMC_INLINE Vec encode(Vec x) { return x; }
 };
 
+// Unlike the processor's conversion, this keeps subnormals.
+HMC_INLINE Halves to_bf16_exactly(Vec x) {
+  const Bits b = (Bits)x, rounded = (b + 0x7fffu + ((b >> 16) & 1u)) >> 16;
+  return narrow(x == x ? rounded : Bits{} + 0x7fc0u);
+}
+
 template <>
 struct Codec<BF16> {
   using Raw = Halves;
@@ -157,8 +166,7 @@ struct Codec<BF16> {
 #if defined(__AVX512BF16__)
     return (Halves)_mm512_cvtneps_pbh(x);
 #else
-    const Bits b = (Bits)x, rounded = (b + 0x7fffu + ((b >> 16) & 1u)) >> 16;
-    return narrow(x == x ? rounded : Bits{} + 0x7fc0u);
+    return to_bf16_exactly(x);
 #endif
   }
 };
@@ -231,9 +239,25 @@ HMC_INLINE Ints load_flags(const std::uint8_t* from, i64 count) {
 #elif defined(__AVX2__)
   return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read_raw<i64>(from, count)));
 #else
-  typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(read_raw<Bytes>(from, count), Ints);
 #endif
+}
+
+// Every lane must be below 2^8.
+HMC_INLINE void store_bytes(std::uint8_t* to, Bits b, i64 count) {
+#if defined(__AVX512F__)
+  const auto raw = _mm512_cvtepi32_epi8((__m512i)b);
+#elif defined(__AVX2__)
+  const i64 raw = _mm_cvtsi128_si64(_mm_packus_epi16((__m128i)narrow(b), __m128i{}));
+#else
+  const auto raw = __builtin_convertvector(b, Bytes);
+#endif
+  if (__builtin_expect(count >= kLanes, 1)) {
+    std::memcpy(to, &raw, kLanes);
+  } else if (count > 0) {
+    const auto tail = raw;
+    std::memcpy(to, &tail, count);
+  }
 }
 
 // Calls `body` with a value of the storage type that `dtype` names.

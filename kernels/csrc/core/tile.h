@@ -9,16 +9,16 @@ namespace hmc {
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 // A packed operand is a series of strips, each laid out as [word][kStrip columns].
 constexpr int kStrip = kTileVectors * kLanes;
-constexpr i64 kCacheLine = 64;
 
 // The spare row keeps neighbouring strips out of the same cache sets.
 constexpr i64 strip_size(i64 words) { return (round_up(words, kLanes) + 1) * kStrip; }
 constexpr i64 packed_size(i64 columns, i64 words) { return ceil_div(columns, kStrip) * strip_size(words); }
 
 // Packs `columns` runs of `depth` values that lie along the contracted axis, by transposing them.
+// Here and below, `whole_depth` is that of the packed operand, if this is only a piece of it.
 template <class Words, class T>
-void pack_along(const T* from, i64 stride, i64 columns, i64 depth, float* packed) {
-  const i64 words = ceil_div(depth, Words::kDepth);
+void pack_along(const T* from, i64 stride, i64 columns, i64 depth, float* packed, i64 whole_depth = 0) {
+  const i64 words = ceil_div(std::max(depth, whole_depth), Words::kDepth);
   for (i64 column = 0; column < round_up(columns, kStrip); column += kLanes) {
     float* to = packed + column / kStrip * strip_size(words) + column % kStrip;
     for (i64 k = 0; k < depth; k += kLanes * Words::kDepth, to += kLanes * kStrip) {
@@ -45,8 +45,8 @@ void pack_along(const T* from, i64 stride, i64 columns, i64 depth, float* packed
 
 // Packs `depth` rows of `columns` values; `row_at(k)` points to step k of the contracted axis.
 template <class Words, class RowAt>
-void pack_across(RowAt row_at, i64 columns, i64 depth, float* packed) {
-  const i64 words = ceil_div(depth, Words::kDepth), stride = strip_size(words);
+void pack_across(RowAt row_at, i64 columns, i64 depth, float* packed, i64 whole_depth = 0) {
+  const i64 words = ceil_div(std::max(depth, whole_depth), Words::kDepth), stride = strip_size(words);
   for (i64 k = 0; k < depth; k += Words::kDepth, packed += kStrip) {
     decltype(row_at(0)) rows[Words::kDepth];
     for (int i = 0; i < Words::kDepth; ++i) rows[i] = k + i < depth ? row_at(k + i) : nullptr;

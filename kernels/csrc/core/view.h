@@ -26,6 +26,27 @@ inline View transposed(View view) {
   return view;
 }
 
+// Row r is row `order[r]` of `view`, or row r itself where `order` is null.
+struct GatheredRows {
+  View view;
+  const i64* order;
+
+  template <class T>
+  const T* row(i64 r) const {
+    return static_cast<const T*>(view.data) + (order ? order[r] : r) * view.row_stride;
+  }
+  // The same rows, from another corner on.
+  GatheredRows from(i64 r, i64 column) const {
+    return {offset(view, 0, order ? 0 : r, column), order ? order + r : nullptr};
+  }
+};
+
+// The first row of a group. That of group `count` is the end of the last.
+inline i64 start_of(const Groups& groups, i64 group, i64 rows) {
+  return group == 0 ? 0 : groups.ends ? groups.ends[group - 1] : rows;
+}
+inline i64 count_of(const Groups& groups) { return groups.ends ? groups.count : 1; }
+
 // `size` contiguous values. The dtype is tested for each vector, which costs little beside a matmul;
 // loops that are hot by themselves use `with_type`.
 struct Row {

@@ -10,6 +10,7 @@ namespace hmc {
 struct Widened {
   static constexpr int kDepth = 1;
   using Value = float;
+  static constexpr Dtype kDtype = Dtype::f32;
   // kLanes words from one run along the contracted axis.
   template <class T>
   static HMC_INLINE Vec along(const T* from, i64 count = kLanes) {
@@ -28,6 +29,7 @@ struct Widened {
 struct Paired {
   static constexpr int kDepth = 2;
   using Value = BF16;
+  static constexpr Dtype kDtype = Dtype::bf16;
   static HMC_INLINE Vec along(const BF16* from, i64 count = 2 * kLanes) { return read_raw<Vec>(from, 2 * count); }
   template <class T>
   static HMC_INLINE Vec along(const T* from, i64 count = 2 * kLanes) {

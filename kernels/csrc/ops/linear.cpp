@@ -1,4 +1,4 @@
-// y = x W^T + bias, and its gradients for x and W.
+// y = x W^T + bias, and its gradients for x and W. W may be packed, and groups of rows may each have their own.
 #include "core/entry.h"
 #include "core/outer_product.h"
 #include "core/product.h"
@@ -9,15 +9,30 @@ namespace {
 
 enum class Stage { matmul, weight_grad };
 
-// out[rows, columns] = x[rows, depth] times weight[columns, depth], plus bias.
+// out[rows, columns] = x[rows, depth] times each group's weight[columns, depth], plus its bias.
 struct Matmul {
-  View x, weight, bias, out;
-  i64 rows, columns, depth;
+  View x, bias, out;
+  i64 columns, depth;
+  struct Tile {
+    Weight weight;
+    i64 group, row, rows;
+  };
+  std::vector<Tile> tiles = {};
+  i64 most_rows = 1;
 
-  i64 tile_rows() const { return even_piece(std::max<i64>(rows, 1), kProductRows); }
-  void add_tasks(TaskGraph<Stage>& graph, i64 unit = kColumnUnit) const {
-    for (i64 row = 0; row < rows; row += tile_rows())
-      graph.add({Stage::matmul, row, kNoEvent, kNoEvent}, columns, unit, double(tile_rows()) / rows);
+  void cut(const LinearArgs& args, bool transposes) {
+    for (i64 g = 0; g < count_of(args.groups); ++g) {
+      const Weight weight(args.weight, args.packing, g);
+      const i64 end = start_of(args.groups, g + 1, args.rows);
+      for (i64 row = start_of(args.groups, g, args.rows); row < end; row += tiles.back().rows) {
+        tiles.push_back({transposes ? transposed(weight) : weight, g, row, even_piece(end - row, kProductRows)});
+        most_rows = std::max(most_rows, tiles.back().rows);
+      }
+    }
+  }
+  void add_tasks(TaskGraph<Stage>& graph, i64 rows, i64 unit) const {
+    for (i64 i = 0; i < i64(tiles.size()); ++i)
+      graph.add({Stage::matmul, i, kNoEvent, kNoEvent}, columns, unit, double(tiles[i].rows) / rows);
   }
 };
 
@@ -26,30 +41,31 @@ class MatmulWorker {
  public:
   MatmulWorker(Scratch& scratch, const Matmul* matmul)
       : m_(*matmul),
-        deep_(m_.depth * m_.tile_rows() > kMostDepth * kProductRows),
-        product_(scratch, m_.tile_rows(), deep_ ? kDeepStep : m_.depth),
-        sums_(scratch.take<float>(deep_ ? m_.tile_rows() * kDeepColumns : 0)) {}
+        deep_(m_.depth * m_.most_rows > kMostDepth * kProductRows),
+        product_(scratch, m_.most_rows, deep_ ? kDeepStep : m_.depth),
+        sums_(scratch.take<float>(deep_ ? m_.most_rows * kDeepColumns : 0)) {}
 
-  void run(i64 row, i64 begin, i64 end) {
-    const i64 rows = std::min(m_.tile_rows(), m_.rows - row);
+  void run(const Matmul::Tile& tile, i64 begin, i64 end) {
+    const i64 row = tile.row, rows = tile.rows;
     if (deep_) {
-      for (i64 c = begin; c < end; c += kDeepColumns) run_deep(row, rows, c, std::min(c + kDeepColumns, end));
+      for (i64 c = begin; c < end; c += kDeepColumns) run_deep(tile, c, std::min(c + kDeepColumns, end));
       return;
     }
     auto row_of = [&](i64 r) { return row + r; };
     if (std::exchange(gathered_, row) != row) product_.gather(m_.x, rows, m_.depth, row_of);
-    project(product_, rows, m_.weight, Row(m_.bias, 0, m_.columns), begin, end, m_.out, row_of);
+    project(product_, rows, tile.weight, Row(m_.bias, tile.group, m_.columns), begin, end, m_.out, row_of);
   }
 
  private:
   // Rows as long as a vocabulary would not stay in cache, so they are gathered a step at a time.
   static constexpr i64 kMostDepth = 2048, kDeepStep = 512, kDeepColumns = 512;
 
-  void run_deep(i64 row, i64 rows, i64 begin, i64 end) {
+  void run_deep(const Matmul::Tile& tile, i64 begin, i64 end) {
+    const i64 row = tile.row, rows = tile.rows;
     std::fill_n(sums_, rows * kDeepColumns, 0.0f);
     for (i64 k = 0; k < m_.depth; k += kDeepStep) {
       product_.gather(offset(m_.x, 0, row, k), rows, std::min(kDeepStep, m_.depth - k), [](i64 r) { return r; });
-      const View weight = offset(m_.weight, 0, 0, k);
+      const Weight weight = tile.weight.from_column(k);
       const i64 block = product_.block(weight);
       for (i64 column = begin; column < end; column += block) {
         const i64 columns = std::min(block, end - column);
@@ -60,7 +76,7 @@ class MatmulWorker {
         }
       }
     }
-    const Row bias(m_.bias, 0, m_.columns);
+    const Row bias(m_.bias, tile.group, m_.columns);
     for (i64 r = 0; r < rows; ++r)
       for (i64 c = begin; c < end; c += kLanes)
         Row(m_.out, row + r, end).set(c, load(sums_ + r * kDeepColumns + c - begin) + (bias ? bias.get(c) : Vec{}));
@@ -80,34 +96,42 @@ int linear_workers(const LinearArgs& args, int threads) {
 template <class Words>
 void forward(const LinearArgs& args, int threads) {
   const int workers = linear_workers(args, threads);
-  const Matmul matmul{args.x, args.weight, args.bias, args.y, args.rows, args.outputs, args.inputs};
+  Matmul matmul{args.x, args.bias, args.y, args.outputs, args.inputs};
+  matmul.cut(args, false);
   Scratch scratch;
   auto multipliers = scratch.each<MatmulWorker<Words>>(workers, &matmul);
   TaskGraph<Stage> graph(0, workers);
   // Streaming has nothing to balance, and is fastest in long runs.
   if (args.rows > kFewRows)
-    matmul.add_tasks(graph);
+    matmul.add_tasks(graph, args.rows, kColumnUnit);
   else
-    matmul.add_tasks(graph, std::min(round_up(ceil_div(args.outputs, workers), kColumnUnit), 16 * kColumnUnit));
-  graph.run([&](const Task<Stage>& task, int worker) { multipliers[worker].run(task.owner, task.begin, task.end); });
+    matmul.add_tasks(graph, args.rows,
+                     std::min(round_up(ceil_div(args.outputs, workers), kColumnUnit), 16 * kColumnUnit));
+  graph.run([&](const Task<Stage>& task, int worker) {
+    multipliers[worker].run(matmul.tiles[task.owner], task.begin, task.end);
+  });
 }
 
 template <class Words>
 void backward(const LinearArgs& args, int threads) {
   const int workers = linear_workers(args, threads);
-  const i64 rows = args.grad_x.data ? args.rows : 0;
-  const Matmul matmul{args.y, transposed(args.weight), View{}, args.grad_x, rows, args.inputs, args.outputs};
+  Matmul matmul{args.y, View{}, args.grad_x, args.inputs, args.outputs};
+  if (args.grad_x.data) matmul.cut(args, true);
   Scratch scratch;
   auto multipliers = scratch.each<MatmulWorker<Words>>(workers, &matmul);
   auto outers = scratch.each<OuterProduct<Words>>(args.grad_weight.data ? workers : 0);
   TaskGraph<Stage> graph(0, workers);
   // Whole blocks of columns, because the transposed weight is packed that many at a time.
-  matmul.add_tasks(graph, Product<Words>::kWideBlock);
-  if (args.grad_weight.data) graph.add({Stage::weight_grad, 0, kNoEvent, kNoEvent}, args.outputs, 4 * kColumnUnit, 1);
+  matmul.add_tasks(graph, args.rows, Product<Words>::kWideBlock);
+  const i64 groups = args.grad_weight.data ? count_of(args.groups) : 0;
+  for (i64 g = 0; g < groups; ++g)
+    graph.add({Stage::weight_grad, g, kNoEvent, kNoEvent}, args.outputs, 4 * kColumnUnit, 1.0 / groups);
   graph.run([&](const Task<Stage>& task, int worker) {
-    if (task.stage == Stage::matmul) return multipliers[worker].run(task.owner, task.begin, task.end);
-    outers[worker].multiply({args.y, nullptr}, {args.x, nullptr}, args.rows, args.grad_weight, task.begin, task.end,
-                            args.inputs);
+    if (task.stage == Stage::matmul) return multipliers[worker].run(matmul.tiles[task.owner], task.begin, task.end);
+    const i64 row = start_of(args.groups, task.owner, args.rows),
+              end = start_of(args.groups, task.owner + 1, args.rows);
+    outers[worker].multiply({offset(args.y, 0, row, 0), nullptr}, {offset(args.x, 0, row, 0), nullptr}, end - row,
+                            offset(args.grad_weight, task.owner, 0, 0), task.begin, task.end, args.inputs);
   });
 }
 

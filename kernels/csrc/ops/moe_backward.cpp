@@ -26,7 +26,8 @@ class Backward {
         dots_(scratch_.take<float>(dispatch_.rows * parts_)),
         products_(scratch_.each<Product<Words>>(workers_, dispatch_.most_rows,
                                                 std::max(args.hidden, activation_.projected_width))),
-        outers_(scratch_.each<OuterProduct<Words>>(args.grad_gate_up.data || args.grad_down.data ? workers_ : 0)) {}
+        outers_(scratch_.each<OuterProduct<Words>>(args.grad_gate_up.data || args.grad_down.data ? workers_ : 0,
+                                                   is_mxfp8(args))) {}
 
   void run() {
     prefer_huge_pages(args_.grad_x, args_.tokens * args_.hidden);
@@ -86,8 +87,9 @@ class Backward {
 
   void act_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
-    const View weight = transposed(offset(args_.down, tile.expert, 0, 0));
-    product.gather(args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; });
+    const Weight weight = transposed(Weight(args_.down, args_.down_packing, tile.expert));
+    product.gather(
+        args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, is_mxfp8(args_));
     const i64 block = product.block(weight);
     for (i64 i = begin; i < end; i += block) {
       const i64 count = std::min(block, end - i);
@@ -117,9 +119,10 @@ class Backward {
   // Without a gradient for x this task only passes its expert's event on to combine_grad.
   void gate_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
     if (!args_.grad_x.data) return;
-    product.gather(grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; });
-    project(product, tile.rows, transposed(offset(args_.gate_up, tile.expert, 0, 0)), Row(View{}, 0, 0), begin, end,
-            grad_inputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });
+    product.gather(
+        grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; }, is_mxfp8(args_));
+    project(product, tile.rows, transposed(Weight(args_.gate_up, args_.gate_up_packing, tile.expert)),
+            Row(View{}, 0, 0), begin, end, grad_inputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });
   }
 
   void weight_grad(OuterProduct<Words>& outer, const Task<Stage>& task, const View& grad, GatheredRows outputs,
@@ -189,6 +192,6 @@ class Backward {
 
 HMC_KERNEL(hmc_moe_backward, MoeArgs) {
   return hmc::enter(args, size, threads, [](const hmc::MoeArgs& moe, int count) {
-    hmc::with_words(moe.x.dtype, [&](auto words) { hmc::Backward<decltype(words)>(moe, count).run(); });
+    hmc::with_words(hmc::product_dtype(moe), [&](auto words) { hmc::Backward<decltype(words)>(moe, count).run(); });
   });
 }

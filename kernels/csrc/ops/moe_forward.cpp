@@ -49,9 +49,10 @@ class Forward {
   void gmm1(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
     const Dtype dtype = args_.x.dtype;
-    const View weight = offset(args_.gate_up, tile.expert, 0, 0);
+    const Weight weight(args_.gate_up, args_.gate_up_packing, tile.expert);
     const Row bias(args_.gate_up_bias, tile.expert, activation.projected_width);
-    product.gather(args_.x, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; });
+    product.gather(
+        args_.x, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, is_mxfp8(args_));
     // Interleaved inputs are one run of twice the length, which takes both buffers when it is long.
     const i64 block = product.block(weight), spread = activation.interleaved ? 2 : 1;
     for (i64 i = begin; i < end; i += block) {
@@ -86,9 +87,10 @@ class Forward {
   }
 
   void gmm2(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
-    product.gather(activated_, tile.rows, args_.width, [&](i64 r) { return tile.row + r; });
-    project(product, tile.rows, offset(args_.down, tile.expert, 0, 0), Row(args_.down_bias, tile.expert, args_.hidden),
-            begin, end, outputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });
+    product.gather(activated_, tile.rows, args_.width, [&](i64 r) { return tile.row + r; }, is_mxfp8(args_));
+    project(product, tile.rows, Weight(args_.down, args_.down_packing, tile.expert),
+            Row(args_.down_bias, tile.expert, args_.hidden), begin, end, outputs_,
+            [&](i64 r) { return dispatch_.slot[tile.row + r]; });
   }
 
   const MoeArgs& args_;
@@ -105,6 +107,6 @@ class Forward {
 
 HMC_KERNEL(hmc_moe_forward, MoeArgs) {
   return hmc::enter(args, size, threads, [](const hmc::MoeArgs& moe, int count) {
-    hmc::with_words(moe.x.dtype, [&](auto words) { hmc::Forward<decltype(words)>(moe, count).run(); });
+    hmc::with_words(hmc::product_dtype(moe), [&](auto words) { hmc::Forward<decltype(words)>(moe, count).run(); });
   });
 }

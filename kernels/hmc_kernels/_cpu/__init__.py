@@ -10,12 +10,14 @@ from hmc_kernels._cpu.indexer import indexer, indexer_kl
 from hmc_kernels._cpu.mhc import mhc, mhc_backward
 from hmc_kernels._cpu.mla import mla, mla_backward
 from hmc_kernels._cpu.moe_ffn import moe_ffn, moe_ffn_backward
+from hmc_kernels._cpu.packed import dequantize, mxfp8_matmul, mxfp8_outer, packed_linear, quantize
 from hmc_kernels._cpu.pool import new_empty
 from hmc_kernels._cpu.route import route, route_backward
 
 __all__ = [
     "attention",
     "attention_backward",
+    "dequantize",
     "indexer",
     "indexer_kl",
     "linear",
@@ -26,8 +28,12 @@ __all__ = [
     "mla_backward",
     "moe_ffn",
     "moe_ffn_backward",
+    "mxfp8_matmul",
+    "mxfp8_outer",
     "new_empty",
+    "packed_linear",
     "pair_rotary",
+    "quantize",
     "refusal",
     "rms_norm",
     "rms_norm_backward",
@@ -37,7 +43,7 @@ __all__ = [
     "slower",
 ]
 
-#: Up to this many rows, a product streams its weights without packing them: kFewRows in csrc/core/product.h.
+#: Up to this many rows, a product streams its weights without packing them: kFewRows in csrc/core/code_stream.h.
 FEW_ROWS = 4
 
 

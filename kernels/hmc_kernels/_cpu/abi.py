@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hmc_kernels._packed import BLOCK, FP4, Packed
+
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+CODINGS = {torch.float8_e4m3fn: 2, torch.float8_e5m2: 3, **dict.fromkeys(FP4, 4)}
 
 
 def _struct(name: str, *groups: tuple[type, str]) -> Any:
@@ -15,6 +18,23 @@ def _struct(name: str, *groups: tuple[type, str]) -> Any:
 
 
 View = _struct("View", (c_void_p, "data"), (c_int64, "dtype batch_stride row_stride column_stride"))
+Packing = _struct(
+    "Packing",
+    (c_int64, "coding"),
+    (c_void_p, "scales"),
+    (c_int64, "float_scales batch_stride row_stride column_stride block_rows block_columns"),
+)
+Groups = _struct("Groups", (c_int64, "count"), (c_void_p, "ends"))
+QuantizeArgs = _struct(
+    "QuantizeArgs",
+    (c_int64, "batch rows columns"),
+    (View, "values"),
+    (Groups, "groups"),
+    (c_int64, "coding ceil_scales column_scale_rows"),
+    (c_void_p, "row_codes row_scales column_codes column_scales"),
+    (View, "codes"),
+    (Packing, "packing"),
+)
 RouteArgs = _struct(
     "RouteArgs",
     (c_int64, "tokens experts top_k score normalize"),
@@ -44,9 +64,14 @@ MoeArgs = _struct(
     (c_void_p, "indices"),
     (View, "weights gate_up down gate_up_bias down_bias projected y"),
     (View, "grad_x grad_weights grad_gate_up grad_down grad_gate_up_bias grad_down_bias"),
+    (Packing, "gate_up_packing down_packing"),
 )
 LinearArgs = _struct(
-    "LinearArgs", (c_int64, "rows outputs inputs"), (View, "x weight bias y grad_x grad_weight")
+    "LinearArgs",
+    (c_int64, "rows outputs inputs"),
+    (View, "x weight bias y grad_x grad_weight"),
+    (Packing, "packing"),
+    (Groups, "groups"),
 )
 RmsNormArgs = _struct(
     "RmsNormArgs",
@@ -127,7 +152,8 @@ IndexerArgs = _struct(
     (c_void_p, "grad_weights loss"),
 )
 
-_ABSENT = View()
+ROUNDED = Packing(coding=1)
+_ABSENT, _ONE_GROUP = View(), Groups()
 _LOW_ADDRESS = 1 << 42  # without storage a tensor's address is just its offset, which stays below this
 
 
@@ -163,6 +189,42 @@ class Operands:
             tensor = tensor.contiguous()
             strides = (*tensor.stride()[:-1], 1)
         return View(self.address(tensor), DTYPES[tensor.dtype], *(0, 0, *strides)[-3:])
+
+    def packed(self, packed: Packed, either_axis: bool = True) -> tuple[Any, Any]:
+        """The view of the codes, and their packing."""
+        codes, scales, (height, width) = packed.codes, packed.scales, packed.block
+        halves, strides = codes.dtype in FP4, codes.stride()
+        by_column = either_axis and strides[-2] == 1 and not halves and (height == 1 or height % BLOCK == 0)
+        if strides[-1] != 1 and not by_column:
+            codes = codes.contiguous()
+            strides = (*codes.stride()[:-1], 1)
+        batch, row, column = (0, *strides)[-3:]
+        if halves:
+            batch, row = 2 * batch, 2 * row
+        scale_batch, scale_row, scale_column = (0, *scales.stride())[-3:]
+        if packed.transposed:
+            row, column, scale_row, scale_column, height, width = (
+                column,
+                row,
+                scale_column,
+                scale_row,
+                width,
+                height,
+            )
+        floats = scales.dtype == torch.float32
+        return View(self.address(codes), 0, batch, row, column), Packing(
+            CODINGS[codes.dtype],
+            self.address(scales),
+            floats,
+            scale_batch,
+            scale_row,
+            scale_column,
+            height,
+            width,
+        )
+
+    def groups(self, ends: Tensor | None) -> Any:
+        return _ONE_GROUP if ends is None else Groups(len(ends), self.array(ends))
 
     def rows(self, tensor: Tensor) -> Any:
         """[..., N] as a matrix."""

@@ -3,17 +3,24 @@
 import torch
 from torch import Tensor
 
+from hmc_kernels._packed import BLOCK, E8M0, FP4, FP8, Packed, count_blocks, grouped_scale_rows, values_shape
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+QUANTIZABLE = FLOATS[:3]
 INTEGERS = (torch.int64, torch.int32)
+
+
+def check_dtype(name: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> None:
+    if dtype not in dtypes:
+        allowed = " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))
+        raise TypeError(f"{name} has dtype {dtype}, but must be {allowed}")
 
 
 def check_rank(name: str, tensor: Tensor, layout: str, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
     """`layout` names the axes, as in "T, H"."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
-        allowed = " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))
-        raise TypeError(f"{name} has dtype {tensor.dtype}, but must be {allowed}")
+    check_dtype(name, tensor.dtype, dtypes)
     if tensor.ndim != layout.count(",") + 1:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{layout}]")
 
@@ -30,6 +37,10 @@ def check(
     if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes or tensor.shape != shape:
         check_rank(name, tensor, layout, dtypes)
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{layout}] = {list(shape)}")
+    _check_device(name, tensor, like)
+
+
+def _check_device(name: str, tensor: Tensor, like: Tensor) -> None:
     if not (tensor.is_cpu and like.is_cpu) and tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but the input is on {like.device}: move one of them")
 
@@ -37,3 +48,48 @@ def check(
 def check_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a hmc_kernels.{kind.__name__}, not {type(value).__name__}")
+
+
+def check_packed(name: str, packed: Packed, like: Tensor, ends: Tensor | None = None) -> None:
+    """The scales fit the codes, whose column-wise blocks restart at `ends`."""
+    codes, scales, (height, width) = packed.codes, packed.scales, packed.block
+    check_dtype(name, codes.dtype, (*FP8, *FP4))
+    check_dtype(f"the scale of {name}", scales.dtype, (*E8M0, torch.float32) if ends is None else E8M0)
+    *batch, rows, columns = values_shape(codes)
+    whole = width % BLOCK == 0 and (codes.dtype not in FP4 or columns % BLOCK == 0)
+    if min(height, width) < 1 or not (whole or (width == 1 and codes.dtype in FP8)):
+        raise ValueError(f"{name} cannot have blocks of {height} by {width} in rows of {columns} values")
+    scale_rows = count_blocks(rows, height) if ends is None else grouped_scale_rows(rows, ends.shape[0])
+    shape = (*batch, scale_rows, count_blocks(columns, width))
+    if scales.shape != shape:
+        raise ValueError(f"the scale of {name} has shape {list(scales.shape)}, but must be {list(shape)}")
+    _check_device(name, codes, like)
+    _check_device(f"the scale of {name}", scales, like)
+
+
+def group_ends(group_list: object, group_list_type: int, like: Tensor) -> Tensor:
+    """A user's list as a new tensor of cumulative ends. Only an operator may look at its values."""
+    if not isinstance(group_list, Tensor) or group_list.ndim != 1 or group_list.dtype not in INTEGERS:
+        raise ValueError("group_list must be a 1-D tensor of int32 or int64, with one entry for each group")
+    if group_list_type not in (0, 1):
+        raise ValueError(
+            f"group_list_type must be 0 (cumulative ends) or 1 (counts), not {group_list_type!r}"
+        )
+    if group_list.shape[0] == 0:
+        raise ValueError("group_list is empty, but must have at least one group")
+    ends = group_list.to(like.device, torch.int64, copy=True)
+    return ends.cumsum(0) if group_list_type else ends
+
+
+def check_ends(ends: Tensor | None, rows: int) -> None:
+    if ends is None:
+        return
+    start = 0
+    for group, end in enumerate(ends.tolist()):
+        if end < start:
+            raise ValueError(
+                f"group {group} of group_list has {end - start} rows: counts must not be negative, nor ends decrease"
+            )
+        start = end
+    if start != rows:
+        raise ValueError(f"group_list covers {start} rows, but there are {rows}: is group_list_type right?")

@@ -8,8 +8,10 @@ from torch.nn import functional
 
 from hmc_kernels._layout import is_transposed
 from hmc_kernels._options import Activation
+from hmc_kernels._packed import Packed
 from hmc_kernels._reference.activation import activate, activate_backward
 from hmc_kernels._reference.common import check_ids, widened
+from hmc_kernels._reference.quantize import rounded, values
 
 
 def _has_grouped_kernel(rows: Tensor) -> bool:
@@ -22,10 +24,13 @@ def _has_grouped_kernel(rows: Tensor) -> bool:
 
 
 class _Rows:
-    """The used slots, stably sorted by expert. Building it waits for the device once."""
+    """The used slots, stably sorted by expert. Building it waits for the device once.
 
-    def __init__(self, indices: Tensor, experts: int) -> None:
-        self.shape = indices.shape
+    With `mxfp8`, its products round both operands along the contracted axis, one expert at a time.
+    """
+
+    def __init__(self, indices: Tensor, experts: int, mxfp8: bool) -> None:
+        self.shape, self.mxfp8 = indices.shape, mxfp8
         ids, order = indices.flatten().sort(stable=True)
         edges = torch.searchsorted(ids, torch.arange(experts + 2, device=ids.device, dtype=ids.dtype))
         starts = edges.tolist()
@@ -40,17 +45,24 @@ class _Rows:
     def _is_grouped(self, rows: Tensor, stack: Tensor) -> bool:
         dense = stack.is_contiguous() or stack.mT.is_contiguous()
         aligned = stack.shape[1] % 8 == 0 and stack.shape[2] % 8 == 0 and stack.storage_offset() % 8 == 0
-        return self.count > 0 and dense and aligned and _has_grouped_kernel(rows)
+        return self.count > 0 and dense and aligned and not self.mxfp8 and _has_grouped_kernel(rows)
 
-    def multiply(self, rows: Tensor, stack: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _matrix(self, matrix: Tensor | Packed, dtype: torch.dtype) -> Tensor:
+        if isinstance(matrix, Packed):
+            return values(matrix, dtype)
+        return (rounded(matrix, columnwise=True) if self.mxfp8 else matrix).to(dtype)
+
+    def multiply(self, rows: Tensor, stack: Tensor | Packed, bias: Tensor | None = None) -> Tensor:
         """rows [R, M] times each one's matrix of stack [E, M, N], plus its row of bias [E, N]."""
-        if self._is_grouped(rows, stack):
+        if self.mxfp8:
+            rows = rounded(rows)
+        if isinstance(stack, Tensor) and self._is_grouped(rows, stack):
             out = functional.grouped_mm(rows, stack.to(rows.dtype), offs=self.ends)
         else:
             out = rows.new_empty(self.count, stack.shape[2])
             for expert, span in enumerate(self.spans):
                 if span.start < span.stop:
-                    torch.mm(rows[span], stack[expert].to(rows.dtype), out=out[span])
+                    torch.mm(rows[span], self._matrix(stack[expert], rows.dtype), out=out[span])
         return out if bias is None else out.add_(bias[self.expert])
 
     def outer(self, left: Tensor, right: Tensor, out: Tensor) -> None:
@@ -62,9 +74,8 @@ class _Rows:
             return
         for target, span in zip(out, self.spans, strict=True):
             same = out.dtype == left.dtype
-            product = torch.mm(
-                left[span].T, right[span], out=target if same else left.new_empty(target.shape)
-            )
+            one, other = (self._matrix(side[span], side.dtype) for side in (left, right))
+            product = torch.mm(one.T, other, out=target if same else left.new_empty(target.shape))
             if not same:
                 target.copy_(product)
 
@@ -83,18 +94,19 @@ def moe_ffn(
     x: Tensor,
     indices: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | Packed,
+    down: Tensor | Packed,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    mxfp8: bool,
     keep: bool,
     activation: Activation,
 ) -> tuple[Tensor, Tensor]:
-    rows = _Rows(indices, len(gate_up))
+    rows = _Rows(indices, gate_up.shape[0], mxfp8)
     projected = rows.multiply(x.index_select(0, rows.token), gate_up.mT, gate_up_bias)
     outputs = rows.by_slot(rows.multiply(activate(projected, activation), down.mT, down_bias))
     if unused := indices.numel() - rows.count:
-        weights = weights.masked_fill(indices == len(gate_up), 0)
+        weights = weights.masked_fill(indices == gate_up.shape[0], 0)
     y = widened(x.new_zeros(x.shape))
     for output, weight in zip(outputs.unbind(1), weights.to(y.dtype)[..., None].unbind(1), strict=True):
         y.addcmul_(output, weight)
@@ -109,16 +121,17 @@ def moe_ffn_backward(
     x: Tensor,
     indices: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | Packed,
+    down: Tensor | Packed,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    mxfp8: bool,
     activation: Activation,
     grads: list[Tensor | None],
 ) -> None:
     """Fills `grads`, which has a tensor or None for each operand from `x` on."""
     grad_x, _, grad_weights, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias = grads
-    rows = _Rows(indices, len(gate_up))
+    rows = _Rows(indices, gate_up.shape[0], mxfp8)
     projected, weight = projected[: rows.count], weights.flatten()[rows.slot, None]
     activated = activate(projected, activation)
     grad = grad.index_select(0, rows.token)

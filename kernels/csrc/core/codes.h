@@ -1,0 +1,151 @@
+// The arithmetic of narrow formats: E8M0 scales, and E4M3, E5M2 and E2M1 codes.
+#pragma once
+
+#include "core/simd.h"
+
+namespace hmc {
+
+// Values that share an MXFP8 scale, and the vectors that hold them.
+constexpr i64 kScaleBlock = 32;
+constexpr int kBlockVectors = kScaleBlock / kLanes;
+
+// 2^(b - 127). Byte 0 is a subnormal and byte 255 is NaN: both take the top fraction bit.
+HMC_INLINE Vec scale_value(Ints b) { return (Vec)(((b + 1) & 0xfe) == 0 ? b << 23 | 0x400000 : b << 23); }
+
+// Magnitudes compare as integers, which also puts NaN above infinity.
+HMC_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+HMC_INLINE Ints magnitude(Vec x) { return (Ints)abs(x); }
+
+// The largest lane, in every lane.
+template <int Size = kLanes / 2>
+HMC_INLINE Ints spread_largest(Ints x) {
+  if constexpr (Size == 0)
+    return x;
+  else
+    return spread_largest<Size / 2>(larger(x, (Ints)shuffle<SwapBlocks<Size>>((Vec)x, (Vec)x)));
+}
+
+// Reads one block, of which `count` values exist, and returns its largest magnitude in every lane.
+template <class T>
+HMC_INLINE Ints load_block(const T* from, i64 count, Vec (&block)[kBlockVectors]) {
+  Ints largest{};
+  HMC_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v) {
+    block[v] = load(from + v * kLanes, count - v * kLanes);
+    largest = v ? larger(largest, magnitude(block[v])) : magnitude(block[v]);
+  }
+  return spread_largest(largest);
+}
+
+// An 8-bit float.
+struct Element {
+  int fraction_bits, bias, top_exponent;
+  float largest;
+
+  // Both formats end at 1.75 times a power of two, so a fraction above 0.75 carries into the ceil scale.
+  HMC_INLINE Ints scale_byte(Ints amax, bool ceil) const {
+    const Ints b = (Ints)(((Bits)amax + (ceil ? 0x1fffffu : 0u)) >> 23) - top_exponent;
+    return amax >= 0x7f800000 ? Ints{} + 255 : larger(b, Ints{});
+  }
+  static HMC_INLINE Vec inverse_scale(Ints b) { return (Vec)((Bits)(254 - b) << 23); }
+
+  HMC_INLINE Bits encode(Vec x, Ints b) const {
+    const int dropped = 23 - fraction_bits;
+    const Vec size = at_most(abs(x * inverse_scale(b)), largest);
+    const Bits bits = (Bits)size;
+    // Floats just above `anchor` are as far apart as the subnormal codes, so the addition does the rounding.
+    const Bits anchor = Bits{} + (std::uint32_t(128 - bias + dropped) << 23);
+    const Bits subnormal = (Bits)(size + (Vec)anchor) - anchor;
+    const std::uint32_t rebias = std::uint32_t(127 - bias) << 23;
+    const Bits normal = (bits - rebias + ((1u << (dropped - 1)) - 1) + ((bits >> dropped) & 1u)) >> dropped;
+    const Bits code = ((Ints)bits < std::int32_t(rebias + (1u << 23)) ? subnormal : normal) | ((Bits)x >> 24 & 0x80u);
+    return b == 255 ? Bits{} + 0x7fu : code;
+  }
+};
+constexpr Element kE4M3{3, 7, 8, 448.0f}, kE5M2{2, 15, 15, 57344.0f};
+
+// Takes a block's values to E4M3 under its ceil scale and back, without making the codes.
+class Rounder {
+ public:
+  Rounder() = default;
+  HMC_INLINE explicit Rounder(Ints amax) {
+    // Any scale keeps zeros, and their own is a subnormal, which some processors multiply slowly.
+    const Ints b = amax == 0 ? Ints{} + 127 : kE4M3.scale_byte(amax, true);
+    scale_ = scale_value(b), inverse_ = Element::inverse_scale(b);
+  }
+  HMC_INLINE Vec operator()(Vec x) const {
+    constexpr std::int32_t kLeastNormal = (128 - kE4M3.bias) << 23,
+                           kToAnchor = (23 - kE4M3.fraction_bits) << 23 | 1 << 22;
+    const Vec scaled = x * inverse_;
+    // Floats around the anchor are as far apart as the codes around `scaled`.
+    const Vec anchor = (Vec)((Bits)larger((Ints)scaled & 0x7f800000, Ints{} + kLeastNormal) + kToAnchor);
+    return ((scaled + anchor) - anchor) * scale_;
+  }
+
+ private:
+  Vec scale_, inverse_;
+};
+
+// Each byte in the top half of a 16-bit lane, shifted right by `Shift` with its sign.
+template <int Shift>
+HMC_INLINE Halves load_shifted(const std::uint8_t* from) {
+#if defined(__AVX512F__)
+  const Halves wide = (Halves)_mm256_cvtepi8_epi16(read_raw<__m128i>(from, kLanes));
+#elif defined(__AVX2__)
+  const Halves wide = (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read_raw<i64>(from, kLanes)));
+#else
+  typedef std::int8_t Signed __attribute__((vector_size(kLanes)));
+  const Halves wide = __builtin_convertvector(read_raw<Signed>(from, kLanes), Halves);
+#endif
+  return wide << (8 - Shift);
+}
+
+// The E2M1 code in the low four bits of each lane.
+HMC_INLINE Vec decode_nibbles(Ints codes) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)codes, Vec{0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6});
+#else
+#if defined(__AVX2__)
+  const Bits size = (Bits)_mm256_permutevar8x32_ps(Vec{0, .5, 1, 1.5, 2, 3, 4, 6}, (__m256i)codes);
+#else
+  const Ints low = codes & 7;
+  const Bits size = (Bits)(low == 0 ? low : ((low == 1 ? Ints{} : low) << 22) + 0x3f000000);
+#endif
+  return (Vec)(size | ((Bits)codes & 8u) << 28);
+#endif
+}
+
+// `decode_block` gives the codes' values divided by this.
+template <Coding C>
+constexpr float kCodeUnit = C == Coding::e4m3 ? 256 : 1;
+template <Coding C>
+constexpr i64 kBlockBytes = C == Coding::e2m1 ? kScaleBlock / 2 : kScaleBlock;
+
+// One whole block. The 8-bit formats pass through fp16, whose subnormals are theirs.
+template <Coding C>
+HMC_INLINE void decode_block(const std::uint8_t* from, Vec (&block)[kBlockVectors]) {
+  HMC_UNROLL
+  for (int v = 0; v < kBlockVectors; v += C == Coding::e2m1 ? 2 : 1) {
+    if constexpr (C == Coding::e2m1) {
+      const Ints pairs = load_flags(from + v * kLanes / 2, kLanes);
+      const Vec even = decode_nibbles(pairs), odd = decode_nibbles(pairs >> 4);
+      block[v] = shuffle<Zip<0>>(even, odd), block[v + 1] = shuffle<Zip<1>>(even, odd);
+    } else if constexpr (C == Coding::e5m2) {
+      block[v] = Codec<F16>::decode(load_shifted<0>(from + v * kLanes));
+    } else {
+      // Bit 14 is a copy of the sign. This clears it, but sets it in NaN, the only code whose increment carries.
+      const Halves h = load_shifted<1>(from + v * kLanes);
+      block[v] = Codec<F16>::decode(h ^ ((h + 0x80) & 0x4000));
+    }
+  }
+}
+
+// Calls `body` with the coding as a constant.
+template <class Body>
+HMC_INLINE void with_coding(Coding coding, Body&& body) {
+  if (coding == Coding::e2m1) return body(std::integral_constant<Coding, Coding::e2m1>{});
+  if (coding == Coding::e5m2) return body(std::integral_constant<Coding, Coding::e5m2>{});
+  body(std::integral_constant<Coding, Coding::e4m3>{});
+}
+
+}  // namespace hmc

@@ -1,0 +1,123 @@
+"""Values to MXFP8, and packed codes back to values."""
+
+import itertools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hmc_kernels._packed import BLOCK, COLUMNWISE, E8M0, FP4, ROWWISE, Packed, grouped_scale_rows
+
+_TOP_EXPONENT = {torch.float8_e4m3fn: 8, torch.float8_e5m2: 15}
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_NAN_SCALE, _NAN_CODE = 255, 0x7F
+_PIECE = 1 << 24  # values in float32 at one time
+
+
+def spans(ends: Tensor) -> list[slice]:
+    return [slice(*span) for span in itertools.pairwise([0, *ends.tolist()])]
+
+
+def _along_rows(x: Tensor, element: torch.dtype, ceil: bool) -> tuple[Tensor, Tensor]:
+    """Codes and scales as bytes. The scale comes from the bits, because a float logarithm misrounds."""
+    width, largest = x.shape[-1], torch.finfo(element).max
+    blocks = functional.pad(x, (0, -width % BLOCK)).float().unflatten(-1, (-1, BLOCK))
+    amax = (blocks.view(torch.int32) & 0x7FFFFFFF).amax(-1, keepdim=True)
+    # Both formats end at 1.75 times a power of two.
+    exponent = (amax >> 23) + (amax & 0x7FFFFF > 0x600000) if ceil else amax >> 23
+    scales, broken = (exponent - _TOP_EXPONENT[element]).clamp(min=0), amax >= 0x7F800000
+    scaled = blocks * ((254 - scales) << 23).view(torch.float32)
+    codes = scaled.clamp_(-largest, largest).to(element).view(torch.uint8).masked_fill_(broken, _NAN_CODE)
+    return codes.flatten(-2)[..., :width], scales.masked_fill_(broken, _NAN_SCALE)[..., 0].to(torch.uint8)
+
+
+def _quantize(
+    x: Tensor, element: torch.dtype, ceil: bool, columnwise: bool, codes: Tensor, scales: Tensor
+) -> None:
+    if not x.numel():
+        return
+    if columnwise:
+        x, codes, scales = x.mT, codes.mT, scales.mT
+    step = max(1, _PIECE // x[0].numel())
+    for piece, to_codes, to_scales in zip(x.split(step), codes.split(step), scales.split(step), strict=True):
+        to_codes.view(torch.uint8)[:], to_scales[:] = _along_rows(piece, element, ceil)
+
+
+def quantize(
+    x: Tensor, ends: Tensor | None, ceil: bool, by_row: Packed | None, by_column: Packed | None
+) -> None:
+    """Fills either or both directions."""
+    if by_row is not None:
+        _quantize(x, by_row.codes.dtype, ceil, False, by_row.codes, by_row.scales)
+    if by_column is None:
+        return
+    if ends is None:
+        _quantize(x, by_column.codes.dtype, ceil, True, by_column.codes, by_column.scales)
+        return
+    for span, part in zip(spans(ends), split_groups(by_column, ends), strict=True):
+        _quantize(x[span], part.codes.dtype, ceil, True, part.codes, part.scales)
+
+
+def split_groups(packed: Packed, ends: Tensor) -> list[Packed]:
+    parts = []
+    for group, span in enumerate(spans(ends)):
+        first = grouped_scale_rows(span.start, group)
+        scales = packed.scales[first : first + (span.stop - span.start + BLOCK - 1) // BLOCK]
+        parts.append(Packed(packed.codes[span], scales, COLUMNWISE))
+    return parts
+
+
+def _scale_values(scales: Tensor) -> Tensor:
+    if scales.dtype not in E8M0:
+        return scales.float()
+    byte = scales.view(torch.uint8).int()
+    # Byte 0 is a subnormal and byte 255 is NaN: both take the top fraction bit.
+    return (byte << 23 | ((byte == 0) | (byte == _NAN_SCALE)).int() << 22).view(torch.float32)
+
+
+def _code_values(codes: Tensor) -> Tensor:
+    if codes.dtype not in FP4:
+        return codes.float()
+    table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32, device=codes.device)
+    pairs = torch.stack((table.repeat(16), table.repeat_interleave(16)), dim=1)
+    return functional.embedding(codes.view(torch.uint8).int(), pairs).flatten(-2)
+
+
+def _decode(packed: Packed) -> Tensor:
+    """In float32, as it is stored."""
+    values, (height, width) = _code_values(packed.codes), packed.block
+    rows, columns = values.shape[-2:]
+    scales = _scale_values(packed.scales)
+    if rows % height or columns % width:
+        return values.mul_(
+            scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :columns]
+        )
+    blocks = values.unflatten(-1, (columns // width, width)).unflatten(-3, (rows // height, height))
+    blocks.mul_(scales[..., :, None, :, None])
+    return values
+
+
+def values(packed: Packed, dtype: torch.dtype) -> Tensor:
+    decoded = _decode(packed).to(dtype)
+    return decoded.mT if packed.transposed else decoded
+
+
+def dequantize(packed: Packed, ends: Tensor | None, out: Tensor) -> None:
+    if ends is not None:
+        for span, part in zip(spans(ends), split_groups(packed, ends), strict=True):
+            out[span] = _decode(part)
+    elif out.ndim > 2 and out.numel() > _PIECE:
+        for matrix in range(len(out)):
+            dequantize(packed[matrix], None, out[matrix])
+    else:
+        out.copy_(_decode(packed))
+
+
+def rounded(x: Tensor, columnwise: bool = False) -> Tensor:
+    """`x` taken to E4M3 under ceil scales, and back."""
+    if columnwise:
+        return rounded(x.mT).mT
+    if not x.numel():
+        return x
+    codes, scales = _along_rows(x, torch.float8_e4m3fn, True)
+    return values(Packed(codes.view(torch.float8_e4m3fn), scales, ROWWISE), x.dtype)
