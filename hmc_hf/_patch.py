@@ -2,15 +2,16 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 from torch import nn
 
-from hmc_hf._report import check_model, summarise, to_row
+from hmc_hf._report import TRAINING, backend_for, check_model, summarise, to_row
 from hmc_kernels import FallbackWarning
 from hmc_kernels._backends import check_backend, choose
-from hmc_patches import patcher
+from hmc_patches import patcher, precision
 from hmc_patches.sparse.training import MODES, Training
 from hmc_patches.state import Patch
 
@@ -26,6 +27,7 @@ def patch_model(
     attention: bool = True,
     dense: bool = True,
     mxfp8: bool = False,
+    mxfp8_skip: Sequence[str] = (),
     backend: str = "auto",
     strict: bool = False,
     train_indexer: str | None = None,
@@ -43,7 +45,9 @@ def patch_model(
         hyper_connections: Patch hyper-connections, and the layers that apply them.
         attention: Patch sparse attention, with its indexers and compressors.
         dense: Patch the layers around those: RMSNorms, ordinary attention and linear layers.
-        mxfp8: Train in MXFP8. This version refuses it.
+        mxfp8: Run the three products of linear layers and experts in MXFP8, and keep their activations in 8 bits.
+            The weights stay as they are. Gates, the output head, indexers and hyper-connections keep their precision.
+        mxfp8_skip: More modules to keep so, with all inside them: globs for their names or the names' ends.
         backend: "auto" picks one for each call. "cpu" and "reference" insist, and raise if they cannot run.
         strict: Raise `RuntimeError` if anything asked for, apart from `dense`, would stay stock.
         train_indexer: In training, add the indexers' KL loss to the model's, and return it as `indexer_loss`.
@@ -56,15 +60,16 @@ def patch_model(
     for name, value in {**options, "mxfp8": mxfp8, "strict": strict}.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
-    if mxfp8:
-        raise NotImplementedError("this version of hmc_hf has no MXFP8 layers: leave mxfp8=False")
+    skip = precision.check_patterns("mxfp8_skip", mxfp8_skip)
+    if skip and not mxfp8:
+        raise ValueError("mxfp8_skip has no effect by itself: set mxfp8=True")
     check_backend(backend)
     if backend == "cpu":
         choose(backend, "cpu", torch.float32)  # raises now, and not in the first forward, if it is not built
 
     training = _training(train_indexer, indexer_loss_coef)
     options["train_indexer"] = training is not None
-    steps = patcher.plan(model, options, backend, training)
+    steps = patcher.plan(model, options, backend, training, skip if mxfp8 else None)
     asked = [step for step in steps if options[step.kind.option] and step.kind.option != "dense"]
     left = [to_row(step) for step in asked if not isinstance(step.outcome, Patch)]
     if left and strict:
@@ -79,7 +84,10 @@ def patch_model(
         _warn(
             f"this {type(model).__name__} has no gates or experts to patch; only its dense layers are patched"
         )
-    for reason in dict.fromkeys(row.reason for row in patched if row.backend == "reference" != backend):
+    if mxfp8 and not any(row.precision == TRAINING for row in patched):
+        _warn("mxfp8=True has no effect: no linear layer or expert block of this model can train in MXFP8")
+    slow = (step for step in steps if isinstance(step.outcome, Patch) and backend == "auto")
+    for reason in dict.fromkeys(filter(None, (backend_for(step)[1] for step in slow))):
         _warn(f"some modules will run on the reference backend: {reason}")
     patcher.apply(model, steps)
     return model

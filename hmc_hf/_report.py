@@ -11,7 +11,10 @@ from torch import nn
 from hmc_hf._table import format_table
 from hmc_kernels._backends import choose
 from hmc_patches import patcher
+from hmc_patches.packed.weights import UNQUANTIZED, format_of, packing_of
 from hmc_patches.state import Patch
+
+TRAINING = "mxfp8 training"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Row:
             "linear".
         backend: The backend that a call would use now; None if it is not patched.
         reason: Why it is not patched, or why all or part of it is not on a fused backend; otherwise None.
+            It also says why a module keeps high precision in an MXFP8 model.
+        precision: "mxfp8 training", or the format of its packed weights: "mxfp8", "fp8" or "mxfp4"; otherwise None.
     """
 
     module: str
@@ -31,6 +36,7 @@ class Row:
     patched: bool
     backend: str | None
     reason: str | None
+    precision: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,11 +52,16 @@ class PatchReport:
         return f"{summarise(self.rows)}\n{patched} of {len(self.rows)} modules patched"
 
 
+def pattern_of(name: str) -> str:
+    """What like layers have in common."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
 def summarise(rows: Iterable[Row]) -> str:
     alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for row in rows:
-        pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", row.module)
-        alike[pattern, row.kind, row.backend or "stock", row.reason or ""].append(row.module)
+        runs_on = ", ".join(filter(None, (row.backend or "stock", row.precision)))
+        alike[pattern_of(row.module), row.kind, runs_on, row.reason or ""].append(row.module)
     lines = [
         (pattern if len(names) > 1 else names[0] or "(the model)", len(names), *rest)
         for (pattern, *rest), names in alike.items()
@@ -64,20 +75,41 @@ def _placement(module: nn.Module) -> tuple[str, torch.dtype]:
     device = weight.device
     if weight.is_meta:
         device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", None) or "cpu")
+    owner = next(
+        (child for child in module.modules() if any(weight is own for own in child._parameters.values())),
+        module,
+    )
+    if packing_of(owner):
+        return device.type, vars(owner)["compute_dtype"]
     return device.type, weight.dtype if weight.is_floating_point() else torch.float32
+
+
+def backend_for(step: patcher.Step) -> tuple[str, str | None]:
+    """The backend that a patched module would use now, and why it is no fused one."""
+    _, module, kind, patch = step
+    assert isinstance(patch, Patch)
+    try:
+        return choose(
+            patch.backend, *_placement(module), None if patch.mxfp8 or packing_of(module) else kind.matmul
+        )
+    except ValueError as error:
+        return patch.backend, str(error)
 
 
 def to_row(step: patcher.Step) -> Row:
     name, module, kind, outcome = step
+    packed, kept = format_of(module), vars(module).get(UNQUANTIZED)
     if not isinstance(outcome, Patch):
-        return Row(name, kind.name, False, None, outcome or "patch_model has not been called on it")
-    if obstacle := kind.obstacle(module):
-        return Row(name, kind.name, False, None, obstacle)
-    try:
-        backend, reason = choose(outcome.backend, *_placement(module), kind.matmul)
-    except ValueError as error:
-        backend, reason = outcome.backend, str(error)
-    return Row(name, kind.name, True, backend, reason or kind.remark(module, outcome))
+        backend, reason = None, outcome or "patch_model has not been called on it"
+    elif obstacle := kind.obstacle(module):
+        backend, reason = None, obstacle
+    else:
+        backend, slower = backend_for(step)
+        reason, kept = slower or kind.remark(module, outcome), kept or outcome.high_precision
+    if kept and not packed and kept != reason:
+        reason = "; ".join(filter(None, (reason, f"in high precision: {kept}")))
+    training = backend is not None and isinstance(outcome, Patch) and outcome.mxfp8
+    return Row(name, kind.name, backend is not None, backend, reason, TRAINING if training else packed)
 
 
 def check_model(model: object) -> None:

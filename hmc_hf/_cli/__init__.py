@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hmc_hf._cli import bench, doctor, inspect
+from hmc_hf._cli import bench, doctor, generate, inspect, quantize
 
-_COMMANDS = {"doctor": doctor, "inspect": inspect, "bench": bench}
+_COMMANDS = {"doctor": doctor, "inspect": inspect, "quantize": quantize, "generate": generate, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

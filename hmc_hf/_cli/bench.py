@@ -14,17 +14,12 @@ from hmc_hf._bench.compare import STOCK_SIDES, compare, describe
 from hmc_hf._bench.measure import Setup
 from hmc_hf._bench.models import GRANITE, V4_MINI, config_of
 from hmc_hf._bench.workloads import WORKLOADS
+from hmc_hf._cli.arguments import positive
 from hmc_hf._loading import auto_class
 from hmc_kernels._backends import BACKENDS, choose
 
 _WORKLOADS = (*WORKLOADS, boundary.NAME)
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"any of {', '.join(_WORKLOADS)} (default: the first three)",
     )
-    add("--tokens", nargs="+", type=_positive, help=f"tokens in a step (default: 512, or 2048 for {V4_MINI})")
-    add(
-        "--steps", type=_positive, default=3, help="the fewest timed steps, after one to warm up (default: 3)"
-    )
+    add("--tokens", nargs="+", type=positive, help=f"tokens in a step (default: 512, or 2048 for {V4_MINI})")
+    add("--steps", type=positive, default=3, help="the fewest timed steps, after one to warm up (default: 3)")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: bfloat16)")
     add("--device", help="(default: the accelerator if there is one, or else the CPU)")
     add("--backend", choices=("auto", *BACKENDS), default="auto", help="passed to patch_model")

@@ -25,5 +25,5 @@ def run(args: argparse.Namespace) -> int:
     if not any(row.kind in ("gate", "experts") for row in report.rows):
         print("This model has no gates or experts.")
     if getattr(config, "quantization_config", None):
-        print("This checkpoint is quantized. Modules whose weights load packed will stay stock.")
+        print("This checkpoint is quantized. hmc_hf.from_pretrained keeps its weights packed.")
     return 0

@@ -12,11 +12,22 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
-from hmc_kernels import Activation, moe_ffn
+from hmc_kernels import Activation
+from hmc_kernels._ops.moe_ffn import run_experts
 from hmc_patches import formulas, probe
 from hmc_patches.families import EXPERTS
+from hmc_patches.packed.weights import packing_of, unpacked_class, weight_of
 from hmc_patches.rows import Stock, resolve
-from hmc_patches.state import PATCH, Patch, UnsupportedError, make, patch_of, unreadable, warn_stock
+from hmc_patches.state import (
+    PATCH,
+    Patch,
+    UnsupportedError,
+    make,
+    packed_patch,
+    patch_of,
+    unreadable,
+    warn_stock,
+)
 from hmc_patches.swap import is_foreign, kernel_obstacle
 
 IMPLEMENTATION = "hmc_hf"
@@ -55,31 +66,43 @@ def _activation(module: Any, name: str) -> Activation:
 
 def obstacle(module: nn.Module) -> str | None:
     """Why the kernel cannot serve this module as it is now. That can change after patching."""
+    if packing_of(module):
+        return None
     names = _names(module)
     return kernel_obstacle(module, names, [getattr(module, name) for name in names])
 
 
-def _run(
-    module: Any, patch: Patch, tensors: list[Tensor], x: Tensor, indices: Tensor, weights: Tensor
+def _launch(
+    module: Any,
+    patch: Patch,
+    tensors: list[Any],
+    dtype: torch.dtype,
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
 ) -> Tensor:
+    """Like stock, it computes in the weights' dtype and answers in the input's."""
     gate_up, down, gate_up_bias, down_bias = (*tensors, None, None)[:4]
     assert gate_up is not None and down is not None
     if module.is_transposed:
         gate_up, down = gate_up.mT, down.mT
-    # Like stock, compute in the weights' dtype and answer in the input's.
-    same = x.dtype == gate_up.dtype
-    y = moe_ffn(
-        x if same else x.to(gate_up.dtype),
-        indices,
-        weights,
-        gate_up,
-        down,
-        gate_up_bias=gate_up_bias,
-        down_bias=down_bias,
-        activation=_activation(module, patch.detail),
-        backend=patch.backend,
+    same, activation = x.dtype == dtype, _activation(module, patch.detail)
+    stacks = (gate_up, down, gate_up_bias, down_bias)
+    y = run_experts(
+        x if same else x.to(dtype), indices, weights, *stacks, activation, patch.mxfp8, patch.backend
     )
     return y if same else y.to(x.dtype)
+
+
+def _run(module: Any, patch: Patch, tensors: list[Tensor], *inputs: Tensor) -> Tensor:
+    return _launch(module, patch, tensors, tensors[0].dtype, *inputs)
+
+
+def run_packed(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The forward of packed experts."""
+    patch, dtype = patch_of(self) or Patch("auto", unpacked_class(self).__name__), self.compute_dtype
+    tensors = [weight_of(self, name, dtype) for name in _names(self)]
+    return _launch(self, patch, tensors, dtype, hidden_states, top_k_index, top_k_weights)
 
 
 def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -137,7 +160,10 @@ def _probe(module: Any, name: str) -> None:
 
 
 def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
-    name = type(module).__name__
+    name, previous = type(module).__name__, patch_of(module)
+    if packing := packing_of(module):
+        config = previous.stock_config if previous else vars(module).get("config")
+        return packed_patch(packing, backend, detail=name, stock_config=config)
     row = EXPERTS.get(name, formulas.PLAIN)
     if isinstance(row, Stock):
         raise UnsupportedError(row.reason)
@@ -162,7 +188,6 @@ def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
         if key not in probed:
             _probe(module, name)
             probed[key] = True
-    previous = patch_of(module)
     return Patch(backend, name, previous.stock_config if previous else module.config)
 
 

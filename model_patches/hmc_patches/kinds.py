@@ -8,6 +8,7 @@ from torch import nn
 
 from hmc_kernels._backends import Matmul
 from hmc_patches import dense_attention, experts, gates, hyper_connections, linears, norms, sparse
+from hmc_patches.packed.weights import packing_of
 from hmc_patches.sparse import training
 from hmc_patches.state import KIND, Patch, unreadable
 from hmc_patches.swap import is_foreign, swap, unswap
@@ -51,7 +52,8 @@ def _swapped(
         )
 
     def install(module: nn.Module, patch: Patch) -> None:
-        swap(module, source.build, patch)
+        if not packing_of(module):
+            swap(module, source.build, patch)
 
     return Kind(name, option, source.recognises, source.plan, install, obstacle=obstacle, matmul=matmul)
 
@@ -61,6 +63,7 @@ def _unreadable_weight(module: Any) -> str | None:
 
 
 INDEXER_LOSS = replace(_swapped("indexer_loss", "train_indexer", training), obstacle=training.obstacle)
+LINEAR = _swapped("linear", "dense", linears, "few", linears.obstacle)
 KINDS = (
     _swapped("gate", "gates", gates),
     Kind(
@@ -78,7 +81,7 @@ KINDS = (
     INDEXER_LOSS,
     replace(_swapped("dense_attention", "dense", dense_attention, "many"), remark=dense_attention.remark),
     _swapped("norm", "dense", norms, None, _unreadable_weight),
-    _swapped("linear", "dense", linears, "few", _unreadable_weight),
+    LINEAR,
 )
 
 

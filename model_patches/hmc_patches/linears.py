@@ -1,4 +1,4 @@
-"""Linear layers, which take our kernel wherever it is faster than torch's."""
+"""Linear layers, which take our kernel wherever it is faster than torch's, or train in MXFP8."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hmc_kernels import mxfp8_linear
 from hmc_kernels._ops.linear import linear, linear_size
-from hmc_patches.state import Patch, UnsupportedError, is_fused, is_readable, unreadable
+from hmc_patches.packed.weights import packing_of
+from hmc_patches.state import (
+    Patch,
+    UnsupportedError,
+    is_fused,
+    is_readable,
+    packed_patch,
+    unreadable,
+    warn_stock,
+)
 from hmc_patches.swap import check_swappable, stock_class
 
 
@@ -39,10 +49,23 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     def forward(self: Any, input: Tensor) -> Tensor:
         return project(input, self.weight, self.bias, patch.backend)
 
-    return forward
+    def forward_in_mxfp8(self: Any, input: Tensor) -> Tensor:
+        weight = self.weight
+        if _is_plain(input, weight):
+            return mxfp8_linear(input, weight, self.bias, backend=patch.backend)
+        warn_stock(self, "MXFP8 takes plain tensors of 16 or 32 bits")
+        return functional.linear(input, weight, self.bias)
+
+    return forward_in_mxfp8 if patch.mxfp8 else forward
+
+
+def obstacle(module: Any) -> str | None:
+    return None if packing_of(module) else unreadable("weight", module.weight)
 
 
 def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+    if packing := packing_of(module):
+        return packed_patch(packing, backend)
     if stock_class(module) is not nn.Linear:
         raise UnsupportedError(f"{type(module).__name__} is a subclass of nn.Linear")
     if reason := unreadable("weight", module.weight):

@@ -1,12 +1,14 @@
 """Patches a model in two steps, so that an error leaves it as it was: plan everything, then apply."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from hmc_patches.kinds import INDEXER_LOSS, Kind, find
+from hmc_patches import precision
+from hmc_patches.kinds import INDEXER_LOSS, LINEAR, Kind, find
+from hmc_patches.packed.weights import packing_of
 from hmc_patches.sparse.training import Training
 from hmc_patches.state import KIND, PATCH, SKIPPED, Patch, UnsupportedError, patch_of
 from hmc_patches.swap import is_subclassed
@@ -22,14 +24,21 @@ class Step(NamedTuple):
 
 
 def plan(
-    model: nn.Module, options: Mapping[str, bool], backend: str, training: Training | None
+    model: nn.Module,
+    options: Mapping[str, bool],
+    backend: str,
+    training: Training | None,
+    mxfp8_skip: Sequence[str] | None,
 ) -> list[Step]:
+    """`mxfp8_skip` is None without MXFP8."""
     probed: dict[Any, Any] = {}
+    kept = None if mxfp8_skip is None else precision.not_for_training(model, mxfp8_skip)
 
-    def outcome(module: nn.Module, kind: Kind) -> Patch | str | None:
+    def outcome(name: str, module: nn.Module, kind: Kind) -> Patch | str | None:
         if kind is INDEXER_LOSS and training is None:
             return None
-        if not options[kind.option]:
+        in_mxfp8 = kept is not None and name not in kept and precision.is_eligible(module)
+        if not (options[kind.option] or (in_mxfp8 and kind is LINEAR)):
             return f"{kind.option}=False"
         if is_subclassed(module):
             return "another library has subclassed it since it was patched: patch only before wrapping"
@@ -37,9 +46,11 @@ def plan(
             patch = kind.plan(module, backend, probed)
         except UnsupportedError as error:
             return str(error)
-        return replace(patch, detail=training) if kind is INDEXER_LOSS else patch
+        if kind is INDEXER_LOSS:
+            return replace(patch, detail=training)
+        return patch if kept is None else replace(patch, mxfp8=in_mxfp8, high_precision=kept.get(name))
 
-    steps = [Step(name, module, kind, outcome(module, kind)) for name, module, kind in find(model)]
+    steps = [Step(name, module, kind, outcome(name, module, kind)) for name, module, kind in find(model)]
     if training is not None:
         _check_trainable(model, steps)
     return steps
@@ -99,3 +110,21 @@ def apply(model: nn.Module, steps: list[Step]) -> None:
 
 def remove(model: nn.Module) -> None:
     apply(model, [step._replace(outcome=None) for step in current(model)])
+
+
+def refresh(model: nn.Module) -> None:
+    """Installs the patches anew, after modules were packed or unpacked."""
+
+    def renewed(step: Step) -> Step:
+        if not isinstance(step.outcome, Patch) or not precision.is_eligible(step.module):
+            return step
+        if packing_of(step.module):
+            return step._replace(outcome=replace(step.outcome, mxfp8=False, high_precision=None))
+        try:
+            step.kind.plan(step.module, step.outcome.backend, probed)
+        except UnsupportedError as error:
+            return step._replace(outcome=str(error))
+        return step
+
+    probed: dict[Any, Any] = {}
+    apply(model, [renewed(step) for step in current(model)])

@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from hmc_patches.packed.weights import without_values
 from hmc_patches.state import PATCH, UnsupportedError
 from hmc_patches.swap import stock_class
 
@@ -65,6 +66,7 @@ def stand_in(
 
     `children` are used in place of its own of the same names.
     """
+    module = without_values(module)
     copy: nn.Module = object.__new__(stock_class(module))
     nn.Module.__init__(copy)
     vars(copy).update({name: value for name, value in vars(module).items() if name not in _NOT_COPIED})

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensor
 from hmc_kernels._backends import Matmul, choose, warn_once
 from hmc_kernels._ops.checks import FLOATS
 from hmc_kernels._ops.operator import PLAIN_TENSORS
+from hmc_patches.packed.weights import Packing
 
 PATCH = "_hmc_patch"
 SKIPPED = "_hmc_skipped"  # a reason, as a plain string
@@ -30,10 +31,26 @@ class Patch:
     backend: str
     detail: Any = None  # what the kind of module needs in order to run
     stock_config: Any = None  # experts: the config that the module had
+    mxfp8: bool = False  # linear layers and experts: their products are in MXFP8
+    high_precision: str | None = None  # why they are not, where that was asked for
 
 
 def patch_of(module: nn.Module) -> Patch | None:
     return vars(module).get(PATCH)  # not getattr, which a wrapper passes on to what it wraps
+
+
+def packed_patch(packing: Packing, backend: str, **fields: Any) -> Patch:
+    """A packed module has its own forward, which takes only the backend from its patch."""
+    if packing.obstacle:
+        raise UnsupportedError(
+            f"its weights are packed, and are dequantized on each call: {packing.obstacle}"
+        )
+    return Patch(backend, **fields)
+
+
+def backend_of(module: nn.Module) -> str:
+    patch = vars(module).get(PATCH)
+    return "auto" if patch is None else patch.backend
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hmc_patches.packed.weights import packing_of
 from hmc_patches.rows import Stock
 from hmc_patches.state import Patch, UnsupportedError, is_readable, unreadable
 
@@ -92,6 +93,8 @@ def can_skip(child: nn.Module, x: Tensor) -> bool:
 
 
 def check_swappable(module: nn.Module) -> None:
+    if packing_of(module):
+        raise UnsupportedError("its weights are packed, and are dequantized on each call")
     if is_foreign(module):
         raise UnsupportedError("another library has replaced its forward")
 
@@ -111,7 +114,7 @@ def inherited_row(module: nn.Module, table: Mapping[str, Any]) -> Any:
     return next(table[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in table)
 
 
-def _set_class(module: nn.Module, cls: Any) -> None:
+def set_class(module: nn.Module, cls: Any) -> None:
     slot = None if is_foreign(module) else _slot(module)
     module.__class__ = cls
     if slot:
@@ -119,7 +122,7 @@ def _set_class(module: nn.Module, cls: Any) -> None:
 
 
 def swap(module: nn.Module, build: Build, patch: Patch) -> None:
-    _set_class(module, _subclass(stock_class(module), build, patch))
+    set_class(module, _subclass(stock_class(module), build, patch))
 
 
 def _without_patch(cls: Any) -> Any:
@@ -136,4 +139,4 @@ def _without_patch(cls: Any) -> Any:
 
 
 def unswap(module: nn.Module) -> None:
-    _set_class(module, _without_patch(type(module)))
+    set_class(module, _without_patch(type(module)))

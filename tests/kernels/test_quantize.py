@@ -1,3 +1,10 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -48,21 +55,40 @@ def test_floor_scales_equal_gfloats(backend, element):
     assert decode(q.rowwise_data, q.rowwise_scale, (1, 32)).tolist() == want
 
 
+TO_MX = """
+import sys, torch
+from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode as Mode, to_mx
+torch.save({
+    (element, rounding): [[part.view(torch.uint8) for part in to_mx(x, element, 32, mode)] for x in torch.load(sys.argv[1])]
+    for element in (torch.float8_e4m3fn, torch.float8_e5m2)
+    for rounding, mode in (("ceil", Mode.RCEIL), ("floor", Mode.FLOOR))
+}, sys.argv[1])
+"""
+
+
+@pytest.fixture(scope="module")
+def torchao(tmp_path_factory):
+    """Inputs, and torchao's scales and codes for them. It runs apart, since importing it changes transformers."""
+    peers, file = Path(sys.prefix) / "peers", tmp_path_factory.mktemp("torchao") / "tensors.pt"
+    if not (peers / "torchao").is_dir() and not importlib.util.find_spec("torchao"):
+        pytest.skip("torchao is not installed: run scripts/setup")
+    torch.manual_seed(0)
+    inputs = [wide_ranging(64, 256, dtype) for dtype in (torch.bfloat16, torch.float32)]
+    torch.save(inputs, file)
+    subprocess.run(
+        [sys.executable, "-c", TO_MX, file], env=os.environ | {"PYTHONPATH": str(peers)}, check=True
+    )
+    return inputs, torch.load(file)
+
+
 @elements
 @roundings
-def test_bytes_equal_torchaos(backend, element, rounding):
-    from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
-
-    mode = ScaleCalculationMode.RCEIL if rounding == "ceil" else ScaleCalculationMode.FLOOR
-    for dtype in (torch.bfloat16, torch.float32):
-        x = wide_ranging(64, 256, dtype)
-        q = mxfp8_quantize(
-            x, columnwise=True, element_dtype=element, scale_rounding=rounding, backend=backend
-        )
-        for source, got in ((x, q), (x.T.contiguous(), q.mT)):
-            scales, codes = to_mx(source, element, 32, mode)
-            assert torch.equal(raw(got.rowwise_scale), raw(scales))
-            assert torch.equal(raw(got.rowwise_data), raw(codes))
+def test_bytes_equal_torchaos(backend, element, rounding, torchao):
+    inputs, results = torchao
+    quantize = partial(mxfp8_quantize, element_dtype=element, scale_rounding=rounding, backend=backend)
+    for x, (scales, codes) in zip(inputs, results[element, rounding], strict=True):
+        for got in (quantize(x), quantize(x.T.contiguous(), columnwise=True).mT):
+            assert torch.equal(got.rowwise_scale, scales) and torch.equal(raw(got.rowwise_data), codes)
 
 
 @elements

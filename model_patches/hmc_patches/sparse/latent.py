@@ -16,13 +16,14 @@ from torch.nn import functional
 from hmc_kernels import Layout, sparse_flash_mla
 from hmc_patches import probe
 from hmc_patches.namespaces import globals_of, parameters_of, require_names, with_names
+from hmc_patches.packed.weights import packing_of, values_of
 from hmc_patches.sparse.common import other_implementation, unserved
 from hmc_patches.sparse.lesson import KEYWORD, Lesson, Pupil
 from hmc_patches.state import Patch, UnsupportedError, warn_stock
-from hmc_patches.swap import can_skip, stock_class, swap
+from hmc_patches.swap import can_skip, is_foreign, is_hooked, stock_class, swap
 
 _MASK, _INTERFACE, _EXPAND = "build_attention_mask_from_topk", "ALL_ATTENTION_FUNCTIONS", "expand_kv"
-_WRAPPED = "kv_b_proj has an adapter or a hook, or is packed or offloaded, so it cannot be absorbed"
+_WRAPPED = "kv_b_proj has an adapter or a hook, or is offloaded, so it cannot be absorbed"
 _PROBE_TOKENS = 24
 
 
@@ -37,6 +38,14 @@ def _keep_picks(config: Any, topk_indices: Tensor, **_: Any) -> Tensor:
 
 def _is_absorbable(module: Any, x: Tensor) -> bool:
     projection = module.kv_b_proj
+    if packing_of(projection):
+        watched = is_hooked(projection) or is_foreign(projection)
+        return (
+            type(projection).__base__ is nn.Linear
+            and projection.bias is None
+            and not watched
+            and projection.weight.device == x.device
+        )
     return stock_class(projection) is nn.Linear and projection.bias is None and can_skip(projection, x)
 
 
@@ -91,7 +100,7 @@ class _Interface:
         if absorbs or pupil is not None:
             kv = torch.cat((latent, rotated.to(latent.dtype)), dim=-1)[:, 0]
         if absorbs:
-            absorbed, for_values = _absorb(module, q, module.kv_b_proj.weight)
+            absorbed, for_values = _absorb(module, q, values_of(module.kv_b_proj, "weight", q.dtype))
             out, lse = sparse_flash_mla(absorbed, kv.to(absorbed.dtype), ori_sparse_indices=picks, **options)
             out = torch.einsum("bshl,hvl->bshv", out[..., : module.kv_lora_rank], for_values)
         else:

@@ -1,0 +1,75 @@
+"""Write an MXFP8 copy of a checkpoint, a shard at a time."""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+
+from accelerate.utils import convert_file_size_to_int
+from safetensors import SafetensorError
+from tqdm import tqdm
+
+from hmc_hf._quantized.convert import Conversion
+from hmc_hf._quantized.files import check_vacant
+
+
+def _size(text: str) -> int:
+    try:
+        size = int(text) if text.isdecimal() else convert_file_size_to_int(text)
+    except ValueError:
+        size = 0
+    if size < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GB")
+    return size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SRC", help="a hub name or a folder")
+    add("destination", metavar="DST", type=Path, help="a new or empty folder")
+    add(
+        "--skip",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="more modules to leave unquantized",
+    )
+    add(
+        "--layout",
+        choices=("transformers", "vllm"),
+        default="transformers",
+        help="vllm also serves vllm-ascend",
+    )
+    add(
+        "--max-shard-size",
+        type=_size,
+        default="2GB",
+        metavar="SIZE",
+        help="it bounds the memory used (default: 2GB)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if Path(args.source).is_dir() and args.destination.resolve() == Path(args.source).resolve():
+        raise ValueError("DST is SRC, which is never overwritten: name a new folder")
+    check_vacant(args.destination)
+    conversion = Conversion(args.source, args.skip, args.layout == "vllm")
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
+    try:
+        with tqdm(total=conversion.source_bytes, desc="Quantizing", unit="B", unit_scale=True) as bar:
+            written = conversion.write(args.destination, args.max_shard_size, bar.update)
+            bar.update(bar.total - bar.n)  # the headers
+    except SafetensorError as error:
+        raise OSError(f"could not write {args.destination}, and left nothing there: {error}") from error
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    print(
+        f"Wrote {args.destination}: {written / 1e6:,.1f} MB of weights, {written / conversion.source_bytes:.0%} of "
+        f"the source's, with {len(conversion.choice.weights)} modules in MXFP8."
+    )
+    print(
+        "Open it with hmc_hf.from_pretrained"
+        + (", or with transformers." if conversion.opens_in_stock else ".")
+    )
+    return 0

@@ -1,0 +1,74 @@
+"""`from_pretrained`."""
+
+import copy
+import inspect
+import os
+from typing import Any
+
+import transformers
+
+from hmc_hf._loading import auto_class
+from hmc_hf._patch import patch_model
+from hmc_hf._quantized import formats, reading
+from hmc_hf._quantized.files import WEIGHTS, CheckpointError, Source, read_headers
+from hmc_hf._quantized.quantizer import Request
+
+_PATCH_OPTIONS = tuple(inspect.signature(patch_model).parameters)[1:]
+#: A config has fields of these names, but they are meant for the load.
+_NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config", "trust_remote_code")
+
+
+def _read_config(source: Source, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config with the options that are its fields, and the other options."""
+    config = options.pop("config", None)
+    if isinstance(config, transformers.PreTrainedConfig):
+        return copy.deepcopy(config), options
+    held = {name: options.pop(name) for name in _NOT_FOR_THE_CONFIG if name in options}
+    config, unused = transformers.AutoConfig.from_pretrained(
+        config or source.name,
+        return_unused_kwargs=True,
+        trust_remote_code=held.get("trust_remote_code", False),
+        **options,
+    )
+    unused.pop("name_or_path", None)
+    return config, unused | held | source.options
+
+
+def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """Load a model from a folder or the hub, and patch it. Quantized weights stay packed.
+
+    It takes the arguments of `patch_model`, and those of transformers' `from_pretrained`, such as `dtype`,
+    `device_map`, `max_memory` and `offload_folder`. It raises `CheckpointError` rather than leave a weight unscaled
+    or random.
+    """
+    patch_options = {name: kwargs.pop(name) for name in _PATCH_OPTIONS if name in kwargs}
+    wants_info = kwargs.pop("output_loading_info", False)
+    source = Source(path, kwargs)
+    config, options = _read_config(source, kwargs)
+    format = formats.detect(source, config)
+    if format is not None and format.weights:
+        config.transformers_weights = format.weights
+    usual = WEIGHTS.replace(".", f".{options['variant']}.") if options.get("variant") else WEIGHTS
+    weights = getattr(config, "transformers_weights", None) or usual
+    entries = read_headers(source.shards(weights))
+    if format is None:
+        reading.check_plain(entries)
+    elif not entries:
+        raise CheckpointError(f"{source.name} is quantized, but has no {weights} and no index of its shards")
+    elif options.get("quantization_config") is not None or options.get("ignore_mismatched_sizes"):
+        raise ValueError(
+            f"{source.name} is already quantized: leave out quantization_config and ignore_mismatched_sizes"
+        )
+    else:
+        config.quantization_config = Request(format, options.get("key_mapping")).to_dict()
+    model, info = auto_class(config).from_pretrained(
+        source.name, config=config, output_loading_info=True, **options
+    )
+    if missing := sorted(info["missing_keys"]):
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise CheckpointError(
+            f"{source.name} has no weights for {missing[0]}{more}, which would be left random: "
+            "download or export the checkpoint again"
+        )
+    patch_model(model, **patch_options)
+    return (model, info) if wants_info else model

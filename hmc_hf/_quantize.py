@@ -1,0 +1,148 @@
+"""`quantize_model` and `export_vllm`."""
+
+import json
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hmc_hf._quantized import formats
+from hmc_hf._quantized.files import staged
+from hmc_hf._quantized.quantizer import Quantizer, packed_modules
+from hmc_hf._report import pattern_of
+from hmc_kernels import FallbackWarning
+from hmc_kernels._ops.quantize import quantize
+from hmc_kernels._packed import Packed
+from hmc_patches import patcher, precision
+from hmc_patches.packed import modules, routes, targets
+from hmc_patches.packed.weights import SCALE, UNQUANTIZED, format_of
+
+Model = TypeVar("Model", bound=PreTrainedModel)
+VLLM_SCALE = "_scale"
+
+
+def quantize_weight(weight: Tensor, columnwise: bool) -> Packed:
+    by_row, by_column = quantize(weight, rowwise=not columnwise, columnwise=columnwise)
+    return by_column if columnwise else by_row
+
+
+def check_finite(name: str, weight: Tensor) -> None:
+    if not all(bound.isfinite() for bound in torch.aminmax(weight.detach())):
+        raise ValueError(
+            f"{name} holds NaN or Inf, which would spread through its block: repair the weights first"
+        )
+
+
+def announce(choice: targets.Choice) -> None:
+    if not choice.weights:
+        reasons = "; ".join(dict.fromkeys((choice.refused | choice.kept).values()))
+        raise ValueError(f"this model has no linear layer or expert block that can be quantized ({reasons})")
+    if choice.refused:
+        lines = dict.fromkeys(f"{pattern_of(name)}: {reason}" for name, reason in choice.refused.items())
+        warnings.warn(
+            "hmc_hf: these modules are not quantized:\n" + "\n".join(lines), FallbackWarning, stacklevel=3
+        )
+
+
+def check_for_vllm(quantized: dict[str, tuple[Sequence[int], bool]]) -> None:
+    """Takes each key's shape, and whether its blocks run down its columns."""
+    for key, (shape, columnwise) in quantized.items():
+        if columnwise or shape[-1] % 32:
+            raise ValueError(
+                f"vLLM's layout needs whole blocks along the last axis, which {key} lacks: skip its module"
+            )
+    if stacked := [key for key, (shape, _) in quantized.items() if len(shape) > 2]:
+        message = f"hmc_hf: {stacked[0]} is a stack of experts. Whether vLLM reads its scales depends on the family."
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+def _check_quantizable(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"model must be a transformers PreTrainedModel, not {type(model).__name__}: "
+            "quantize it before wrapping it or adding adapters"
+        )
+    if getattr(model, "hf_quantizer", None) is not None or any(packed_modules(model)):
+        raise ValueError(
+            "this model is already quantized, and quantizing twice would add error: load the original"
+        )
+    if any("base_layer" in module._modules for module in model.modules()):
+        raise ValueError("this model has adapters: quantize before adding them, or merge them first")
+    if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
+        raise ValueError(
+            f"{absent[0]} is offloaded or not loaded: for a model that does not fit, run `hmc-hf quantize SRC DST`"
+        )
+
+
+def quantize_model(model: Model, *, skip: Sequence[str] = ()) -> Model:
+    """Freeze the linear layers and experts as packed MXFP8. It works in place, and returns the model.
+
+    Gates, the output head, embeddings, indexers and hyper-connections stay as they are. Gradients pass through the
+    packed layers, so adapters can train on top. `save_pretrained` then writes a quantized checkpoint.
+
+    Args:
+        model: A transformers model whose weights are all loaded. It may be patched before or after.
+        skip: More modules to leave, with all inside them: globs for their names or the names' ends.
+    """
+    _check_quantizable(model)
+    choice = targets.choose(model, precision.check_patterns("skip", skip))
+    transforms = routes.saving_transforms(model)
+    shapes = routes.saved_shapes(model, transforms)
+    choice.fit(model, routes.trace(model, transforms, shapes)[0], shapes)
+    for name in sorted(choice.parameters()):
+        check_finite(name, model.get_parameter(name))
+    announce(choice)
+    try:
+        for name, weights in choice.weights.items():  # one at a time, so that memory only shrinks
+            module = model.get_submodule(name)
+            columnwise = targets.is_columnwise(module)
+            modules.pack(
+                module, {key: quantize_weight(getattr(module, key), columnwise) for key in weights}, None
+            )
+            modules.settle(module)
+    finally:  # even if memory runs out on the way, the model runs and saves as what it now is
+        if any(packed_modules(model)):
+            Quantizer.adopt(model)
+            patcher.refresh(model)
+    for name, reason in (choice.kept | choice.refused).items():
+        vars(model.get_submodule(name))[UNQUANTIZED] = reason
+    return model
+
+
+def export_vllm(
+    model: PreTrainedModel, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB"
+) -> None:
+    """Save an MXFP8 model in ModelOpt's layout, which vLLM and vllm-ascend read, into a new or empty folder.
+
+    `hmc_hf.from_pretrained` opens it too. transformers by itself would load it unscaled.
+    """
+    if not isinstance(model, PreTrainedModel) or getattr(model, "_hf_peft_config_loaded", False):
+        raise TypeError("export_vllm takes a transformers PreTrainedModel without adapters")
+    found = {format_of(module) for _, module in packed_modules(model)}
+    if found != {"mxfp8"} or model.config.quantization_config["quant_method"] != "mxfp8":
+        state = (
+            f"is {' and '.join(sorted(map(str, found)))}"
+            if found
+            else "is not quantized: call quantize_model"
+        )
+        raise ValueError(f"export_vllm needs an MXFP8 model, and this one {state}")
+    own = model._weight_conversions
+    shapes = routes.saved_shapes(model, own)
+    quantized = [key for key in shapes if key + SCALE in shapes]
+    check_for_vllm({key: (shapes[key], shapes[key][-2] != shapes[key + SCALE][-2]) for key in quantized})
+    excluded = formats.vllm_exclusions(shapes, quantized, ())
+    with staged(Path(folder)) as stage:
+        model._weight_conversions = [
+            routes.Aliases({key + VLLM_SCALE: key + SCALE for key in quantized}),
+            *own,
+        ]
+        try:
+            model.save_pretrained(stage, max_shard_size=max_shard_size)
+        finally:
+            model._weight_conversions = own
+        formats.write_vllm_settings(stage, json.loads((stage / "config.json").read_text()), excluded)

@@ -1,0 +1,1 @@
+"""Quantized checkpoints: reading them, making them and writing them."""

@@ -1,0 +1,170 @@
+"""Quantizes a checkpoint on disk, holding one shard of the result at a time."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from hmc_hf._loading import auto_class, read_config
+from hmc_hf._quantize import VLLM_SCALE, announce, check_finite, check_for_vllm, quantize_weight
+from hmc_hf._quantized import formats, reading
+from hmc_hf._quantized.files import (
+    INDEX,
+    WEIGHTS,
+    CheckpointError,
+    Entry,
+    Source,
+    check_vacant,
+    read_headers,
+    staged,
+    write_json,
+)
+from hmc_hf._quantized.quantizer import unquantized_modules
+from hmc_patches.packed import routes, targets
+from hmc_patches.packed.weights import SCALE
+
+_WEIGHT_FILES = (
+    "*.safetensors",
+    f"*{INDEX}",
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*.gguf",
+    "*.h5",
+    "*.msgpack",
+    "*.onnx",
+)
+_QUANTIZABLE = {"F32": 4, "BF16": 2, "F16": 2}
+
+
+class Conversion:
+    """What becomes of each tensor. Making it reads only headers, and finds what would go wrong later."""
+
+    def __init__(self, name: str, skip: Sequence[str], for_vllm: bool) -> None:
+        config, source = read_config(name), Source(name, {})
+        if found := formats.detect(source, config):
+            raise ValueError(f"{name} is already quantized ({found.name}): start from the original weights")
+        paths = source.shards(getattr(config, "transformers_weights", None) or WEIGHTS)
+        if not paths:
+            raise CheckpointError(f"{name} has no {WEIGHTS}: load it with transformers and save it again")
+        self.paths, self.entries = {Path(path).name: path for path in paths}, read_headers(paths)
+        reading.check_plain(self.entries)
+        self.folder = Path(
+            name if Path(name).is_dir() else snapshot_download(name, ignore_patterns=["*/*", *_WEIGHT_FILES])
+        )
+        self.for_vllm = for_vllm
+
+        with torch.device("meta"):
+            model = auto_class(config).from_config(config)
+        shapes = {key: entry.shape for key, entry in self.entries.items()}
+        found_routes, _ = routes.trace(model, routes.family_transforms(model), shapes)
+        self.choice = targets.choose(model, skip)
+        self.choice.fit(model, found_routes, shapes)
+        self.columnwise = self._directions(model, found_routes, shapes)
+        announce(self.choice)
+        if for_vllm:
+            check_for_vllm({key: (shapes[key], columnwise) for key, columnwise in self.columnwise.items()})
+            self.excluded = formats.vllm_exclusions(shapes, self.columnwise, model.all_tied_weights_keys)
+        opens = routes.opens_in_stock(model, shapes, self.columnwise)
+        self.settings = formats.our_settings(unquantized_modules(model, self.choice.weights), opens)
+        self.opens_in_stock = opens and not for_vllm
+
+    def _directions(
+        self, model: Any, found: list[routes.Route], shapes: dict[str, tuple[int, ...]]
+    ) -> dict[str, bool]:
+        """For each key to quantize, whether its inputs run down its columns."""
+        wanted, directions = self.choice.parameters(), {}
+        for route in [route for route in found if route.target in wanted]:
+            converted = reading.checked_shapes(model, route, shapes, self.entries)
+            wanted -= converted.keys()
+            columnwise = targets.is_columnwise(model.get_submodule(route.target.rpartition(".")[0]))
+            for key in route.sources:
+                if self.entries[key].dtype not in _QUANTIZABLE:
+                    raise CheckpointError(
+                        f"{key} is {self.entries[key].dtype}, but must be {' or '.join(_QUANTIZABLE)}"
+                    )
+                directions[key] = columnwise != route.turns(shapes[key], converted[route.target])
+        if wanted:
+            raise CheckpointError(f"the checkpoint has no weights for {min(wanted)}: download it again")
+        return directions
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(Path(path).stat().st_size for path in self.paths.values())
+
+    def _size(self, key: str) -> int:
+        entry: Entry = self.entries[key]
+        values = math.prod(entry.shape)
+        return values + values // 32 if key in self.columnwise else values * _QUANTIZABLE.get(entry.dtype, 8)
+
+    def _shards(self, most_bytes: int) -> list[list[str]]:
+        shards: list[list[str]] = []
+        room = 0
+        for key in self.entries:
+            if not shards or self._size(key) > room:
+                shards.append([])
+                room = most_bytes
+            shards[-1].append(key)
+            room -= self._size(key)
+        return shards
+
+    def _convert(self, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if key not in self.columnwise:
+            yield key, tensor.clone()
+            return
+        check_finite(key, tensor)
+        packed = quantize_weight(tensor, self.columnwise[key])
+        yield key, packed.codes
+        yield key + (VLLM_SCALE if self.for_vllm else SCALE), packed.scales
+
+    def _read(self, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """A file is mapped into memory, so it is opened anew now and then to let go of what has been read."""
+        left = keys[::-1]
+        while left:
+            name, read = self.entries[left[-1]].file, 0
+            with safe_open(self.paths[name], "pt") as file:
+                while left and self.entries[left[-1]].file == name and read < 1 << 27:
+                    read += self._size(left[-1])
+                    yield left[-1], file.get_tensor(left.pop())
+
+    def write(self, folder: Path, most_bytes: int, progress: Callable[[int], object]) -> int:
+        """Returns the bytes of weights written. `progress` is told the bytes of each tensor that has been read."""
+        check_vacant(folder)
+        shards, weight_map, total = self._shards(most_bytes), {}, 0
+        with staged(folder) as stage:
+            for number, keys in enumerate(shards, 1):
+                tensors: dict[str, Tensor] = {}
+                for key, tensor in self._read(keys):
+                    tensors.update(self._convert(key, tensor))
+                    progress(tensor.nbytes)
+                name = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+                save_file(tensors, stage / name, metadata={"format": "pt"})
+                weight_map |= dict.fromkeys(tensors, name)
+                total += sum(tensor.nbytes for tensor in tensors.values())
+            if len(shards) > 1:
+                write_json(
+                    stage / (WEIGHTS + INDEX), {"metadata": {"total_size": total}, "weight_map": weight_map}
+                )
+            self._write_the_rest(stage)
+        return total
+
+    def _write_the_rest(self, stage: Path) -> None:
+        for path in self.folder.iterdir():
+            if path.name == "additional_chat_templates":
+                shutil.copytree(path, stage / path.name)
+            elif path.is_file() and path.name != "config.json" and not any(map(path.match, _WEIGHT_FILES)):
+                shutil.copyfile(path, stage / path.name)
+        config = json.loads((self.folder / "config.json").read_bytes())
+        config.pop("transformers_weights", None)
+        if self.for_vllm:
+            formats.write_vllm_settings(stage, config, self.excluded)
+        else:
+            write_json(stage / "config.json", config | {"quantization_config": self.settings})

@@ -1,0 +1,215 @@
+"""Decides from the headers which parameters load packed, and refuses a checkpoint that does not add up.
+
+Skip lists differ from format to format, so they are never read.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from hmc_hf._quantized.files import CheckpointError, Entry
+from hmc_hf._quantized.formats import Format
+from hmc_kernels._packed import BLOCK, ROWWISE, Packed, count_blocks
+from hmc_patches.packed.routes import Aliases, Route, trace, with_scales
+from hmc_patches.packed.targets import is_columnwise
+from hmc_patches.packed.weights import SCALE
+
+_FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+_FP4 = {"U8": torch.uint8, "I8": torch.int8}
+_E8M0 = {"U8": torch.uint8, "F8_E8M0": torch.float8_e8m0fnu}
+_FLOATS = dict.fromkeys(("F32", "BF16", "F16"), torch.float32)
+_BLOCKS = "_blocks"  # GPT-OSS's codes
+_SCALE_LIKE = re.compile(r"(scale|amax|zero_point|zeros|offset|g_idx)[^.]*$")
+_AGAIN = "download or export the checkpoint again"
+
+
+class Plan(NamedTuple):
+    """
+    Attributes:
+        weights: For each module, its packed weights on the meta device.
+        transforms: What takes the checkpoint's keys, scales included, to the model's.
+    """
+
+    weights: dict[str, dict[str, Packed]]
+    transforms: list[Any]
+
+
+def check_plain(entries: Mapping[str, Entry]) -> None:
+    for key, entry in entries.items():
+        if entry.dtype.startswith(("F8", "F6", "F4")) or (key.endswith(_BLOCKS) and entry.dtype in _FP4):
+            raise CheckpointError(
+                f"{key} in {entry.file} is packed ({entry.dtype}), but config.json has no quantization_config to say "
+                "how: restore the config that came with these weights"
+            )
+
+
+def _scale_names(key: str) -> list[str]:
+    if key.endswith(_BLOCKS):
+        return [key.removesuffix(_BLOCKS) + "_scales"]
+    # Other families have ordinary parameters called `scale`, so only one beside codes counts.
+    return [
+        key + SCALE,
+        key + "_scale",
+        *([key.removesuffix("weight") + "scale"] if key.endswith(".weight") else []),
+    ]
+
+
+def _values_shape(key: str, entry: Entry) -> tuple[int, ...]:
+    """In the order of the file."""
+    if entry.dtype not in _FP4 or not entry.shape:
+        return entry.shape
+    if key.endswith(_BLOCKS) and len(entry.shape) == 4 and entry.shape[3] == BLOCK // 2:
+        return (*entry.shape[:2], entry.shape[2] * BLOCK)
+    return (*entry.shape[:-1], 2 * entry.shape[-1])
+
+
+def checked_shapes(
+    model: Any, route: Route, shapes: Mapping[str, tuple[int, ...]], entries: Mapping[str, Entry]
+) -> dict[str, tuple[int, ...]]:
+    """The shapes of the route's parameters, which its keys must fill exactly."""
+    first = next(iter(route.sources))
+    keys = f"{first} in {entries[first].file}" + (
+        f" and {len(route.sources) - 1} like it" if len(route.sources) > 1 else ""
+    )
+    try:
+        converted = route.convert(model, shapes)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise CheckpointError(
+            f"{keys} do not fit together into {route.target} ({error}): {_AGAIN}"
+        ) from error
+    for name, shape in converted.items():
+        if shape != (wanted := tuple(model.get_parameter(name).shape)) or len(shape) < 2:
+            raise CheckpointError(
+                f"{keys} would give {name} the shape {list(shape)}, but the model needs {list(wanted)}: {_AGAIN}"
+            )
+    return converted
+
+
+class _Reader:
+    def __init__(
+        self, model: Any, transforms: list[Any], entries: Mapping[str, Entry], format: Format
+    ) -> None:
+        self.model, self.entries, self.format = model, entries, format
+        self.scale_keys = {
+            key: next((name for name in _scale_names(key) if name in entries), None)
+            for key, entry in entries.items()
+            if entry.dtype in _FP8 | _FP4
+        }
+        aliases = {key: key.removesuffix(_BLOCKS) for key in self.scale_keys if key.endswith(_BLOCKS)}
+        aliases |= {scale: aliases.get(key, key) + SCALE for key, scale in self.scale_keys.items() if scale}
+        self.transforms = [Aliases(aliases), *with_scales(transforms)]
+
+    def where(self, key: str) -> str:
+        return f"{key} in {self.entries[key].file}"
+
+    def check_strays(self, strays: Mapping[str, str], packed_modules: Any) -> None:
+        """transformers itself reports the others."""
+        drafts = self.model._keys_to_ignore_on_load_unexpected or ()
+        for key, name in strays.items():
+            if any(re.search(pattern, one) for pattern in drafts for one in (key, name)):
+                continue
+            if key in self.scale_keys or _SCALE_LIKE.search(key) or name.rpartition(".")[0] in packed_modules:
+                raise CheckpointError(
+                    f"{self.where(key)} would go unused, so the model would not compute what the checkpoint means. "
+                    "It belongs to a scheme or a layer that hmc_hf does not know."
+                )
+
+    def check_scale(self, key: str, block: tuple[int, int]) -> torch.dtype:
+        entry, scale_key = self.entries[key], self.scale_keys[key]
+        if scale_key is None:
+            raise CheckpointError(
+                f"{self.where(key)} is packed ({entry.dtype}), but no shard holds its scale, "
+                f"{' or '.join(_scale_names(key))}. The weight is meaningless without it: {_AGAIN}."
+            )
+        if entry.dtype in _FP4 and self.format.name == "mxfp8":
+            raise CheckpointError(
+                f"{self.where(key)} is {entry.dtype}, but MXFP8 codes are 8-bit floats: {_AGAIN}"
+            )
+        scale, shape = self.entries[scale_key], _values_shape(key, entry)
+        dtypes = _E8M0 | _FLOATS if self.format.name == "fp8" and entry.dtype in _FP8 else _E8M0
+        if scale.dtype not in dtypes:
+            raise CheckpointError(
+                f"{self.where(scale_key)} is {scale.dtype}, but must be {' or '.join(dtypes)}: {_AGAIN}"
+            )
+        if scale.shape != (wanted := _scale_shape(shape, block)) or (
+            entry.dtype in _FP4 and shape[-1] % BLOCK
+        ):
+            raise CheckpointError(
+                f"{self.where(scale_key)} has shape {list(scale.shape)}, but blocks of {block[0]} by {block[1]} over "
+                f"a weight of {list(shape)} need {list(wanted)}: {_AGAIN}"
+            )
+        return dtypes[scale.dtype]
+
+    def target_shapes(self, route: Route) -> dict[str, tuple[int, ...]]:
+        shapes = {key: _values_shape(key, self.entries[key]) for key in route.sources}
+        first = next(iter(shapes))
+        if first.endswith(_BLOCKS):
+            shapes[first] = (*shapes[first][:-2], *shapes[first][:-3:-1])
+        return checked_shapes(self.model, route, shapes, self.entries)
+
+    def read(self, route: Route) -> dict[str, Packed]:
+        first = next(key for key in route.sources if key in self.scale_keys)
+        entry = self.entries[first]
+        if odd := [key for key in route.sources if self.entries[key].dtype != entry.dtype]:
+            raise CheckpointError(
+                f"{self.where(odd[0])} is {self.entries[odd[0]].dtype} and {first} is {entry.dtype}, but both go into "
+                f"{route.target}, which hmc_hf can only load if all its parts are packed alike"
+            )
+        if entry.dtype in _FP4 and self.scale_keys[first] is None:
+            self.check_scale(first, ROWWISE)
+        targets, source = self.target_shapes(route), _values_shape(first, entry)
+        block = ROWWISE if entry.dtype in _FP4 else self.format.block
+        module = self.model.get_submodule(route.target.rpartition(".")[0])
+        turns = route.turns(source, targets[route.target])
+        if entry.dtype in _FP8 and is_columnwise(module) != turns:
+            block = block[::-1]
+        scale_dtypes = {self.check_scale(key, block): key for key in route.sources}
+        carried = route.carry_blocks(block, source, list(targets.values()))
+        readable = carried is not None and (carried[1] == 1 or carried[1] % BLOCK == 0)
+        if carried is None or not readable or len(scale_dtypes) > 1 or (turns and entry.dtype in _FP4):
+            raise CheckpointError(
+                f"hmc_hf cannot carry the scales of {self.where(first)} into {route.target}: "
+                f"this family rearranges the weight across its blocks of {block[0]} by {block[1]}, or their dtypes differ"
+            )
+
+        def empty(shape: tuple[int, ...]) -> Packed:
+            if first.endswith(_BLOCKS):
+                codes_shape, shape = entry.shape, source
+            else:
+                codes_shape = (*shape[:-1], shape[-1] // 2) if entry.dtype in _FP4 else shape
+            codes = torch.empty(codes_shape, dtype=(_FP8 | _FP4)[entry.dtype], device="meta")
+            scales = torch.empty(_scale_shape(shape, carried), dtype=next(iter(scale_dtypes)), device="meta")
+            return Packed(codes, scales, carried)
+
+        return {name: empty(shape) for name, shape in targets.items()}
+
+
+def _scale_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    return (*shape[:-2], *(count_blocks(size, step) for size, step in zip(shape[-2:], block, strict=False)))
+
+
+def plan(model: Any, transforms: list[Any], entries: Mapping[str, Entry], format: Format) -> Plan:
+    """`model` is the stock model on the meta device, and `transforms` are its family's."""
+    reader = _Reader(model, transforms, entries, format)
+    scales = set(reader.scale_keys.values())
+    routes, strays = trace(model, reader.transforms, (key for key in entries if key not in scales))
+    floats = {
+        name
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if parameter.is_floating_point()
+    }
+    weights: dict[str, dict[str, Packed]] = defaultdict(dict)
+    for route in routes:
+        if route.target in floats and any(key in reader.scale_keys for key in route.sources):
+            for name, packed in reader.read(route).items():
+                module, _, last = name.rpartition(".")
+                weights[module][last] = packed
+    reader.check_strays(strays, weights)
+    if not weights:
+        raise CheckpointError(
+            f"config.json says that the checkpoint is {format.name}, but none of its weights is packed"
+        )
+    return Plan(dict(weights), reader.transforms)

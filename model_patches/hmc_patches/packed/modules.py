@@ -1,0 +1,134 @@
+"""Packs and unpacks a module. A packed one runs on the kernels whether or not its model is patched."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hmc_kernels._ops.packed_linear import packed_linear
+from hmc_kernels._packed import Packed
+from hmc_patches import experts
+from hmc_patches.linears import project
+from hmc_patches.packed.weights import (
+    PACKING,
+    SCALE,
+    Packing,
+    packing_of,
+    twin,
+    unpacked_class,
+    values_of,
+    weight_of,
+)
+from hmc_patches.state import UnsupportedError, backend_of, warn
+from hmc_patches.swap import set_class, stock_class, unswap
+
+_GROUPED = "DeepseekV4GroupedLinear"
+
+
+def _linear(self: Any, input: Tensor) -> Tensor:
+    weight = weight_of(self, "weight", self.compute_dtype)
+    run: Any = packed_linear if isinstance(weight, Packed) else project
+    return run(input, weight, self._parameters["bias"], backend=backend_of(self))
+
+
+def _grouped_linear(self: Any, x: Tensor) -> Tensor:
+    weight, groups = weight_of(self, "weight", self.compute_dtype), self.n_groups
+    if not isinstance(weight, Packed) or weight.shape[0] // groups % weight.block[0]:
+        return _dequantizing(self, x)
+    parts = zip(x.unbind(-2), weight.codes.chunk(groups), weight.scales.chunk(groups), strict=True)
+    outputs = [
+        packed_linear(rows, Packed(codes, scales, weight.block), None, backend=backend_of(self))
+        for rows, codes, scales in parts
+    ]
+    return torch.stack(outputs, -2)
+
+
+def _dequantizing(self: Any, *args: Any, **kwargs: Any) -> Any:
+    packing = vars(self)[PACKING]
+    reason = packing.obstacle or "its groups do not end where its blocks do"
+    warn(f"{unpacked_class(self).__name__} dequantizes its weights on each call: {reason}")
+    weights = {name: values_of(self, name, self.compute_dtype) for name in packing.blocks}
+    return twin(self, weights).forward(*args, **kwargs)
+
+
+def obstacle(module: nn.Module, probed: dict[Any, Any]) -> str | None:
+    """Why the kernels could not read this module's weights if they were packed."""
+    stock = stock_class(module)
+    if stock is nn.Linear or stock.__name__ == _GROUPED:
+        return None
+    if not experts.recognises(module):
+        return f"no kernel reads the packed weights of a {stock.__name__}"
+    try:
+        experts.plan(module, "auto", probed)
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def _packed_class(stock: Any, fused: bool) -> type:
+    def apply(self: Any, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A cast changes what the module computes in, and leaves its codes and scales alone."""
+        own = [self._parameters.get(name + end) for name in vars(self)[PACKING].blocks for end in ("", SCALE)]
+        self.compute_dtype = function(torch.empty(0, dtype=self.compute_dtype)).dtype
+
+        def keeping(tensor: Tensor) -> Tensor:
+            if not any(tensor is other for other in own):
+                return function(tensor)
+            tried = function(tensor.new_empty(0))
+            return function(tensor) if tried.dtype == tensor.dtype else tensor.to(tried.device)
+
+        return stock._apply(self, keeping, recurse)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _rebuild, (stock, fused), self.__getstate__()
+
+    kernel = (
+        _linear
+        if stock is nn.Linear
+        else _grouped_linear
+        if stock.__name__ == _GROUPED
+        else experts.run_packed
+    )
+    members = {"forward": kernel if fused else _dequantizing, "_apply": apply, "__reduce_ex__": reduce}
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "_hmc_unpacked": stock}
+    return type(stock.__name__, (stock,), members | names)
+
+
+def _rebuild(stock: type, fused: bool) -> nn.Module:
+    return object.__new__(_packed_class(stock, fused))
+
+
+def pack(module: Any, weights: Mapping[str, Packed], obstacle: str | None) -> None:
+    """Puts these in the places of the module's weights of the same names."""
+    unswap(module)
+    module.compute_dtype = getattr(module, next(iter(weights))).dtype  # PEFT gives adapters this dtype
+    for name, packed in weights.items():
+        for key, tensor in ((name, packed.codes), (name + SCALE, packed.scales)):
+            module._parameters[key] = nn.Parameter(tensor, requires_grad=False)
+    vars(module)[PACKING] = Packing({name: packed.block for name, packed in weights.items()}, obstacle)
+    module._is_hf_initialized = True
+    set_class(module, _packed_class(type(module), obstacle is None))
+
+
+def settle(module: Any) -> None:
+    """Freezes what a load has made trainable, and lays a transposed stack out so that decoding can stream it."""
+    for name, block in vars(module)[PACKING].blocks.items():
+        for tensor in (module._parameters[name], module._parameters[name + SCALE]):
+            tensor.requires_grad_(False)
+            if block[1] == 1 and not tensor.is_meta:
+                tensor.data = tensor.data.mT.contiguous().mT
+
+
+def unpack(module: Any, dtype: torch.dtype | None = None) -> None:
+    packing = packing_of(module)
+    assert packing is not None
+    with torch.no_grad():
+        values = {name: values_of(module, name, dtype or module.compute_dtype) for name in packing.blocks}
+    for name, tensor in values.items():
+        del module._parameters[name + SCALE]
+        module._parameters[name] = nn.Parameter(tensor.contiguous())
+    set_class(module, unpacked_class(module))
+    del vars(module)[PACKING], module.compute_dtype
