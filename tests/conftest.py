@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from hmc_kernels import _backends
-from hmc_kernels._cpu import library
+from hmc_kernels._cpu import library, repeats
 
 settings.register_profile(
     "quick",
@@ -27,6 +27,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 def forget_choices():
     for cached in (library.active, _backends.choose, _backends.warn_once):
         cached.cache_clear()
+    repeats.known.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from hmc_hf import patch_model, patch_report
+from hmc_hf import patch_model, patch_report, quantize_model
 from hmc_hf._bench import boundary, models
 from hmc_hf._bench.workloads import WORKLOADS, Work, modules_of
 
@@ -32,6 +32,8 @@ class Setup:
     backend: str
     random_weights: bool
     steps: int
+    quantize: bool = False
+    mxfp8: bool = False
 
 
 def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Module, Work]:
@@ -50,7 +52,9 @@ def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Mo
     model, text = models.load(setup.model, dtype, setup.random_weights)
     model.to(setup.device).eval()
     if side == PATCHED:
-        patch_model(model, backend=setup.backend)
+        patch_model(
+            quantize_model(model) if setup.quantize else model, mxfp8=setup.mxfp8, backend=setup.backend
+        )
     else:
         model.set_experts_implementation(side)
     return model, WORKLOADS[workload](model, text.to(setup.device), tokens)

@@ -86,7 +86,7 @@ def _expert_calls(model: Any, text: Tensor) -> list[tuple[nn.Module, list[Tensor
 
 
 def _one_expert(block: nn.Module) -> list[Tensor]:
-    return [stack[0] for stack in block.parameters() if stack.ndim == 3]
+    return [stack[0] for stack in block.parameters() if stack.ndim >= 3]
 
 
 def experts_train(model: Any, text: Tensor, tokens: int) -> Work:

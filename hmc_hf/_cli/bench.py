@@ -35,9 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workloads",
         nargs="+",
         choices=_WORKLOADS,
-        default=["train", "prefill", "decode"],
         metavar="NAME",
-        help=f"any of {', '.join(_WORKLOADS)} (default: the first three)",
+        help=f"any of {', '.join(_WORKLOADS)} (default: the first three, without train under --quantize)",
     )
     add("--tokens", nargs="+", type=positive, help=f"tokens in a step (default: 512, or 2048 for {V4_MINI})")
     add("--steps", type=positive, default=3, help="the fewest timed steps, after one to warm up (default: 3)")
@@ -51,6 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=list(STOCK_SIDES),
         help="stock experts implementations, of which the fastest is the baseline (default: both)",
     )
+    precision = parser.add_mutually_exclusive_group().add_argument
+    precision(
+        "--quantize", action="store_true", help="our side has frozen MXFP8 weights; stock's stay as they are"
+    )
+    precision("--mxfp8", action="store_true", help="our side trains in MXFP8")
     add("--random-weights", action="store_true", help="load no weights; MODEL may then be a config.json")
     add("--json", type=Path, metavar="FILE", help="write every measurement here")
     add("--plot", type=Path, metavar="FILE", help=f"draw the speeds here ({', '.join(_PLOT_SUFFIXES)})")
@@ -75,17 +79,27 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    workloads = args.workloads or ["train", "prefill", "decode"][args.quantize :]
+    if args.quantize and (trained := [name for name in workloads if name.endswith("train")]):
+        raise ValueError(f"--quantize freezes the weights, so {trained[0]} would not compare like with like")
     _check_outputs(args)
     device = _device(args.device)
     choose(args.backend, device.type, getattr(torch, args.dtype))
     auto_class(config_of(args.model))
     built_in = args.model == V4_MINI
     setup = Setup(
-        args.model, args.dtype, str(device), args.backend, args.random_weights or built_in, args.steps
+        args.model,
+        args.dtype,
+        str(device),
+        args.backend,
+        args.random_weights or built_in,
+        args.steps,
+        args.quantize,
+        args.mxfp8,
     )
     report = describe(setup)
     report["results"] = []
-    for record in compare(setup, args.workloads, args.tokens or [2048 if built_in else 512], args.stock):
+    for record in compare(setup, workloads, args.tokens or [2048 if built_in else 512], args.stock):
         report["results"].append(record)
         if args.json:  # after each, so that an interrupted run keeps what it has
             args.json.write_text(json.dumps(report, indent=1) + "\n")

@@ -55,6 +55,9 @@ foreach(build IN LISTS builds)
     # Instrumented code compiles four times as fast at -Og as at -O1.
     target_compile_options(${target} PRIVATE -Og -g1 -fsanitize=address -fno-omit-frame-pointer)
     target_link_options(${target} PRIVATE -fsanitize=address)
+  else()
+    # The loops are unrolled by hand, so -O3 takes twice as long to compile and runs no faster.
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O2>)
   endif()
   set_target_properties(${target} PROPERTIES PREFIX "lib" SUFFIX ".so")
   target_include_directories(${target} PRIVATE .)

@@ -103,8 +103,8 @@ struct MoeArgs {
   View y;          // [T, H]: written by forward; backward reads its gradient here
   // Backward only, each optional.
   View grad_x, grad_weights, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias;
-  // Where the stacks are `rounded`, so is the other operand of every product.
   Packing gate_up_packing, down_packing;
+  std::uint8_t *projected_codes, *projected_scales;  // `projected` as row-wise MXFP8, in its place
 };
 
 struct LinearArgs {

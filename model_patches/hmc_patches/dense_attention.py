@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hmc_kernels._backends import matmul_size
+from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.attention import attention
 from hmc_kernels._ops.operator import needs_gradient
 from hmc_kernels._ops.rotary import fits, rotary
@@ -38,12 +39,19 @@ def _plain(*tensors: Tensor) -> bool:
 
 
 def _fused_rotary(stock: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    @repeatable
+    def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        if (
+            _plain(q, k, cos, sin)
+            and is_fused(backend, q)
+            and fits(q, k, cos, sin)
+            and not needs_gradient(cos, sin)
+        ):
+            return rotary(q, k, cos, sin, backend=backend)
+        return stock(q, k, cos, sin)
+
     def apply(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 4 and not kwargs and _plain(*args) and is_fused(backend, args[0]):
-            q, k, cos, sin = args
-            if fits(q, k, cos, sin) and not needs_gradient(cos, sin):
-                return rotary(q, k, cos, sin, backend=backend)
-        return stock(*args, **kwargs)
+        return turn(*args) if len(args) == 4 and not kwargs else stock(*args, **kwargs)
 
     return apply
 

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from hmc_kernels import Activation
+from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.moe_ffn import run_experts
+from hmc_kernels._packed import Packed
 from hmc_patches import formulas, probe
 from hmc_patches.families import EXPERTS
 from hmc_patches.packed.weights import packing_of, unpacked_class, weight_of
@@ -72,26 +74,41 @@ def obstacle(module: nn.Module) -> str | None:
     return kernel_obstacle(module, names, [getattr(module, name) for name in names])
 
 
-def _launch(
-    module: Any,
-    patch: Patch,
-    tensors: list[Any],
-    dtype: torch.dtype,
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-) -> Tensor:
+@repeatable
+def _multiply(x: Tensor, indices: Tensor, weights: Tensor, *args: Any) -> Tensor:
     """Like stock, it computes in the weights' dtype and answers in the input's."""
-    gate_up, down, gate_up_bias, down_bias = (*tensors, None, None)[:4]
-    assert gate_up is not None and down is not None
-    if module.is_transposed:
-        gate_up, down = gate_up.mT, down.mT
-    same, activation = x.dtype == dtype, _activation(module, patch.detail)
-    stacks = (gate_up, down, gate_up_bias, down_bias)
+    *parts, gate_up_bias, down_bias, dtype, activation, mxfp8, backend = args
+    stacks = [
+        (weight.mT if turned else weight) if scales is None else Packed(weight, scales, block, turned)
+        for weight, scales, block, turned in (parts[:4], parts[4:])
+    ]
+    same = x.dtype == dtype
     y = run_experts(
-        x if same else x.to(dtype), indices, weights, *stacks, activation, patch.mxfp8, patch.backend
+        x if same else x.to(dtype),
+        indices,
+        weights,
+        stacks[0],
+        stacks[1],
+        gate_up_bias,
+        down_bias,
+        activation,
+        mxfp8,
+        backend,
     )
     return y if same else y.to(x.dtype)
+
+
+def _launch(module: Any, patch: Patch, tensors: list[Any], dtype: torch.dtype, *inputs: Tensor) -> Tensor:
+    parts: list[Any] = []
+    for stack in tensors[:2]:
+        if isinstance(stack, Packed):
+            parts += (stack.codes, stack.scales, stack.block, stack.transposed != module.is_transposed)
+        else:
+            parts += (stack, None, None, module.is_transposed)
+    biases = tensors[2:] or (None, None)
+    return _multiply(
+        *inputs, *parts, *biases, dtype, _activation(module, patch.detail), patch.mxfp8, patch.backend
+    )
 
 
 def _run(module: Any, patch: Patch, tensors: list[Tensor], *inputs: Tensor) -> Tensor:

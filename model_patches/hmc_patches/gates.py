@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hmc_kernels import Routing, route
+from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.checks import FLOATS
 from hmc_patches import probe
 from hmc_patches.families import GATES
@@ -66,19 +67,25 @@ def _run(
     gate: nn.Module, row: Gate, backend: str, hidden_states: Tensor, argument: Any
 ) -> tuple[Tensor, ...]:
     logits = _logits(gate, row, backend, hidden_states.reshape(-1, hidden_states.shape[-1]))
+    bias = table = ids = None
     if row.hash_table:
-        steering = {"hash_table": getattr(gate, row.hash_table), "token_ids": argument.reshape(-1)}
-    elif row.bias_if and not getattr(gate, row.bias_if):
-        steering = {}
-    else:
+        table, ids = getattr(gate, row.hash_table), argument.reshape(-1)
+    elif not row.bias_if or getattr(gate, row.bias_if):
         bias = getattr(gate, row.bias) if row.bias else argument
-        # A child is called, because under offload its tensors are only there during its call.
-        steering = {"bias": bias(logits.new_zeros(logits.shape[1])) if isinstance(bias, nn.Module) else bias}
+        if isinstance(bias, nn.Module):  # it is called, because under offload its tensors are only there then
+            bias = bias(logits.new_zeros(logits.shape[1]))
     dtype = {"logits": logits.dtype, "input": hidden_states.dtype, "float32": torch.float32}[
         row.weights_dtype
     ]
+    return logits, *_route(logits, bias, table, ids, _routing(gate, row), dtype, backend)
+
+
+@repeatable
+def _route(
+    logits: Tensor, bias: Any, table: Any, ids: Any, routing: Routing, dtype: torch.dtype, backend: str
+) -> tuple[Tensor, Tensor]:
     scored = logits.double() if dtype == torch.float64 else logits
-    return logits, *route(scored, _routing(gate, row), dtype=dtype, backend=backend, **steering)
+    return route(scored, routing, bias=bias, hash_table=table, token_ids=ids, dtype=dtype, backend=backend)
 
 
 def build(stock: Any, patch: Patch) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hmc_kernels import mxfp8_linear
+from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.linear import linear, linear_size
 from hmc_patches.packed.weights import packing_of
 from hmc_patches.state import (
@@ -28,6 +29,11 @@ def recognises(module: nn.Module) -> bool:
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, widen: bool = False) -> Tensor:
     """`functional.linear`, on our kernel where that is faster. With `widen`, of the weight in float32."""
+    return _project(x, weight, bias, backend, widen)
+
+
+@repeatable
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, widen: bool) -> Tensor:
     if x.is_cpu and _is_plain(x, weight):
         autocast = torch.is_autocast_enabled("cpu")
         dtype = torch.get_autocast_dtype("cpu") if autocast else x.dtype

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.rms_norm import rms_norm
 from hmc_kernels._options import Norm
 from hmc_patches import probe
@@ -19,20 +20,27 @@ def recognises(module: nn.Module) -> bool:
     return "RMSNorm" in type(module).__name__ and not isinstance(module, nn.RMSNorm)
 
 
-def _norm(module: nn.Module, variant: tuple[str, float, bool]) -> Norm:
-    epsilon, offset, round_before_weight = variant
-    return make(
-        Norm, epsilon=getattr(module, epsilon), weight_offset=offset, round_before_weight=round_before_weight
-    )
+def _norm(epsilon: float, variant: tuple[str, float, bool]) -> Norm:
+    return make(Norm, epsilon=epsilon, weight_offset=variant[1], round_before_weight=variant[2])
 
 
 def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    @repeatable
+    def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
+        if (
+            weight.dtype != torch.float64
+            and is_fused(patch.backend, x)
+            and is_readable(weight)
+            and is_readable(x)
+        ):
+            return rms_norm(x, weight, _norm(epsilon, patch.detail), backend=patch.backend)
+        return None
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        weight = self.weight
-        if len(args) == 1 and not kwargs and weight.dtype != torch.float64:
-            (x,) = args
-            if is_fused(patch.backend, x) and is_readable(weight) and is_readable(x):
-                return rms_norm(x, weight, _norm(self, patch.detail), backend=patch.backend)
+        if len(args) == 1 and not kwargs:
+            y = normalize(args[0], self.weight, getattr(self, patch.detail[0]))
+            if y is not None:
+                return y
         return stock.forward(self, *args, **kwargs)
 
     return forward
@@ -47,7 +55,7 @@ def _probe(module: Any, epsilon: str) -> tuple[str, float, bool]:
     # Only a norm that adds 1 to its weight gives anything with a weight of zeros.
     adds_one = probe.stand_in(small, lambda _, weight: torch.zeros_like(weight)).forward(x).any()
     variant = (epsilon, float(adds_one), round_before_weight)
-    norm = _norm(small, variant)
+    norm = _norm(getattr(small, epsilon), variant)
     probe.compare(
         small, lambda: [small.forward(x)], lambda: [rms_norm(x, small.weight, norm, backend="reference")], [x]
     )

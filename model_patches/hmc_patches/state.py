@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 from hmc_kernels._backends import Matmul, choose, warn_once
+from hmc_kernels._observers import PLAIN_TENSORS
 from hmc_kernels._ops.checks import FLOATS
-from hmc_kernels._ops.operator import PLAIN_TENSORS
 from hmc_patches.packed.weights import Packing
 
 PATCH = "_hmc_patch"

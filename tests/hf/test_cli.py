@@ -116,6 +116,16 @@ def test_bench_reports_every_workload(config_folder, tmp_path, in_this_process, 
 
 
 @pytest.mark.slow
+def test_bench_counts_packed_bytes(config_folder, tmp_path, in_this_process, capsys):
+    arguments = ["bench", config_folder, "--random-weights", "--quantize", "--steps", "1", "--stock", "eager"]
+    assert main([*arguments, "--workloads", "experts-decode", "--json", str(tmp_path / "out.json")]) == 0
+    sides = json.loads((tmp_path / "out.json").read_text())["results"][0]["sides"]
+    stock, ours = (side["gb_s"] * side["seconds"] for side in sides.values())
+    assert ours / stock == pytest.approx(33 / 64)
+    assert main([*arguments, "--workloads", "train"]) == 1
+    assert "--quantize freezes the weights" in capsys.readouterr().err
+
+
 def test_bench_gives_each_sides_error(config_folder, capsys):
     """The folder has no weights."""
     assert main(["bench", config_folder, "--workloads", "prefill", "--stock", "eager"]) == 1

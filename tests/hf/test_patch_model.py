@@ -118,7 +118,7 @@ def test_nothing_to_patch_is_a_warning():
         ({"backend": "tpu"}, ValueError, "unknown backend 'tpu'"),
         ({"expert": False}, TypeError, "'expert'"),
         ({"gates": "no"}, TypeError, "gates must be True or False"),
-        ({"mxfp8": True}, NotImplementedError, "mxfp8=False"),
+        ({"mxfp8": "yes"}, TypeError, "mxfp8 must be True or False"),
     ],
 )
 def test_bad_options_are_named(model, options, error, message):

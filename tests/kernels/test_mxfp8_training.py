@@ -28,7 +28,8 @@ def linear_oracle(x, weight, bias):
 
 
 @pytest.mark.parametrize(
-    ("leading", "inputs", "outputs"), [((), 1, 1), ((0,), 32, 8), ((3,), 70, 33), ((2, 151), 130, 290)]
+    ("leading", "inputs", "outputs"),
+    [((), 1, 1), ((0,), 32, 8), ((3,), 70, 33), ((2, 151), 130, 290), ((290,), 2100, 40)],
 )
 def test_linear(backend, dtype, leading, inputs, outputs):
     shapes = {"x": (*leading, inputs), "weight": (outputs, inputs), "bias": (outputs,)}

@@ -40,9 +40,11 @@ void decode_rows(const Weight& weight, i64 row, i64 rows, i64 column, i64 column
       Vec block[kBlockVectors];
       decode_block<C>(codes, block);
       HMC_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v)
-        block[v] =
-            block[v] * kCodeUnit<C> * (ByColumn ? load(scales + b * kScaleBlock + v * kLanes) : splat(scales[b]));
+      for (int v = 0; v < kBlockVectors; ++v) {
+        const Vec scale = ByColumn ? load(scales + b * kScaleBlock + v * kLanes) : splat(scales[b]);
+        // The first order is a multiplication less, and overflows only for scales above 2^119.
+        block[v] = std::is_same_v<T, BF16> ? block[v] * (scale * kCodeUnit<C>) : block[v] * kCodeUnit<C> * scale;
+      }
       store_block(values, block);
     };
     for (i64 b = 0; b < whole; ++b) convert(from + b * kBlockBytes<C>, b, to + b * kScaleBlock);
@@ -84,6 +86,22 @@ void decode(const Weight& weight, i64 row, i64 rows, i64 column, i64 columns, co
   };
   if (exactly && out.dtype == Dtype::bf16) return run(ExactBF16{});
   with_type(out.dtype, run);
+}
+
+void quantize_row(Row row, Element element, bool ceil, std::uint8_t* codes, std::uint8_t* scales) {
+  with_type(row.dtype, [&](auto type) {
+    auto convert = [&](i64 c, i64 count) __attribute__((always_inline)) {
+      Vec block[kBlockVectors];
+      const Ints b = element.scale_byte(load_block(static_cast<decltype(type)*>(row.data) + c, count, block), ceil);
+      *scales++ = b[0];
+      HMC_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v)
+        store_bytes(codes + c + v * kLanes, element.encode(block[v], b), count - v * kLanes);
+    };
+    i64 c = 0;
+    for (; c + kScaleBlock <= row.size; c += kScaleBlock) convert(c, kScaleBlock);
+    if (c < row.size) convert(c, row.size - c);
+  });
 }
 
 void round_along(GatheredRows from, i64 rows, i64 columns, const View& out) {

@@ -1,4 +1,4 @@
-// Turns a piece of a coded matrix into plain values.
+// Turns a piece of a coded matrix into plain values, and back.
 #pragma once
 
 #include "core/weight.h"
@@ -8,6 +8,8 @@ namespace hmc {
 // The values of contiguous rows of codes. `column` is a multiple of 32, unless blocks are one column wide.
 // bf16 keeps its subnormals only with `exactly`, which is slower.
 void decode(const Weight& weight, i64 row, i64 rows, i64 column, i64 columns, const View& out, bool exactly = false);
+
+void quantize_row(Row row, Element element, bool ceil, std::uint8_t* codes, std::uint8_t* scales);
 
 // These round to MXFP8 and back: in blocks along each row, or in one block across up to 32 rows.
 // `out` is bf16 or float. Its rows are filled with zeros up to a multiple of 32 columns.

@@ -114,7 +114,8 @@ HMC_BYTE_PERMUTES HMC_INLINE void add_pairs(const __m512i (&table)[4], const std
     const __m512i nibbles = (wide | _mm512_slli_epi16(wide, 4)) & _mm512_set1_epi8(15);
     low = _mm512_shuffle_epi8(table[0], nibbles), high = _mm512_shuffle_epi8(table[2], nibbles);
   } else {
-    const __m512i bytes = read_raw<__m512i>(codes, 64);
+    __m512i bytes = read_raw<__m512i>(codes, 64);
+    asm("" : "+v"(bytes));  // or the compiler loads them again for each use
     low = _mm512_permutex2var_epi8(table[0], bytes, table[1]);
     high = _mm512_permutex2var_epi8(table[2], bytes, table[3]) | (bytes & _mm512_set1_epi8(-128));
   }

@@ -86,18 +86,29 @@ class Rounder {
   Vec scale_, inverse_;
 };
 
-// Each byte in the top half of a 16-bit lane, shifted right by `Shift` with its sign.
-template <int Shift>
-HMC_INLINE Halves load_shifted(const std::uint8_t* from) {
+// Two vectors' worth of 16-bit lanes.
+typedef std::uint16_t HalfPairs __attribute__((vector_size(4 * kLanes)));
+
+HMC_INLINE HalfPairs load_signed_bytes(const std::uint8_t* from) {
 #if defined(__AVX512F__)
-  const Halves wide = (Halves)_mm256_cvtepi8_epi16(read_raw<__m128i>(from, kLanes));
+  return (HalfPairs)_mm512_cvtepi8_epi16(read_raw<__m256i>(from, 2 * kLanes));
 #elif defined(__AVX2__)
-  const Halves wide = (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read_raw<i64>(from, kLanes)));
+  return (HalfPairs)_mm256_cvtepi8_epi16(read_raw<__m128i>(from, 2 * kLanes));
 #else
-  typedef std::int8_t Signed __attribute__((vector_size(kLanes)));
-  const Halves wide = __builtin_convertvector(read_raw<Signed>(from, kLanes), Halves);
+  typedef std::int8_t Signed __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(read_raw<Signed>(from, 2 * kLanes), HalfPairs);
 #endif
-  return wide << (8 - Shift);
+}
+
+template <int Half>
+HMC_INLINE Halves half_of(HalfPairs both) {
+#if defined(__AVX512F__)
+  return (Halves)(Half ? _mm512_extracti64x4_epi64((__m512i)both, 1) : _mm512_castsi512_si256((__m512i)both));
+#elif defined(__AVX2__)
+  return (Halves)(Half ? _mm256_extracti128_si256((__m256i)both, 1) : _mm256_castsi256_si128((__m256i)both));
+#else
+  return read_raw<Halves>(reinterpret_cast<const Halves*>(&both) + Half, sizeof(Halves));
+#endif
 }
 
 // The E2M1 code in the low four bits of each lane.
@@ -125,17 +136,16 @@ constexpr i64 kBlockBytes = C == Coding::e2m1 ? kScaleBlock / 2 : kScaleBlock;
 template <Coding C>
 HMC_INLINE void decode_block(const std::uint8_t* from, Vec (&block)[kBlockVectors]) {
   HMC_UNROLL
-  for (int v = 0; v < kBlockVectors; v += C == Coding::e2m1 ? 2 : 1) {
+  for (int v = 0; v < kBlockVectors; v += 2) {
     if constexpr (C == Coding::e2m1) {
       const Ints pairs = load_flags(from + v * kLanes / 2, kLanes);
       const Vec even = decode_nibbles(pairs), odd = decode_nibbles(pairs >> 4);
       block[v] = shuffle<Zip<0>>(even, odd), block[v + 1] = shuffle<Zip<1>>(even, odd);
-    } else if constexpr (C == Coding::e5m2) {
-      block[v] = Codec<F16>::decode(load_shifted<0>(from + v * kLanes));
     } else {
+      HalfPairs h = load_signed_bytes(from + v * kLanes) << (C == Coding::e5m2 ? 8 : 7);
       // Bit 14 is a copy of the sign. This clears it, but sets it in NaN, the only code whose increment carries.
-      const Halves h = load_shifted<1>(from + v * kLanes);
-      block[v] = Codec<F16>::decode(h ^ ((h + 0x80) & 0x4000));
+      if constexpr (C == Coding::e4m3) h ^= (h + 0x80) & 0x4000;
+      block[v] = Codec<F16>::decode(half_of<0>(h)), block[v + 1] = Codec<F16>::decode(half_of<1>(h));
     }
   }
 }

@@ -84,8 +84,8 @@ class Product {
   static constexpr i64 kStreamAhead = 4096;  // bytes; half as many for each of several streams
 
   // Decoded values wait for packing in a piece that stays in L1.
-  static constexpr i64 kStagedDepth = 64 * Words::kDepth;
-  static constexpr i64 kStagedValues = std::max(kColumnUnit * kStagedDepth, kScaleBlock* kWideBlock);
+  static constexpr i64 kStagedDepth = 256 * Words::kDepth;
+  static constexpr i64 kStagedValues = std::max(kLanes * (kStagedDepth + kScaleBlock), kScaleBlock* kWideBlock);
 
   bool streams(const Weight& weight) const {
     return rows_ <= kFewRows && (weight.packing.coding == Coding::plain || CodeStream::takes(weight));
@@ -101,17 +101,19 @@ class Product {
         else
           pack_across<Words>([&](i64 i) { return corner + i * weight.view.column_stride; }, columns, depth, packed_);
       });
-    const View staged{staged_, Words::kDtype, 0, along ? kStagedDepth : kWideBlock, 1};
+    const View staged{staged_, Words::kDtype, 0, along ? kStagedDepth + kScaleBlock : kWideBlock, 1};
     const i64 step = along ? kStagedDepth : kScaleBlock;
-    for (i64 i = 0; i < depth; i += step) {
-      const i64 count = std::min(step, depth - i);
-      float* to = packed_ + i / Words::kDepth * kStrip;
-      read_piece(weight, column, columns, k + i, count, staged);
-      if (along)
-        pack_along<Words, Value>(staged_, staged.row_stride, columns, count, to, depth);
-      else
-        pack_across<Words>([&](i64 r) -> const Value* { return staged_ + r * kWideBlock; }, columns, count, to, depth);
-    }
+    auto row_at = [&](i64 r) -> const Value* { return staged_ + r * kWideBlock; };
+    for (i64 c = 0; c < (along ? round_up(columns, kStrip) : 1); c += kLanes)
+      for (i64 i = 0; i < depth; i += step) {
+        const i64 count = std::min(step, depth - i), runs = along ? std::min<i64>(kLanes, columns - c) : columns;
+        float* to = packed_ + packed_column<Words>(c, depth) + i / Words::kDepth * kStrip;
+        if (runs > 0) read_piece(weight, column + c, runs, k + i, count, staged);
+        if (along)
+          pack_runs<Words, Value>(staged_, staged.row_stride, runs, count, to);
+        else
+          pack_across<Words>(row_at, runs, count, to, depth);
+      }
   }
 
   void multiply_blocks(const Weight& weight, i64 column, i64 columns, i64 next, Totals out) {

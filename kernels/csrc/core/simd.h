@@ -235,6 +235,10 @@ HMC_INLINE void store(T* to, Vec x, i64 count = kLanes) {
 // One byte to a lane.
 HMC_INLINE Ints load_flags(const std::uint8_t* from, i64 count) {
 #if defined(__AVX512F__)
+#if !defined(HMC_SANITIZE)  // which does not check masked loads
+  if (count < kLanes)
+    return (Ints)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1u << std::max<i64>(count, 0)) - 1, from));
+#endif
   return (Ints)_mm512_cvtepu8_epi32(read_raw<__m128i>(from, count));
 #elif defined(__AVX2__)
   return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read_raw<i64>(from, count)));

@@ -14,36 +14,44 @@ constexpr int kStrip = kTileVectors * kLanes;
 constexpr i64 strip_size(i64 words) { return (round_up(words, kLanes) + 1) * kStrip; }
 constexpr i64 packed_size(i64 columns, i64 words) { return ceil_div(columns, kStrip) * strip_size(words); }
 
-// Packs `columns` runs of `depth` values that lie along the contracted axis, by transposing them.
-// Here and below, `whole_depth` is that of the packed operand, if this is only a piece of it.
+// Where a column starts in an operand of `depth` packed values.
+template <class Words>
+constexpr i64 packed_column(i64 column, i64 depth) {
+  return column / kStrip * strip_size(ceil_div(depth, Words::kDepth)) + column % kStrip;
+}
+
+// Fills kLanes columns from as many runs of `depth` values, by transposing them. Runs beyond `runs` are zeros.
 template <class Words, class T>
-void pack_along(const T* from, i64 stride, i64 columns, i64 depth, float* packed, i64 whole_depth = 0) {
-  const i64 words = ceil_div(std::max(depth, whole_depth), Words::kDepth);
-  for (i64 column = 0; column < round_up(columns, kStrip); column += kLanes) {
-    float* to = packed + column / kStrip * strip_size(words) + column % kStrip;
-    for (i64 k = 0; k < depth; k += kLanes * Words::kDepth, to += kLanes * kStrip) {
-      const T* corner = from + column * stride + k;
-      auto emit = [&](Vec(&block)[kLanes]) __attribute__((always_inline)) {
-        transpose(block);
-        HMC_UNROLL
-        for (int i = 0; i < kLanes; ++i) store(to + i * kStrip, block[i]);
-      };
-      if (column + kLanes <= columns && k + kLanes * Words::kDepth <= depth) {
-        Vec block[kLanes];
-        HMC_UNROLL
-        for (int i = 0; i < kLanes; ++i) block[i] = Words::along(corner + i * stride);
-        emit(block);
-      } else {
-        Vec edge[kLanes] = {};
-        for (i64 i = 0; i < std::min<i64>(kLanes, columns - column); ++i)
-          edge[i] = Words::along(corner + i * stride, depth - k);
-        emit(edge);
-      }
+void pack_runs(const T* from, i64 stride, i64 runs, i64 depth, float* to) {
+  for (i64 k = 0; k < depth; k += kLanes * Words::kDepth, to += kLanes * kStrip) {
+    const T* corner = from + k;
+    auto emit = [&](Vec(&block)[kLanes]) __attribute__((always_inline)) {
+      transpose(block);
+      HMC_UNROLL
+      for (int i = 0; i < kLanes; ++i) store(to + i * kStrip, block[i]);
+    };
+    if (runs >= kLanes && k + kLanes * Words::kDepth <= depth) {
+      Vec block[kLanes];
+      HMC_UNROLL
+      for (int i = 0; i < kLanes; ++i) block[i] = Words::along(corner + i * stride);
+      emit(block);
+    } else {
+      Vec edge[kLanes] = {};
+      for (i64 i = 0; i < std::min<i64>(kLanes, runs); ++i) edge[i] = Words::along(corner + i * stride, depth - k);
+      emit(edge);
     }
   }
 }
 
+// Packs `columns` runs of `depth` values that lie along the contracted axis.
+template <class Words, class T>
+void pack_along(const T* from, i64 stride, i64 columns, i64 depth, float* packed) {
+  for (i64 c = 0; c < round_up(columns, kStrip); c += kLanes)
+    pack_runs<Words>(from + c * stride, stride, columns - c, depth, packed + packed_column<Words>(c, depth));
+}
+
 // Packs `depth` rows of `columns` values; `row_at(k)` points to step k of the contracted axis.
+// If they are only a piece of the packed operand, `whole_depth` is its depth.
 template <class Words, class RowAt>
 void pack_across(RowAt row_at, i64 columns, i64 depth, float* packed, i64 whole_depth = 0) {
   const i64 words = ceil_div(std::max(depth, whole_depth), Words::kDepth), stride = strip_size(words);

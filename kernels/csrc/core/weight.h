@@ -6,6 +6,11 @@
 
 namespace hmc {
 
+// Where a weight is rounded to MXFP8, so is the other operand of every product.
+inline bool rounds(const Packing& packing) { return packing.coding == Coding::rounded; }
+// bf16 holds every MXFP8 value, whatever it was rounded from.
+inline Dtype product_dtype(const View& x, const Packing& packing) { return rounds(packing) ? Dtype::bf16 : x.dtype; }
+
 struct Weight {
   View view;
   Packing packing;
@@ -72,8 +77,11 @@ class RowScales {
   HMC_INLINE void read() {
     const auto* bytes = static_cast<const std::uint8_t*>(packing_.scales);
     if (!packing_.float_scales && repeats_ == 1 && packing_.column_stride == 1) {
-      for (i64 i = 0; i < count_; i += kLanes)
-        store(floats_ + i, scale_value(load_flags(bytes + offset_ + first_ + i, count_ - i)));
+      for (i64 i = 0; i < count_; i += kLanes) {
+        const std::uint8_t* from = bytes + offset_ + first_ + i;
+        __builtin_prefetch(from + kRowsAhead * packing_.row_stride);
+        store(floats_ + i, scale_value(load_flags(from, count_ - i)));
+      }
       return;
     }
     for (i64 i = 0; i < count_; ++i) {
@@ -83,6 +91,7 @@ class RowScales {
     }
   }
 
+  static constexpr i64 kRowsAhead = 16;
   const Packing packing_;
   const i64 span_, first_, count_, repeats_;
   i64 offset_, skipped_, rows_left_ = 0;

@@ -9,10 +9,6 @@
 
 namespace hmc {
 
-inline bool is_mxfp8(const MoeArgs& args) { return args.gate_up_packing.coding == Coding::rounded; }
-// bf16 holds every MXFP8 value, whatever it was rounded from.
-inline Dtype product_dtype(const MoeArgs& args) { return is_mxfp8(args) ? Dtype::bf16 : args.x.dtype; }
-
 struct RowTile {
   i64 expert, row, rows;
   double share;  // of the time that one product over all tiles takes

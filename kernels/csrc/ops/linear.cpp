@@ -52,7 +52,8 @@ class MatmulWorker {
       return;
     }
     auto row_of = [&](i64 r) { return row + r; };
-    if (std::exchange(gathered_, row) != row) product_.gather(m_.x, rows, m_.depth, row_of);
+    if (std::exchange(gathered_, row) != row)
+      product_.gather(m_.x, rows, m_.depth, row_of, rounds(tile.weight.packing));
     project(product_, rows, tile.weight, Row(m_.bias, tile.group, m_.columns), begin, end, m_.out, row_of);
   }
 
@@ -64,7 +65,9 @@ class MatmulWorker {
     const i64 row = tile.row, rows = tile.rows;
     std::fill_n(sums_, rows * kDeepColumns, 0.0f);
     for (i64 k = 0; k < m_.depth; k += kDeepStep) {
-      product_.gather(offset(m_.x, 0, row, k), rows, std::min(kDeepStep, m_.depth - k), [](i64 r) { return r; });
+      product_.gather(
+          offset(m_.x, 0, row, k), rows, std::min(kDeepStep, m_.depth - k), [](i64 r) { return r; },
+          rounds(tile.weight.packing));
       const Weight weight = tile.weight.from_column(k);
       const i64 block = product_.block(weight);
       for (i64 column = begin; column < end; column += block) {
@@ -119,7 +122,7 @@ void backward(const LinearArgs& args, int threads) {
   if (args.grad_x.data) matmul.cut(args, true);
   Scratch scratch;
   auto multipliers = scratch.each<MatmulWorker<Words>>(workers, &matmul);
-  auto outers = scratch.each<OuterProduct<Words>>(args.grad_weight.data ? workers : 0);
+  auto outers = scratch.each<OuterProduct<Words>>(args.grad_weight.data ? workers : 0, rounds(args.packing));
   TaskGraph<Stage> graph(0, workers);
   // Whole blocks of columns, because the transposed weight is packed that many at a time.
   matmul.add_tasks(graph, args.rows, Product<Words>::kWideBlock);
@@ -140,12 +143,14 @@ void backward(const LinearArgs& args, int threads) {
 
 HMC_KERNEL(hmc_linear_forward, LinearArgs) {
   return hmc::enter(args, size, threads, [](const hmc::LinearArgs& layer, int count) {
-    hmc::with_words(layer.x.dtype, [&](auto words) { hmc::forward<decltype(words)>(layer, count); });
+    hmc::with_words(hmc::product_dtype(layer.x, layer.packing),
+                    [&](auto words) { hmc::forward<decltype(words)>(layer, count); });
   });
 }
 
 HMC_KERNEL(hmc_linear_backward, LinearArgs) {
   return hmc::enter(args, size, threads, [](const hmc::LinearArgs& layer, int count) {
-    hmc::with_words(layer.x.dtype, [&](auto words) { hmc::backward<decltype(words)>(layer, count); });
+    hmc::with_words(hmc::product_dtype(layer.x, layer.packing),
+                    [&](auto words) { hmc::backward<decltype(words)>(layer, count); });
   });
 }

@@ -9,7 +9,7 @@
 namespace hmc {
 namespace {
 
-enum class Stage { act_grad, gate_grad, w1_grad, w2_grad, bias_grad, combine_grad };
+enum class Stage { restore, act_grad, gate_grad, w1_grad, w2_grad, bias_grad, combine_grad };
 
 template <class Words>
 class Backward {
@@ -27,16 +27,17 @@ class Backward {
         products_(scratch_.each<Product<Words>>(workers_, dispatch_.most_rows,
                                                 std::max(args.hidden, activation_.projected_width))),
         outers_(scratch_.each<OuterProduct<Words>>(args.grad_gate_up.data || args.grad_down.data ? workers_ : 0,
-                                                   is_mxfp8(args))) {}
+                                                   rounds(args.down_packing))) {}
 
   void run() {
     prefer_huge_pages(args_.grad_x, args_.tokens * args_.hidden);
     const auto& tiles = dispatch_.tiles;
-    // Event e: expert e's act_grad has ended. The last event: so has everything that combine_grad sums.
-    const i64 count = tiles.size(), all_inputs = args_.experts;
-    TaskGraph<Stage> graph(args_.experts + 1, workers_);
+    // Event e: expert e's act_grad has ended. Then: so has everything that combine_grad sums, and so has restore.
+    const i64 count = tiles.size(), all_inputs = args_.experts, restored = all_inputs + 1;
+    TaskGraph<Stage> graph(args_.experts + 2, workers_);
+    if (args_.projected_codes) graph.add({Stage::restore, 0, kNoEvent, restored}, dispatch_.rows, 1, 1);
     for (i64 i = 0; i < count; ++i)
-      graph.add({Stage::act_grad, i, kNoEvent, tiles[i].expert}, args_.width, kColumnUnit, tiles[i].share);
+      graph.add({Stage::act_grad, i, restored, tiles[i].expert}, args_.width, kColumnUnit, tiles[i].share);
     for (i64 i = 0; i < count; ++i)
       graph.add({Stage::gate_grad, i, tiles[i].expert, all_inputs}, args_.grad_x.data ? args_.hidden : 1, kColumnUnit,
                 tiles[i].share);
@@ -48,6 +49,7 @@ class Backward {
 
     graph.run([&](const Task<Stage>& task, int worker) {
       switch (task.stage) {
+        case Stage::restore: return restore(task.begin, task.end);
         case Stage::act_grad: return act_grad(products_[worker], tiles[task.owner], task.begin, task.end);
         case Stage::gate_grad: return gate_grad(products_[worker], tiles[task.owner], task.begin, task.end);
         case Stage::w1_grad:
@@ -85,11 +87,21 @@ class Backward {
                 (dispatch_.count(e) + 1.0) / (dispatch_.rows + args_.experts));
   }
 
+  // Rows that were kept in 8 bits are decoded into the place where act_grad overwrites them with their gradient.
+  void restore(i64 begin, i64 end) {
+    const i64 width = activation_.projected_width;
+    const Packing packing{Coding::e4m3, args_.projected_scales, false, 0, ceil_div(width, kScaleBlock), 1, 1,
+                          kScaleBlock};
+    const Weight kept({args_.projected_codes, Dtype{}, 0, width, 1}, packing, 0);
+    decode(kept, begin, end - begin, 0, width, offset(grad_projected_, 0, begin, 0));
+  }
+
   void act_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
     const Weight weight = transposed(Weight(args_.down, args_.down_packing, tile.expert));
     product.gather(
-        args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, is_mxfp8(args_));
+        args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; },
+        rounds(args_.down_packing));
     const i64 block = product.block(weight);
     for (i64 i = begin; i < end; i += block) {
       const i64 count = std::min(block, end - i);
@@ -97,7 +109,7 @@ class Backward {
       for (i64 r = 0; r < tile.rows; ++r) {
         const i64 row = tile.row + r;
         const float w = dispatch_.weight[dispatch_.slot[row]];
-        const Row projected(args_.projected, row, activation.projected_width);
+        const Row projected(args_.projected_codes ? grad_projected_ : args_.projected, row, activation.projected_width);
         const Row grad_projected(grad_projected_, row, activation.projected_width);
         const Row weighted(weighted_, row, activation.width);
         // The routing weight's gradient is kept in fixed parts, so its sum is the same however tasks are cut.
@@ -120,7 +132,8 @@ class Backward {
   void gate_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
     if (!args_.grad_x.data) return;
     product.gather(
-        grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; }, is_mxfp8(args_));
+        grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; },
+        rounds(args_.down_packing));
     project(product, tile.rows, transposed(Weight(args_.gate_up, args_.gate_up_packing, tile.expert)),
             Row(View{}, 0, 0), begin, end, grad_inputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });
   }
@@ -192,6 +205,7 @@ class Backward {
 
 HMC_KERNEL(hmc_moe_backward, MoeArgs) {
   return hmc::enter(args, size, threads, [](const hmc::MoeArgs& moe, int count) {
-    hmc::with_words(hmc::product_dtype(moe), [&](auto words) { hmc::Backward<decltype(words)>(moe, count).run(); });
+    hmc::with_words(hmc::product_dtype(moe.x, moe.down_packing),
+                    [&](auto words) { hmc::Backward<decltype(words)>(moe, count).run(); });
   });
 }

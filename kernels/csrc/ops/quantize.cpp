@@ -44,21 +44,10 @@ void quantize_tile(const QuantizeArgs& args, const Tile& tile) {
   const i64 stride = args.values.row_stride, width = args.columns, row = tile.batch * args.rows + tile.row;
   const i64 rows = tile.rows, columns = tile.columns;
   if (args.row_codes)
-    for (i64 r = 0; r < rows; ++r) {
-      std::uint8_t* codes = args.row_codes + (row + r) * width + tile.column;
-      std::uint8_t* scales = args.row_scales + (row + r) * ceil_div(width, kScaleBlock) + tile.column / kScaleBlock;
-      auto convert = [&](i64 c, i64 count) __attribute__((always_inline)) {
-        Vec block[kBlockVectors];
-        const Ints b = element.scale_byte(load_block(from + r * stride + c, count, block), ceil);
-        *scales++ = b[0];
-        HMC_UNROLL
-        for (int v = 0; v < kBlockVectors; ++v)
-          store_bytes(codes + c + v * kLanes, element.encode(block[v], b), count - v * kLanes);
-      };
-      i64 c = 0;
-      for (; c + kScaleBlock <= columns; c += kScaleBlock) convert(c, kScaleBlock);
-      if (c < columns) convert(c, columns - c);
-    }
+    for (i64 r = 0; r < rows; ++r)
+      quantize_row(Row(offset(args.values, tile.batch, 0, tile.column), tile.row + r, columns), element, ceil,
+                   args.row_codes + (row + r) * width + tile.column,
+                   args.row_scales + (row + r) * ceil_div(width, kScaleBlock) + tile.column / kScaleBlock);
   if (!args.column_codes) return;
   // Both passes go row by row, as memory does.
   Ints scales[kTileColumns / kLanes];

@@ -10,7 +10,15 @@ from hmc_kernels._cpu.indexer import indexer, indexer_kl
 from hmc_kernels._cpu.mhc import mhc, mhc_backward
 from hmc_kernels._cpu.mla import mla, mla_backward
 from hmc_kernels._cpu.moe_ffn import moe_ffn, moe_ffn_backward
-from hmc_kernels._cpu.packed import dequantize, mxfp8_matmul, mxfp8_outer, packed_linear, quantize
+from hmc_kernels._cpu.packed import (
+    dequantize,
+    mxfp8_linear,
+    mxfp8_linear_backward,
+    mxfp8_matmul,
+    mxfp8_outer,
+    packed_linear,
+    quantize,
+)
 from hmc_kernels._cpu.pool import new_empty
 from hmc_kernels._cpu.route import route, route_backward
 
@@ -28,6 +36,8 @@ __all__ = [
     "mla_backward",
     "moe_ffn",
     "moe_ffn_backward",
+    "mxfp8_linear",
+    "mxfp8_linear_backward",
     "mxfp8_matmul",
     "mxfp8_outer",
     "new_empty",

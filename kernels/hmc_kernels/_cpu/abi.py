@@ -65,6 +65,7 @@ MoeArgs = _struct(
     (View, "weights gate_up down gate_up_bias down_bias projected y"),
     (View, "grad_x grad_weights grad_gate_up grad_down grad_gate_up_bias grad_down_bias"),
     (Packing, "gate_up_packing down_packing"),
+    (c_void_p, "projected_codes projected_scales"),
 )
 LinearArgs = _struct(
     "LinearArgs",
@@ -154,7 +155,11 @@ IndexerArgs = _struct(
 
 ROUNDED = Packing(coding=1)
 _ABSENT, _ONE_GROUP = View(), Groups()
-_LOW_ADDRESS = 1 << 42  # without storage a tensor's address is just its offset, which stays below this
+LOW_ADDRESS = 1 << 42  # without storage a tensor's address is just its offset, which stays below this
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
 
 
 class Operands:
@@ -167,11 +172,7 @@ class Operands:
 
     def address(self, tensor: Tensor) -> int:
         address = tensor.data_ptr()
-        if (
-            address < _LOW_ADDRESS
-            and tensor.numel()
-            and address <= tensor.storage_offset() * tensor.element_size()
-        ):
+        if address < LOW_ADDRESS and tensor.numel() and not has_storage(tensor):
             raise ValueError(
                 f"a tensor of shape {list(tensor.shape)} has no storage: was it freed or sharded?"
             )

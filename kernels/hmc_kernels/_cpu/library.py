@@ -1,12 +1,15 @@
 """Finds the compiled kernels, picks the build for this processor, and calls into it."""
 
+import contextlib
+import contextvars
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch  # loaded first, so that the kernels share its OpenMP runtime and threads
 
@@ -68,10 +71,30 @@ def active() -> Build:
     return next((build for build in builds if build.handle), load("portable"))
 
 
-def launch(kernel: str, args: ctypes.Structure) -> None:
+_watcher: contextvars.ContextVar[list[tuple[str, Any]] | None] = contextvars.ContextVar(
+    "watcher", default=None
+)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[tuple[str, Any]]]:
+    """Lists this thread's launches, with their arguments."""
+    launches: list[tuple[str, Any]] = []
+    outer, token = _watcher.get(), _watcher.set(launches)
+    try:
+        yield launches
+    finally:
+        _watcher.reset(token)
+        if outer is not None:
+            outer += launches
+
+
+def launch(kernel: str, args: Any) -> None:
     """Runs a kernel on torch's threads. The caller keeps every tensor in `args` alive until it returns."""
     handle = active().handle
     assert handle is not None, "`refusal` keeps calls away from a backend that did not load"
+    if (launches := _watcher.get()) is not None:
+        launches.append((kernel, args))
     size = ctypes.c_int64(ctypes.sizeof(args))
     if status := getattr(handle, kernel)(ctypes.byref(args), size, torch.get_num_threads()):
         raise _ERRORS.get(status, RuntimeError)(handle.hmc_last_error().decode())

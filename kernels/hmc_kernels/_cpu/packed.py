@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hmc_kernels._cpu.abi import CODINGS, LinearArgs, Operands, QuantizeArgs
+from hmc_kernels._cpu.abi import CODINGS, ROUNDED, LinearArgs, Operands, QuantizeArgs
 from hmc_kernels._cpu.library import launch
 from hmc_kernels._packed import Packed
 
@@ -67,4 +67,24 @@ def mxfp8_outer(left: Packed, right: Packed, ends: Tensor | None, out: Tensor) -
     args = LinearArgs(len(left.codes), *out.shape[-2:], groups=operands.groups(ends))
     args.y, args.x = operands.view(_values(left, ends)), operands.view(_values(right, ends))
     args.grad_weight = operands.view(out)
+    launch("hmc_linear_backward", args)
+
+
+def mxfp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kept: Packed | None, y: Tensor) -> None:
+    """The operands are rounded as they are read, so that nothing but `kept` is allocated."""
+    if kept is not None:
+        quantize(x, None, True, None, kept)
+    operands = Operands()
+    views = (operands.view(x), operands.view(weight, either_axis=True), operands.view(bias), operands.view(y))
+    launch("hmc_linear_forward", LinearArgs(len(x), *weight.shape, *views, packing=ROUNDED))
+
+
+def mxfp8_linear_backward(
+    grad: Tensor, kept: Packed | None, weight: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None
+) -> None:
+    operands = Operands()
+    args = LinearArgs(len(grad), *weight.shape, y=operands.view(grad), packing=ROUNDED)
+    args.weight, args.grad_x = operands.view(weight, either_axis=True), operands.view(grad_x)
+    if kept is not None:  # rounding these values again leaves them as they are
+        args.x, args.grad_weight = operands.view(_values(kept)), operands.view(grad_weight)
     launch("hmc_linear_backward", args)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hmc_kernels._backends import matmul_size, select
+from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._layout import empty_heads
 from hmc_kernels._ops.checks import check, check_rank
 from hmc_kernels._ops.operator import Operator
@@ -20,7 +21,12 @@ def attention(
     q [B, N, Q, D], k [B, M, S, D], v [B, M, S, V] -> [B, N, Q, V], where M divides N. The bool `mask` is
     [B, Q, S], and `causal` lets query i see keys 0 to i. A query that sees nothing gives zeros.
     """
-    return _forward(q, k, v, mask, causal, scale, backend)[0]
+    return _attend(q, k, v, mask, causal, scale, backend)[0]
+
+
+@repeatable
+def _attend(*args: Any) -> tuple[Tensor, Tensor]:
+    return _forward(*args)
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,6 @@ from hmc_kernels._backends import check_backend, matmul_size, select
 from hmc_kernels._layout import empty_gradient
 from hmc_kernels._ops.checks import FLOATS, INTEGERS, QUANTIZABLE, check, check_packed, check_rank, check_type
 from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient
-from hmc_kernels._ops.quantize import dequantize, quantize
 from hmc_kernels._options import Activation
 from hmc_kernels._packed import ROWWISE, Packed, count_blocks, from_layout
 
@@ -137,37 +136,43 @@ def _select(backend: str, operands: list[Any], mxfp8: bool) -> ModuleType:
     return select(backend, x, None if coded else matmul_size(indices.numel(), gate_up.shape[0]))
 
 
+def _empty_kept(operands: list[Any], mxfp8: bool) -> list[Tensor]:
+    """Room for the projected rows, which are all that backward needs: their values, or codes and scales."""
+    x, rows, width = operands[0], operands[1].numel(), operands[3].shape[1]
+    if not mxfp8:
+        return [x.new_empty(rows, width)]
+    codes = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
+    return [codes, x.new_empty(rows, count_blocks(width), dtype=torch.uint8)]
+
+
+def _whole(kept: list[Tensor]) -> Tensor | Packed | None:
+    return Packed(kept[0], kept[1], ROWWISE) if len(kept) == 2 else next(iter(kept), None)
+
+
 def _run(*args: Any) -> list[Tensor]:
-    """The result, then what backward needs of the projected rows: nothing, their values, or codes and scales."""
     operands, (mxfp8, keep, backend, activation) = _unflatten(args)
-    y, projected = _select(backend, operands, mxfp8).moe_ffn(*operands, mxfp8, keep, activation)
-    if not (keep and mxfp8):
-        return [y, projected] if keep else [y]
-    kept, _ = quantize(projected, backend=backend)
-    return [y, kept.codes, kept.scales]
+    kept = _empty_kept(operands, mxfp8) if keep else []
+    return [_select(backend, operands, mxfp8).moe_ffn(*operands, mxfp8, _whole(kept), activation), *kept]
 
 
 def _fake(*args: Any) -> list[Tensor]:
-    (x, indices, _, gate_up, *_), (mxfp8, keep, _, _) = _unflatten(args)
-    y, rows, width = x.new_empty(x.shape), indices.numel(), gate_up.shape[1]
-    if not (keep and mxfp8):
-        return [y, x.new_empty(rows, width)] if keep else [y]
-    codes = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    return [y, codes, x.new_empty(rows, count_blocks(width), dtype=torch.uint8)]
+    operands, (mxfp8, keep, _, _) = _unflatten(args)
+    return [operands[0].new_empty(operands[0].shape), *(_empty_kept(operands, mxfp8) if keep else [])]
 
 
-def _run_backward(grad: Tensor, projected: Tensor, *args: Any) -> list[Tensor]:
+def _run_backward(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
     operands, (mxfp8, wanted, backend, activation) = _unflatten(args)
     _check(*operands, activation)  # type: ignore[call-arg]  # parameters can be replaced between the two passes
     x, indices, _, gate_up = operands[:4]
-    check("the kept rows", projected, "T * K, 2I", (indices.numel(), gate_up.shape[1]), x, (x.dtype,))
+    projected: Any = _whole(kept)
+    _check_stack("the kept rows", projected, "T * K, 2I", (indices.numel(), gate_up.shape[1]), x)
     chosen = _select(backend, operands, mxfp8)
     grads = _empty_gradients(operands, wanted, chosen.new_empty)
     chosen.moe_ffn_backward(grad, projected, *operands, mxfp8, activation, grads)
     return [tensor for tensor in grads if tensor is not None]
 
 
-def _fake_backward(grad: Tensor, projected: Tensor, *args: Any) -> list[Tensor]:
+def _fake_backward(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
     operands, (_, wanted, _, _) = _unflatten(args)
     return [tensor for tensor in _empty_gradients(operands, wanted, Tensor.new_empty) if tensor is not None]
 
@@ -197,11 +202,9 @@ def _differentiate(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Tensor 
     if output_grads[0] is None:
         return ()
     saved, (layouts, mxfp8, backend, activation) = ctx.saved_tensors, ctx.settings
-    tensors, (projected, *scales) = saved[: _COUNT + 2], saved[_COUNT + 2 :]
-    if mxfp8:
-        projected = dequantize(Packed(projected, scales[0], ROWWISE), tensors[0].dtype, backend=backend)
+    tensors, kept = saved[: _COUNT + 2], list(saved[_COUNT + 2 :])
     wanted = list(ctx.needs_input_grad[:_COUNT])
-    grads = iter(_backward(output_grads[0], projected, *tensors, layouts, mxfp8, wanted, backend, activation))
+    grads = iter(_backward(output_grads[0], kept, *tensors, layouts, mxfp8, wanted, backend, activation))
     return tuple(next(grads) if needed else None for needed in wanted)
 
 
@@ -213,7 +216,7 @@ _OPERANDS = (
 _forward = Operator("moe_ffn", f"{_OPERANDS}, bool keep, str backend", Activation, "Tensor[]", _run, _fake)
 _backward = Operator(
     "moe_ffn_backward",
-    f"Tensor grad, Tensor projected, {_OPERANDS}, bool[] wanted, str backend",
+    f"Tensor grad, Tensor[] kept, {_OPERANDS}, bool[] wanted, str backend",
     Activation,
     "Tensor[]",
     _run_backward,

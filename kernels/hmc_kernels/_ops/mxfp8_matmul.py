@@ -43,7 +43,7 @@ def mxfp8_matmul(
     "TN": left [K, M] and right [K, N], both column-wise. The result is [..., M, N].
     """
     operands = _operands(left, right, layout, (2, 2) if layout == "TN" else (None, 2), grouped=False)
-    return multiply(*operands, layout, output_dtype or left.dtype, backend=backend)
+    return _product(*operands, layout, output_dtype or left.dtype, backend=backend)
 
 
 def mxfp8_grouped_matmul(
@@ -85,7 +85,7 @@ def mxfp8_grouped_matmul(
         if bias is not None:
             check("bias", bias, "G, N", (groups, right.shape[1 if layout == "NT" else 2]), one.codes)
     made_with = [left.group_ends, right.group_ends] if contracted else []
-    return multiply(
+    return _product(
         one,
         other,
         layout,
@@ -123,7 +123,7 @@ def _operands(
     return packed[0], packed[1]
 
 
-def multiply(
+def _product(
     left: Packed,
     right: Packed,
     layout: str,

@@ -5,9 +5,10 @@ from dataclasses import fields
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-PLAIN_TENSORS = (Tensor, nn.Parameter)
+from hmc_kernels._observers import PLAIN_TENSORS, is_observed
+
 _SCHEMA_TYPES = {
     int: "int",
     float: "float",
@@ -21,17 +22,6 @@ _SCHEMA_TYPES = {
 
 def needs_gradient(*operands: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
-
-
-def is_observed() -> bool:
-    """Whether a compiler, tracer, transform or profiler needs to see operators in the dispatcher."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._autograd._profiler_enabled()
-        or torch._C._is_tracing()
-    )
 
 
 def compute_dtype(x: Tensor, weight: Tensor) -> torch.dtype:

@@ -15,7 +15,13 @@ from hmc_kernels._reference.indexer import indexer, indexer_kl
 from hmc_kernels._reference.mhc import mhc, mhc_backward
 from hmc_kernels._reference.mla import mla, mla_backward
 from hmc_kernels._reference.moe_ffn import moe_ffn, moe_ffn_backward
-from hmc_kernels._reference.packed_matmul import mxfp8_matmul, mxfp8_outer, packed_linear
+from hmc_kernels._reference.packed_matmul import (
+    mxfp8_linear,
+    mxfp8_linear_backward,
+    mxfp8_matmul,
+    mxfp8_outer,
+    packed_linear,
+)
 from hmc_kernels._reference.quantize import dequantize, quantize
 from hmc_kernels._reference.route import route, route_backward
 
@@ -33,6 +39,8 @@ __all__ = [
     "mla_backward",
     "moe_ffn",
     "moe_ffn_backward",
+    "mxfp8_linear",
+    "mxfp8_linear_backward",
     "mxfp8_matmul",
     "mxfp8_outer",
     "new_empty",

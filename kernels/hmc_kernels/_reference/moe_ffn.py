@@ -11,7 +11,7 @@ from hmc_kernels._options import Activation
 from hmc_kernels._packed import Packed
 from hmc_kernels._reference.activation import activate, activate_backward
 from hmc_kernels._reference.common import check_ids, widened
-from hmc_kernels._reference.quantize import rounded, values
+from hmc_kernels._reference.quantize import quantize, rounded, values
 
 
 def _has_grouped_kernel(rows: Tensor) -> bool:
@@ -99,9 +99,10 @@ def moe_ffn(
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     mxfp8: bool,
-    keep: bool,
+    kept: Tensor | Packed | None,
     activation: Activation,
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
+    """Fills `kept` with the projected rows, if backward will need them."""
     rows = _Rows(indices, gate_up.shape[0], mxfp8)
     projected = rows.multiply(x.index_select(0, rows.token), gate_up.mT, gate_up_bias)
     outputs = rows.by_slot(rows.multiply(activate(projected, activation), down.mT, down_bias))
@@ -110,14 +111,16 @@ def moe_ffn(
     y = widened(x.new_zeros(x.shape))
     for output, weight in zip(outputs.unbind(1), weights.to(y.dtype)[..., None].unbind(1), strict=True):
         y.addcmul_(output, weight)
-    if not keep:
-        return y.to(x.dtype), x.new_empty(0, gate_up.shape[1])
-    return y.to(x.dtype), functional.pad(projected, (0, 0, 0, unused)) if unused else projected
+    if isinstance(kept, Packed):
+        quantize(functional.pad(projected, (0, 0, 0, unused)), None, True, kept, None)
+    elif kept is not None:
+        kept[: rows.count], kept[rows.count :] = projected, 0
+    return y.to(x.dtype)
 
 
 def moe_ffn_backward(
     grad: Tensor,
-    projected: Tensor,
+    kept: Tensor | Packed,
     x: Tensor,
     indices: Tensor,
     weights: Tensor,
@@ -132,6 +135,7 @@ def moe_ffn_backward(
     """Fills `grads`, which has a tensor or None for each operand from `x` on."""
     grad_x, _, grad_weights, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias = grads
     rows = _Rows(indices, gate_up.shape[0], mxfp8)
+    projected = values(kept, x.dtype) if isinstance(kept, Packed) else kept
     projected, weight = projected[: rows.count], weights.flatten()[rows.slot, None]
     activated = activate(projected, activation)
     grad = grad.index_select(0, rows.token)

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from hmc_kernels._packed import Packed
 from hmc_kernels._reference.common import without_autocast
-from hmc_kernels._reference.quantize import spans, split_groups, values
+from hmc_kernels._reference.quantize import quantize, quantized, spans, split_groups, values
 
 
 @without_autocast
@@ -40,3 +40,18 @@ def mxfp8_outer(left: Packed, right: Packed, ends: Tensor | None, out: Tensor) -
         return
     for target, one, other in zip(out, split_groups(left, ends), split_groups(right, ends), strict=True):
         _multiply(target, one.mT, other)
+
+
+def mxfp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kept: Packed | None, y: Tensor) -> None:
+    """Fills y [T, N], and `kept` with x column-wise."""
+    quantize(x, None, True, None, kept)
+    _multiply(y, quantized(x), quantized(weight).mT, bias)
+
+
+def mxfp8_linear_backward(
+    grad: Tensor, kept: Packed | None, weight: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None
+) -> None:
+    if grad_x is not None:
+        _multiply(grad_x, quantized(grad), quantized(weight.mT).mT)
+    if grad_weight is not None and kept is not None:
+        _multiply(grad_weight, quantized(grad.mT), kept)

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hmc_kernels._packed import BLOCK, COLUMNWISE, E8M0, FP4, ROWWISE, Packed, grouped_scale_rows
+from hmc_kernels._packed import (
+    BLOCK,
+    COLUMNWISE,
+    E8M0,
+    FP4,
+    ROWWISE,
+    Packed,
+    count_blocks,
+    grouped_scale_rows,
+)
 
 _TOP_EXPONENT = {torch.float8_e4m3fn: 8, torch.float8_e5m2: 15}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -62,7 +71,7 @@ def split_groups(packed: Packed, ends: Tensor) -> list[Packed]:
     parts = []
     for group, span in enumerate(spans(ends)):
         first = grouped_scale_rows(span.start, group)
-        scales = packed.scales[first : first + (span.stop - span.start + BLOCK - 1) // BLOCK]
+        scales = packed.scales[first : first + count_blocks(span.stop - span.start)]
         parts.append(Packed(packed.codes[span], scales, COLUMNWISE))
     return parts
 
@@ -113,11 +122,13 @@ def dequantize(packed: Packed, ends: Tensor | None, out: Tensor) -> None:
         out.copy_(_decode(packed))
 
 
+def quantized(x: Tensor) -> Packed:
+    """Row-wise E4M3 under ceil scales, as training has it."""
+    scales = x.new_empty((*x.shape[:-1], count_blocks(x.shape[-1])), dtype=torch.uint8)
+    packed = Packed(x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scales, ROWWISE)
+    quantize(x, None, True, packed, None)
+    return packed
+
+
 def rounded(x: Tensor, columnwise: bool = False) -> Tensor:
-    """`x` taken to E4M3 under ceil scales, and back."""
-    if columnwise:
-        return rounded(x.mT).mT
-    if not x.numel():
-        return x
-    codes, scales = _along_rows(x, torch.float8_e4m3fn, True)
-    return values(Packed(codes.view(torch.float8_e4m3fn), scales, ROWWISE), x.dtype)
+    return values(quantized(x.mT).mT if columnwise else quantized(x), x.dtype)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.packed_linear import packed_linear
 from hmc_kernels._packed import Packed
 from hmc_patches import experts
@@ -27,10 +28,19 @@ from hmc_patches.swap import set_class, stock_class, unswap
 _GROUPED = "DeepseekV4GroupedLinear"
 
 
+@repeatable
+def _multiply(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Any, block: tuple[int, int], backend: str
+) -> Tensor:
+    return packed_linear(x, Packed(codes, scales, block), bias, backend=backend)
+
+
 def _linear(self: Any, input: Tensor) -> Tensor:
-    weight = weight_of(self, "weight", self.compute_dtype)
-    run: Any = packed_linear if isinstance(weight, Packed) else project
-    return run(input, weight, self._parameters["bias"], backend=backend_of(self))
+    own = self._parameters
+    if "weight" not in own:  # an adapter has taken it
+        return project(input, values_of(self, "weight", self.compute_dtype), self.bias, backend_of(self))
+    block = vars(self)[PACKING].blocks["weight"]
+    return _multiply(input, own["weight"], own["weight" + SCALE], self.bias, block, backend_of(self))
 
 
 def _grouped_linear(self: Any, x: Tensor) -> Tensor:
@@ -39,8 +49,7 @@ def _grouped_linear(self: Any, x: Tensor) -> Tensor:
         return _dequantizing(self, x)
     parts = zip(x.unbind(-2), weight.codes.chunk(groups), weight.scales.chunk(groups), strict=True)
     outputs = [
-        packed_linear(rows, Packed(codes, scales, weight.block), None, backend=backend_of(self))
-        for rows, codes, scales in parts
+        _multiply(rows, codes, scales, None, weight.block, backend_of(self)) for rows, codes, scales in parts
     ]
     return torch.stack(outputs, -2)
 
