@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from hmc_hf._loading import auto_class
+from hmc_hf._loading import auto_class, named_class
 from hmc_hf._patch import patch_model
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import WEIGHTS, CheckpointError, Source, read_headers
@@ -34,12 +34,18 @@ def _read_config(source: Source, options: dict[str, Any]) -> tuple[Any, dict[str
     return config, unused | held | source.options
 
 
+def _loader(config: Any, options: dict[str, Any]) -> Any:
+    if options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return transformers.AutoModelForCausalLM
+    return named_class(config) or auto_class(config)
+
+
 def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
     """Load a model from a folder or the hub, and patch it. Quantized weights stay packed.
 
     It takes the arguments of `patch_model`, and those of transformers' `from_pretrained`, such as `dtype`,
-    `device_map`, `max_memory` and `offload_folder`. It raises `CheckpointError` rather than leave a weight unscaled
-    or random.
+    `device_map`, `max_memory` and `offload_folder`. It raises `CheckpointError` rather than leave a weight
+    unscaled or random.
     """
     patch_options = {name: kwargs.pop(name) for name in _PATCH_OPTIONS if name in kwargs}
     wants_info = kwargs.pop("output_loading_info", False)
@@ -61,7 +67,7 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
         )
     else:
         config.quantization_config = Request(format, options.get("key_mapping")).to_dict()
-    model, info = auto_class(config).from_pretrained(
+    model, info = _loader(config, options).from_pretrained(
         source.name, config=config, output_loading_info=True, **options
     )
     if missing := sorted(info["missing_keys"]):

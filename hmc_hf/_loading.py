@@ -23,3 +23,12 @@ def auto_class(config: Any) -> Any:
         if type(config) in auto._model_mapping:
             return auto
     raise ValueError(f"transformers {transformers.__version__} has no model for {config.model_type!r}")
+
+
+def named_class(config: Any) -> Any:
+    """The class that saved this config, if transformers has it.
+
+    It may have towers or a head that others lack.
+    """
+    found = getattr(transformers, (config.architectures or ["-"])[0], None)
+    return found if getattr(found, "config_class", None) is type(config) else None

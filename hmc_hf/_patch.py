@@ -45,8 +45,9 @@ def patch_model(
         hyper_connections: Patch hyper-connections, and the layers that apply them.
         attention: Patch sparse attention, with its indexers and compressors.
         dense: Patch the layers around those: RMSNorms, ordinary attention and linear layers.
-        mxfp8: Run the three products of linear layers and experts in MXFP8, and keep their activations in 8 bits.
-            The weights stay as they are. Gates, the output head, indexers and hyper-connections keep their precision.
+        mxfp8: Run the three products of linear layers and experts in MXFP8, and keep their activations in 8
+            bits. The weights stay as they are. Gates, the output head, indexers and hyper-connections keep
+            their precision.
         mxfp8_skip: More modules to keep so, with all inside them: globs for their names or the names' ends.
         backend: "auto" picks one for each call. "cpu" and "reference" insist, and raise if they cannot run.
         strict: Raise `RuntimeError` if anything asked for, apart from `dense`, would stay stock.

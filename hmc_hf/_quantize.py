@@ -57,7 +57,7 @@ def check_for_vllm(quantized: dict[str, tuple[Sequence[int], bool]]) -> None:
                 f"vLLM's layout needs whole blocks along the last axis, which {key} lacks: skip its module"
             )
     if stacked := [key for key, (shape, _) in quantized.items() if len(shape) > 2]:
-        message = f"hmc_hf: {stacked[0]} is a stack of experts. Whether vLLM reads its scales depends on the family."
+        message = f"hmc_hf: {stacked[0]} is stacked, and vLLM reads such scales for some families only"
         warnings.warn(message, FallbackWarning, stacklevel=3)
 
 
@@ -75,15 +75,17 @@ def _check_quantizable(model: Any) -> None:
         raise ValueError("this model has adapters: quantize before adding them, or merge them first")
     if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
         raise ValueError(
-            f"{absent[0]} is offloaded or not loaded: for a model that does not fit, run `hmc-hf quantize SRC DST`"
+            f"{absent[0]} is offloaded or not loaded: for a model that does not fit, run `hmc-hf quantize "
+            "SRC DST`"
         )
 
 
 def quantize_model(model: Model, *, skip: Sequence[str] = ()) -> Model:
     """Freeze the linear layers and experts as packed MXFP8. It works in place, and returns the model.
 
-    Gates, the output head, embeddings, indexers and hyper-connections stay as they are. Gradients pass through the
-    packed layers, so adapters can train on top. `save_pretrained` then writes a quantized checkpoint.
+    Gates, the output head, embeddings, indexers and hyper-connections stay as they are. Gradients pass
+    through the packed layers, so adapters can train on top. `save_pretrained` then writes a quantized
+    checkpoint.
 
     Args:
         model: A transformers model whose weights are all loaded. It may be patched before or after.

@@ -28,7 +28,8 @@ class Row:
         backend: The backend that a call would use now; None if it is not patched.
         reason: Why it is not patched, or why all or part of it is not on a fused backend; otherwise None.
             It also says why a module keeps high precision in an MXFP8 model.
-        precision: "mxfp8 training", or the format of its packed weights: "mxfp8", "fp8" or "mxfp4"; otherwise None.
+        precision: "mxfp8 training", or the format of its packed weights: "mxfp8", "fp8" or "mxfp4"; otherwise
+            None.
     """
 
     module: str
@@ -99,6 +100,7 @@ def backend_for(step: patcher.Step) -> tuple[str, str | None]:
 def to_row(step: patcher.Step) -> Row:
     name, module, kind, outcome = step
     packed, kept = format_of(module), vars(module).get(UNQUANTIZED)
+    reason: str | None
     if not isinstance(outcome, Patch):
         backend, reason = None, outcome or "patch_model has not been called on it"
     elif obstacle := kind.obstacle(module):

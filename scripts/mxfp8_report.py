@@ -123,14 +123,16 @@ def main() -> None:
         seconds = apart(quantizing_seconds)
         for side, taken in seconds.items():
             print(
-                f"8192 x 8192, row-wise, {side}: {1e3 * taken:.0f} ms, {taken / seconds['hmc_hf']:.1f} times ours"
+                f"8192 x 8192, row-wise, {side}: {1e3 * taken:.0f} ms, {taken / seconds['hmc_hf']:.1f} times "
+                "ours"
             )
     if "bytes" in args.parts:
         with tempfile.TemporaryDirectory() as folder:
             command(["quantize", args.model, folder])
             (held, peak), (plain, _) = apart(memory, folder), apart(memory, args.model)
         print(
-            f"loaded: {held / 1e6:,.0f} MB, {held / plain:.1%} of the source's; the peak adds {peak / held - 1:.1%}"
+            f"loaded: {held / 1e6:,.0f} MB, {held / plain:.1%} of the source's; the peak adds "
+            f"{peak / held - 1:.1%}"
         )
     if "perplexity" in args.parts:
         plain, packed = (apart(perplexity, args.model, quantized) for quantized in (False, True))
@@ -142,7 +144,8 @@ def main() -> None:
         for name, (losses, unseen) in runs.items():
             last = statistics.mean(losses[-10:])
             print(
-                f"{name}: last loss {losses[-1]:.4f}, mean of the last ten {last:.4f}, unseen text {unseen:.4f}"
+                f"{name}: last loss {losses[-1]:.4f}, mean of the last ten {last:.4f}, unseen text "
+                f"{unseen:.4f}"
             )
         if args.plot:
             plot({name: losses for name, (losses, _) in runs.items()}, args.plot)

@@ -65,8 +65,9 @@ def run(args: argparse.Namespace) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(
-        f"Wrote {args.destination}: {written / 1e6:,.1f} MB of weights, {written / conversion.source_bytes:.0%} of "
-        f"the source's, with {len(conversion.choice.weights)} modules in MXFP8."
+        f"Wrote {args.destination}: {written / 1e6:,.1f} MB of weights, "
+        f"{written / conversion.source_bytes:.0%} of the source's, with {len(conversion.choice.weights)} "
+        "modules in MXFP8."
     )
     print(
         "Open it with hmc_hf.from_pretrained"

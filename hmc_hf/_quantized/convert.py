@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hmc_hf._loading import auto_class, read_config
+from hmc_hf._loading import auto_class, named_class, read_config
 from hmc_hf._quantize import VLLM_SCALE, announce, check_finite, check_for_vllm, quantize_weight
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import (
@@ -22,7 +22,6 @@ from hmc_hf._quantized.files import (
     CheckpointError,
     Entry,
     Source,
-    check_vacant,
     read_headers,
     staged,
     write_json,
@@ -63,9 +62,9 @@ class Conversion:
         self.for_vllm = for_vllm
 
         with torch.device("meta"):
-            model = auto_class(config).from_config(config)
+            model = (named_class(config) or auto_class(config).from_config)(config)
         shapes = {key: entry.shape for key, entry in self.entries.items()}
-        found_routes, _ = routes.trace(model, routes.family_transforms(model), shapes)
+        found_routes, strays = routes.trace(model, routes.family_transforms(model), shapes)
         self.choice = targets.choose(model, skip)
         self.choice.fit(model, found_routes, shapes)
         self.columnwise = self._directions(model, found_routes, shapes)
@@ -74,7 +73,8 @@ class Conversion:
             check_for_vllm({key: (shapes[key], columnwise) for key, columnwise in self.columnwise.items()})
             self.excluded = formats.vllm_exclusions(shapes, self.columnwise, model.all_tied_weights_keys)
         opens = routes.opens_in_stock(model, shapes, self.columnwise)
-        self.settings = formats.our_settings(unquantized_modules(model, self.choice.weights), opens)
+        drafts = [key.removesuffix(".weight") for key in strays if len(shapes[key]) > 1]
+        self.settings = formats.our_settings(unquantized_modules(model, self.choice.weights) + drafts, opens)
         self.opens_in_stock = opens and not for_vllm
 
     def _directions(
@@ -136,9 +136,12 @@ class Conversion:
                     yield left[-1], file.get_tensor(left.pop())
 
     def write(self, folder: Path, most_bytes: int, progress: Callable[[int], object]) -> int:
-        """Returns the bytes of weights written. `progress` is told the bytes of each tensor that has been read."""
-        check_vacant(folder)
-        shards, weight_map, total = self._shards(most_bytes), {}, 0
+        """Returns the bytes of weights written.
+
+        `progress` is told the bytes of each tensor that has been read.
+        """
+        shards, total = self._shards(most_bytes), 0
+        weight_map: dict[str, str] = {}
         with staged(folder) as stage:
             for number, keys in enumerate(shards, 1):
                 tensors: dict[str, Tensor] = {}

@@ -106,7 +106,10 @@ def check_vacant(folder: Path) -> None:
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A place to write what appears in `folder` at the end. A loader finds no config there until all is whole."""
+    """A place to write what appears in `folder` at the end.
+
+    A loader finds no config there until all is whole.
+    """
     check_vacant(folder)
     folder = folder.resolve()
     existed = folder.exists()  # it may be a mount point or the working directory, which must not be replaced
@@ -118,6 +121,7 @@ def staged(folder: Path) -> Iterator[Path]:
         yield stage
         files = sorted(stage.iterdir(), key=lambda path: path.name == "config.json")
         for path in filter(Path.is_file, files):
+            path.chmod(stage.stat().st_mode & 0o666)  # safetensors ignores the umask
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         if existed:

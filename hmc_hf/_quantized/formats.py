@@ -8,7 +8,8 @@ from hmc_hf._quantized.files import INDEX, CheckpointError, Source, write_json
 from hmc_kernels._packed import BLOCK, ROWWISE
 
 VERSION_KEY, VERSION = "hmc_hf_format_version", 1
-#: transformers only warns of scales that it cannot place, but it raises on an unknown `scale_fmt`, and quotes it.
+#: transformers only warns of scales that it cannot place, but it raises on an unknown `scale_fmt`, and quotes
+#: it.
 _OURS_ONLY = "ue8m0 (open this checkpoint with hmc_hf.from_pretrained)"
 _MODELOPT_FILE, _MODELSLIM_FILE = "hf_quant_config.json", "quant_model_description.json"
 _MODELSLIM_WEIGHTS = "quant_model_weights.safetensors"
@@ -127,7 +128,10 @@ def our_settings(unquantized: Iterable[str], opens_in_stock: bool) -> dict[str, 
 def vllm_exclusions(
     shapes: Mapping[str, Sequence[int]], quantized: Iterable[str], tied: Iterable[str]
 ) -> list[str]:
-    """vLLM takes every linear layer that is not listed for quantized. A tied head is one, though no file has it."""
+    """vLLM takes every linear layer that is not listed for quantized.
+
+    A tied head is one, though no file has it.
+    """
     packed = {key.removesuffix(".weight") for key in quantized}
     matrices = [key for key, shape in shapes.items() if len(shape) > 1 and key.endswith(".weight")]
     plain = {key.removesuffix(".weight") for key in (*matrices, *tied)} - packed

@@ -1,7 +1,7 @@
 """Our place in transformers' quantizer interface.
 
-It has a name of its own, because the formats' names are taken. A load asks for it through a copy of the config,
-so other loads in the process stay as they are.
+It has a name of its own, because the formats' names are taken. A load asks for it through a copy of the
+config, so other loads in the process stay as they are.
 """
 
 import sys
@@ -55,7 +55,10 @@ def unquantized_modules(model: nn.Module, quantized: Any) -> list[str]:
 
 
 def describe_as_ours(model: Any, converted: bool = True) -> None:
-    """Makes `save_pretrained` write our MXFP8 format. Unless it is `converted`, it writes the names in memory."""
+    """Makes `save_pretrained` write our MXFP8 format.
+
+    Unless it is `converted`, it writes the names in memory.
+    """
     transforms = routes.saving_transforms(model)
     shapes = routes.saved_shapes(model, transforms if converted else [])
     opens = routes.opens_in_stock(model, shapes, [key for key in shapes if key + SCALE in shapes])
@@ -72,7 +75,7 @@ class Quantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
-        """`save_pretrained` calls this before it writes the config, but does not say which names it will write."""
+        """`save_pretrained` calls this before the config, without saying which names it will write."""
         if Format(*self.quantization_config.format).config is None and not getattr(
             model, "_hf_peft_config_loaded", False
         ):

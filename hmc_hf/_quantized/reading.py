@@ -41,8 +41,8 @@ def check_plain(entries: Mapping[str, Entry]) -> None:
     for key, entry in entries.items():
         if entry.dtype.startswith(("F8", "F6", "F4")) or (key.endswith(_BLOCKS) and entry.dtype in _FP4):
             raise CheckpointError(
-                f"{key} in {entry.file} is packed ({entry.dtype}), but config.json has no quantization_config to say "
-                "how: restore the config that came with these weights"
+                f"{key} in {entry.file} is packed ({entry.dtype}), but config.json has no "
+                "quantization_config to say how: restore the config that came with these weights"
             )
 
 
@@ -83,7 +83,8 @@ def checked_shapes(
     for name, shape in converted.items():
         if shape != (wanted := tuple(model.get_parameter(name).shape)) or len(shape) < 2:
             raise CheckpointError(
-                f"{keys} would give {name} the shape {list(shape)}, but the model needs {list(wanted)}: {_AGAIN}"
+                f"{keys} would give {name} the shape {list(shape)}, but the model needs {list(wanted)}: "
+                f"{_AGAIN}"
             )
     return converted
 
@@ -113,8 +114,8 @@ class _Reader:
                 continue
             if key in self.scale_keys or _SCALE_LIKE.search(key) or name.rpartition(".")[0] in packed_modules:
                 raise CheckpointError(
-                    f"{self.where(key)} would go unused, so the model would not compute what the checkpoint means. "
-                    "It belongs to a scheme or a layer that hmc_hf does not know."
+                    f"{self.where(key)} would go unused, so the model would not compute what the checkpoint "
+                    "means. It belongs to a scheme or a layer that hmc_hf does not know."
                 )
 
     def check_scale(self, key: str, block: tuple[int, int]) -> torch.dtype:
@@ -138,8 +139,8 @@ class _Reader:
             entry.dtype in _FP4 and shape[-1] % BLOCK
         ):
             raise CheckpointError(
-                f"{self.where(scale_key)} has shape {list(scale.shape)}, but blocks of {block[0]} by {block[1]} over "
-                f"a weight of {list(shape)} need {list(wanted)}: {_AGAIN}"
+                f"{self.where(scale_key)} has shape {list(scale.shape)}, but blocks of {block[0]} by "
+                f"{block[1]} over a weight of {list(shape)} need {list(wanted)}: {_AGAIN}"
             )
         return dtypes[scale.dtype]
 
@@ -155,8 +156,8 @@ class _Reader:
         entry = self.entries[first]
         if odd := [key for key in route.sources if self.entries[key].dtype != entry.dtype]:
             raise CheckpointError(
-                f"{self.where(odd[0])} is {self.entries[odd[0]].dtype} and {first} is {entry.dtype}, but both go into "
-                f"{route.target}, which hmc_hf can only load if all its parts are packed alike"
+                f"{self.where(odd[0])} is {self.entries[odd[0]].dtype} and {first} is {entry.dtype}, but "
+                f"both go into {route.target}, which hmc_hf can only load if all its parts are packed alike"
             )
         if entry.dtype in _FP4 and self.scale_keys[first] is None:
             self.check_scale(first, ROWWISE)
@@ -172,7 +173,8 @@ class _Reader:
         if carried is None or not readable or len(scale_dtypes) > 1 or (turns and entry.dtype in _FP4):
             raise CheckpointError(
                 f"hmc_hf cannot carry the scales of {self.where(first)} into {route.target}: "
-                f"this family rearranges the weight across its blocks of {block[0]} by {block[1]}, or their dtypes differ"
+                f"this family rearranges the weight across its blocks of {block[0]} by {block[1]}, or their "
+                "dtypes differ"
             )
 
         def empty(shape: tuple[int, ...]) -> Packed:

@@ -16,16 +16,17 @@ _ROUNDINGS = ("ceil", "floor")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class MXFP8Tensor:
-    """A matrix [..., M, K] as 8-bit codes, with one E8M0 scale byte for every 32 of them, in one or two directions.
+    """A matrix [..., M, K] as 8-bit codes with an E8M0 scale for every 32, in one or two directions.
 
     It carries no gradient. A direction that it lacks has None for its data and its scale.
 
     Attributes:
         dtype: That of the original values.
         rowwise_data: Codes [..., M, K] whose blocks run along K, with `rowwise_scale` [..., M, ceil(K / 32)].
-        columnwise_data: Codes [..., M, K] whose blocks run along M, with `columnwise_scale` [..., ceil(M / 32), K].
-        group_ends: Where column-wise blocks restart [G]. `columnwise_scale` is then [M // 32 + G, K], and group
-            g's scales start at row start // 32 + g.
+        columnwise_data: Codes [..., M, K] whose blocks run along M, with `columnwise_scale` [..., ceil(M /
+            32), K].
+        group_ends: Where column-wise blocks restart [G]. `columnwise_scale` is then [M // 32 + G, K], and
+            group g's scales start at row start // 32 + g.
     """
 
     dtype: torch.dtype
@@ -100,14 +101,15 @@ def mxfp8_quantize(
     group_list_type: int = 0,
     backend: str = "auto",
 ) -> MXFP8Tensor:
-    """Quantize x [..., M, K] in either direction, or in both in one pass. Each is made from the original values.
+    """Quantize x [..., M, K] in either direction, or in both in one pass. Each is made from the original
+    values.
 
     A ragged last block acts as if padded with zeros. A block that holds NaN or Inf is NaN throughout.
 
     Args:
         element_dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
-        scale_rounding: "ceil" never saturates. "floor" is the OCP rule, which clips a block's largest values by
-            up to an eighth.
+        scale_rounding: "ceil" never saturates. "floor" is the OCP rule, which clips a block's largest values
+            by up to an eighth.
         group_list: Column-wise blocks restart at each of these groups of a matrix's rows.
         group_list_type: 0 if `group_list` holds cumulative ends, 1 if it holds counts.
     """

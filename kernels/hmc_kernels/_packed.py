@@ -20,7 +20,7 @@ def count_blocks(size: int, block: int = BLOCK) -> int:
 
 
 def grouped_scale_rows(rows: int, groups: int) -> int:
-    """Group g's scales start at row `start // 32 + g`, so their shape does not depend on the groups' sizes."""
+    """Group g's scales start at row `start // 32 + g`, so the groups' sizes do not change their shape."""
     return rows // BLOCK + groups
 
 

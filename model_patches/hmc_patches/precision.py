@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hmc_patches import experts, gates, hyper_connections
 from hmc_patches.architectures import MIXERS, SPARSE
@@ -41,12 +42,26 @@ def _heads(model: nn.Module) -> Iterator[Any]:
             yield module.get_output_embeddings()  # type: ignore[operator]
 
 
+def _tower_configs(model: nn.Module) -> set[type]:
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return {
+        type(getattr(config, name))
+        for config in configs
+        for name in config.sub_configs
+        if name.startswith(("vision", "audio"))
+    }
+
+
 def high_precision(model: nn.Module, skip: Sequence[str]) -> dict[str, str]:
-    """The reason for each eligible module that stays as it is, by name. What is named in `skip` must exist."""
+    """The reason for each eligible module that stays as it is, by name.
+
+    What is named in `skip` must exist.
+    """
     heads = {id(head) for head in _heads(model)}
     embedded = {id(m._parameters.get("weight")) for m in model.modules() if isinstance(m, nn.Embedding)} - {
         id(None)
     }
+    towers = _tower_configs(model)
     in_float32 = [
         pattern
         for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
@@ -55,6 +70,8 @@ def high_precision(model: nn.Module, skip: Sequence[str]) -> dict[str, str]:
 
     def own_reason(name: str, module: nn.Module, parent: nn.Module | None) -> str | None:
         last = name.rpartition(".")[2]
+        if isinstance(module, PreTrainedModel) and type(module.config) in towers:
+            return "it belongs to a vision or audio tower"
         if gates.recognises(module) or last in _GATE_NAMES:
             return "it belongs to a gate"
         if "Indexer" in type(module).__name__:

@@ -71,7 +71,7 @@ def stand_in(
     nn.Module.__init__(copy)
     vars(copy).update({name: value for name, value in vars(module).items() if name not in _NOT_COPIED})
     for source, target in ((module._parameters, copy._parameters), (module._buffers, copy._buffers)):
-        target.update({name: None if t is None else draw(name, t) for name, t in source.items()})  # type: ignore[misc]
+        target.update({name: None if t is None else draw(name, t) for name, t in source.items()})
     for name, child in module._modules.items():
         copy._modules[name] = (
             children[name] if children and name in children else child and stand_in(child, draw)

@@ -67,7 +67,7 @@ def test_a_sample_generates_in_bfloat16_and_saves_what_it_loaded(sample, tmp_pat
         sample, "mxfp8"
     )
     if (
-        sample != "fp8_deepseek_v3" and "granite" not in sample
+        sample != "fp8_deepseek_v3" and "hmc_hf" not in sample
     ):  # stock misreads the first, and refuses the second
         assert_expected(
             transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), sample
@@ -127,6 +127,13 @@ def test_a_plain_checkpoint_is_patched_and_takes_every_kind_of_option(tmp_path):
     assert_near(logits(model), logits(stock), TOLERANCE)
 
 
+def test_a_model_comes_back_as_the_class_that_saved_it(tmp_path):
+    model = transformers.Qwen3MoeForSequenceClassification(tiny_models.tiny_config("qwen3_moe"))
+    hmc_hf.quantize_model(model).save_pretrained(tmp_path)
+    assert type(load(tmp_path)) is type(model) and "score.weight" not in packed_names(model)
+    assert_near(logits(load(tmp_path)), logits(model), TOLERANCE)
+
+
 def block_scaled(model_type, folder, chosen, turn=(), **overrides):
     """Writes a block-scaled FP8 checkpoint of a family, and a plain one with the same values."""
     tiny_models.build(model_type, **overrides).save_pretrained(folder / "plain")
@@ -168,7 +175,7 @@ def test_block_scaled_fp8_in_any_module(model_type, chosen, overrides, tmp_path)
     assert_near(logits(model), want, TOLERANCE)
     model.save_pretrained(tmp_path / "saved")
     if packed_names(model):
-        assert_near(logits(load(tmp_path / "saved")), want, TOLERANCE)
+        assert_near(logits(load(tmp_path / "saved", dtype="auto")), want, TOLERANCE)
     assert_near(logits(model.dequantize()), want, TOLERANCE)
 
 

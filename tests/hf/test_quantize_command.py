@@ -1,7 +1,6 @@
 """`hmc-hf quantize` and `hmc-hf generate`."""
 
 import io
-import os
 import re
 import signal
 
@@ -55,7 +54,7 @@ def test_shards_are_bounded_and_the_rest_is_copied(source, tmp_path, capsys):
     assert len(sizes) > 3 and max(sizes) < 210_000
     assert read_json(out / "model.safetensors.index.json")["weight_map"].keys() == tensors_in(out).keys()
     assert (out / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
-    assert contents(source) == before and os.listdir(out.parent) == ["out"]
+    assert contents(source) == before and list(out.parent.iterdir()) == [out]
     want = hmc_hf.quantize_model(load(source, dtype=torch.bfloat16), skip=["o_proj"])
     assert torch.equal(logits(load(out, dtype=torch.bfloat16)), logits(want))
 
@@ -107,7 +106,7 @@ def test_a_stopped_run_leaves_nothing(fault, source, tmp_path, monkeypatch):
         assert run("quantize", source, tmp_path / "out", "--max-shard-size", "200KB") != 0
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert len(written) == 3 and os.listdir(tmp_path) == ["source"]
+    assert len(written) == 3 and list(tmp_path.iterdir()) == [source]
 
 
 def test_a_bad_source_is_named(source, tmp_path, capsys):

@@ -63,6 +63,11 @@ def test_what_keeps_its_precision_is_reported_with_the_reason():
     assert not any(part in name for name in packed_names(model) for part in ("mlp.gate.", "_hc", "embed"))
 
 
+def test_a_vision_tower_keeps_its_precision():
+    names = packed_names(twins("qwen3_vl_moe")[1])
+    assert names and all("language_model" in name for name in names)
+
+
 def test_a_layer_with_a_ragged_block_is_left_with_a_warning():
     with pytest.warns(
         hmc_hf.FallbackWarning, match=r"layers.\*.mlp.experts: its 48 inputs are no multiple of 32"
@@ -211,6 +216,14 @@ def test_the_export_has_modelopts_layout(tmp_path):
         hmc_hf.export_vllm(model, tmp_path / "out")
     model.save_pretrained(tmp_path / "ours")
     assert any(key.endswith("_scale_inv") for key in tensors_in(tmp_path / "ours"))
+
+
+def test_stacked_experts_are_exported_with_a_warning(tmp_path):
+    _, model = twins("granitemoe")
+    with pytest.warns(hmc_hf.FallbackWarning, match="for some families only"):
+        hmc_hf.export_vllm(model, tmp_path)
+    assert "model.layers.0.block_sparse_moe.input_linear.weight_scale" in tensors_in(tmp_path)
+    assert_same_tensors(load(tmp_path).state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,8 @@ def test_experts(backend, dtype, name, transposed, sizes):
     inputs = transpose_stacks(inputs) if transposed else inputs
     got = with_gradients(partial(moe_ffn, activation=activation, mxfp8=True, backend=backend), inputs)
     want = with_gradients(partial(experts_oracle, formula=formula), inputs, widen=True)
-    # A value that rounding moves across a tie changes by a whole step. In float32 that is rare, and the limit is far
-    # below the 2.7% of one operand left unrounded. The 16-bit dtypes move many.
+    # A value that rounding moves across a tie changes by a whole step. In float32 that is rare, and the limit
+    # is far below the 2.7% of one operand left unrounded. The 16-bit dtypes move many.
     limit = {torch.float32: 2e-3, torch.float16: 0.04, torch.bfloat16: 0.06}[dtype]
     for key in want:
         assert relative_error(got[key], want[key]) < limit, key

@@ -103,5 +103,5 @@ def test_operands_that_do_not_fit_are_refused():
         packed_linear(torch.ones(2, 32), weight, None)
     with pytest.raises(ValueError, match=r"scale of weight has shape \[4, 2\], but must be \[8, 2\]"):
         packed_linear(torch.ones(2, 64), Packed(weight.codes, weight.scales[:4], weight.block), None)
-    with pytest.raises(TypeError, match="the input has dtype torch.float8_e4m3fn"):
+    with pytest.raises(TypeError, match=r"the input has dtype torch\.float8_e4m3fn"):
         packed_linear(weight.codes, weight, None)

@@ -58,8 +58,9 @@ def test_floor_scales_equal_gfloats(backend, element):
 TO_MX = """
 import sys, torch
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode as Mode, to_mx
+inputs = torch.load(sys.argv[1])
 torch.save({
-    (element, rounding): [[part.view(torch.uint8) for part in to_mx(x, element, 32, mode)] for x in torch.load(sys.argv[1])]
+    (element, rounding): [[part.view(torch.uint8) for part in to_mx(x, element, 32, mode)] for x in inputs]
     for element in (torch.float8_e4m3fn, torch.float8_e5m2)
     for rounding, mode in (("ceil", Mode.RCEIL), ("floor", Mode.FLOOR))
 }, sys.argv[1])
@@ -68,7 +69,10 @@ torch.save({
 
 @pytest.fixture(scope="module")
 def torchao(tmp_path_factory):
-    """Inputs, and torchao's scales and codes for them. It runs apart, since importing it changes transformers."""
+    """Inputs, and torchao's scales and codes for them.
+
+    It runs apart, since importing it changes transformers.
+    """
     peers, file = Path(sys.prefix) / "peers", tmp_path_factory.mktemp("torchao") / "tensors.pt"
     if not (peers / "torchao").is_dir() and not importlib.util.find_spec("torchao"):
         pytest.skip("torchao is not installed: run scripts/setup")

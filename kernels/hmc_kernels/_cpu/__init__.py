@@ -53,7 +53,8 @@ __all__ = [
     "slower",
 ]
 
-#: Up to this many rows, a product streams its weights without packing them: kFewRows in csrc/core/code_stream.h.
+#: Up to this many rows, a product streams its weights without packing them: kFewRows in
+#: csrc/core/code_stream.h.
 FEW_ROWS = 4
 
 

@@ -1,8 +1,9 @@
 """Repeats a kernel launch without the Python that led to it.
 
-Decoding makes hundreds of tiny calls for each token, and checking and describing their operands takes longer than
-the kernels do. All of that depends only on shapes, strides, dtypes and settings. So the first such call is watched,
-and later ones put their own addresses into a copy of its arguments. No tensor and no value is kept.
+Decoding makes hundreds of tiny calls for each token, and checking and describing their operands takes longer
+than the kernels do. All of that depends only on shapes, strides, dtypes and settings. So the first such call
+is watched, and later ones put their own addresses into a copy of its arguments. No tensor and no value is
+kept.
 """
 
 import ctypes
@@ -45,7 +46,7 @@ def _pointer_offsets(struct: Any, start: int = 0) -> Iterator[int]:
 
 
 @functools.cache
-def _pointer_words(struct: type) -> tuple[int, ...]:
+def _pointer_words(struct: Any) -> tuple[int, ...]:
     return tuple(offset // 8 for offset in _pointer_offsets(struct))
 
 
@@ -58,7 +59,8 @@ def _learn(launches: list[tuple[str, Any]], inputs: list[int], result: Any) -> _
         return None
     (kernel, args), addresses = launches[0], inputs + [tensor.data_ptr() for tensor in outputs]
     words = (ctypes.c_int64 * (ctypes.sizeof(args) // 8)).from_buffer_copy(args)
-    pointers = {word: words[word] for word in _pointer_words(type(args)) if words[word]}
+    struct: Any = type(args)
+    pointers = {word: words[word] for word in _pointer_words(struct) if words[word]}
     if len(set(addresses)) < len(addresses) or set(pointers.values()) != set(addresses):
         return None
     slots = tuple((word, addresses.index(address)) for word, address in pointers.items())
@@ -67,7 +69,7 @@ def _learn(launches: list[tuple[str, Any]], inputs: list[int], result: Any) -> _
 
 
 def repeatable(function: Function) -> Function:
-    """For a function of tensors and hashable settings, which must not read a tensor's values or write to one."""
+    """For a function of tensors and hashable settings, which neither reads nor writes values itself."""
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
@@ -92,7 +94,7 @@ def repeatable(function: Function) -> Function:
             else:
                 parts.append(arg)
         key = tuple(parts)
-        found = known.get(key, False)
+        found: Any = known.get(key, False)
         if found is False:
             with library.watching() as launches:
                 result = function(*args)

@@ -88,7 +88,8 @@ def check_ends(ends: Tensor | None, rows: int) -> None:
     for group, end in enumerate(ends.tolist()):
         if end < start:
             raise ValueError(
-                f"group {group} of group_list has {end - start} rows: counts must not be negative, nor ends decrease"
+                f"group {group} of group_list has {end - start} rows: counts must not be negative, nor ends "
+                "decrease"
             )
         start = end
     if start != rows:

@@ -40,8 +40,8 @@ def moe_ffn(
     of E marks an unused slot, which adds nothing and gets a zero gradient, as does an expert with no tokens.
     T may be 0. Backward keeps the inputs and the projected rows [T * K, 2I].
 
-    With `mxfp8`, both operands of every product, forward and backward, are rounded to E4M3 under ceil scales along
-    the contracted axis, and the projected rows are kept in 8 bits. Rounding is straight-through.
+    With `mxfp8`, both operands of every product, forward and backward, are rounded to E4M3 under ceil scales
+    along the contracted axis, and the projected rows are kept in 8 bits. Rounding is straight-through.
     """
     check_rank("gate_up", gate_up, "E, 2I, H")
     check_rank("down", down, "E, H, I")
@@ -86,7 +86,7 @@ def _flatten(stack: Tensor | Packed) -> tuple[Tensor, Tensor | None, list[int]]:
 
 
 def _unflatten(args: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
-    """An operator's arguments from x on: the operands with their stacks whole again, and those from `mxfp8` on."""
+    """An operator's operands with their stacks whole again, and its arguments from `mxfp8` on."""
     operands, (gate_up_scales, down_scales, layouts) = list(args[:_COUNT]), args[_COUNT : _COUNT + 3]
     if gate_up_scales is not None:
         operands[3] = from_layout(operands[3], gate_up_scales, layouts[:3])
@@ -130,7 +130,7 @@ def _check(
 
 
 def _select(backend: str, operands: list[Any], mxfp8: bool) -> ModuleType:
-    """Where values are decoded or rounded on the way in, a faster matmul would not repay doing that in torch."""
+    """Where values are decoded or rounded on the way in, no matmul would repay doing that in torch."""
     x, indices, _, gate_up, down = operands[:5]
     coded = mxfp8 or isinstance(gate_up, Packed) or isinstance(down, Packed)
     return select(backend, x, None if coded else matmul_size(indices.numel(), gate_up.shape[0]))

@@ -13,10 +13,11 @@ from hmc_kernels._packed import COLUMNWISE, Packed, count_blocks
 
 
 def mxfp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str = "auto") -> Tensor:
-    """x [..., K] times weight [N, K], plus bias [N], with both operands of each product in E4M3 under ceil scales.
+    """x [..., K] times weight [N, K], plus bias [N], with each product's operands in E4M3 under ceil scales.
 
-    Rounding is straight-through, and the bias and its gradient are not quantized. Backward keeps x in 8 bits, and
-    only if the weight needs a gradient. It quantizes the weight again, since a kept copy would add half its size.
+    Rounding is straight-through, and the bias and its gradient are not quantized. Backward keeps x in 8 bits,
+    and only if the weight needs a gradient. It quantizes the weight again, since a kept copy would add half
+    its size.
     """
     check_backend(backend)
     check_rank("weight", weight, "N, K", QUANTIZABLE)

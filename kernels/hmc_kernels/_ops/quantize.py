@@ -29,7 +29,10 @@ def quantize(
     ceil: bool = True,
     backend: str = "auto",
 ) -> tuple[Any, Any]:
-    """x [..., M, K] -> a `Packed` or None for each direction. `ends` are those of a matrix's groups of rows."""
+    """x [..., M, K] -> a `Packed` or None for each direction.
+
+    `ends` are those of a matrix's groups of rows.
+    """
     return _directions(
         _quantize(x.detach(), ends, rowwise, columnwise, element, ceil, backend), rowwise, columnwise
     )

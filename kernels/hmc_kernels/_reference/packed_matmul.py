@@ -34,7 +34,7 @@ def mxfp8_matmul(left: Packed, right: Packed, ends: Tensor | None, bias: Tensor 
 
 
 def mxfp8_outer(left: Packed, right: Packed, ends: Tensor | None, out: Tensor) -> None:
-    """out [M, N] = the transpose of left [K, M] times right [K, N], or out [G, M, N] over each group's rows."""
+    """out [M, N] = left [K, M] transposed times right [K, N], or out [G, M, N] over each group's rows."""
     if ends is None:
         _multiply(out, left.mT, right)
         return

@@ -119,11 +119,11 @@ def pack(module: Any, weights: Mapping[str, Packed], obstacle: str | None) -> No
             module._parameters[key] = nn.Parameter(tensor, requires_grad=False)
     vars(module)[PACKING] = Packing({name: packed.block for name, packed in weights.items()}, obstacle)
     module._is_hf_initialized = True
-    set_class(module, _packed_class(type(module), obstacle is None))
+    set_class(module, _packed_class(stock_class(module), obstacle is None))
 
 
 def settle(module: Any) -> None:
-    """Freezes what a load has made trainable, and lays a transposed stack out so that decoding can stream it."""
+    """Freezes what a load has made trainable, and lays a transposed stack out for decoding."""
     for name, block in vars(module)[PACKING].blocks.items():
         for tensor in (module._parameters[name], module._parameters[name + SCALE]):
             tensor.requires_grad_(False)

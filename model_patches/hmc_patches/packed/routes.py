@@ -1,7 +1,7 @@
 """Which keys of a checkpoint make which parameters, and how scales follow their weights between the two.
 
-transformers describes each family's files by renamings and converters that know nothing of scales. Ours take a
-scale's key for its weight's key with an ending, and do to it what they do to the weight.
+transformers describes each family's files by renamings and converters that know nothing of scales. Ours take
+a scale's key for its weight's key with an ending, and do to it what they do to the weight.
 """
 
 import copy
@@ -64,9 +64,10 @@ class _Renaming(loading.WeightRenaming):
 class _Converter(loading.WeightConverter):
     """
     Attributes:
-        turns: Whether weights are transposed on loading, where the family's converter decides that by their shape.
-            The scales' shape could decide otherwise.
-        spread: The height of blocks that joining would leave ragged. Each row then gets its own copy of its scales.
+        turns: Whether weights are transposed on loading, where the family's converter decides that by their
+            shape. The scales' shape could decide otherwise.
+        spread: The height of blocks that joining would leave ragged. Each row then gets its own copy of its
+            scales.
     """
 
     turns: bool | None = None
@@ -186,7 +187,10 @@ class Route:
     def carry_blocks(
         self, block: tuple[int, int], source: Sequence[int], targets: list[tuple[int, ...]]
     ) -> tuple[int, int] | None:
-        """Readies the converter for scales of this block. Returns the parameters' block, or None if they have none."""
+        """Readies the converter for scales of this block.
+
+        Returns the parameters' block, or None if they have none.
+        """
         steps, height = _steps(self.converter), block[0]
         if not self.keeps_rows:
             return None
@@ -222,7 +226,10 @@ def trace(model: Any, transforms: Sequence[Any], keys: Iterable[str]) -> tuple[l
 
 
 def lost_by_stock(model: Any, shapes: Mapping[str, Sequence[int]]) -> set[str]:
-    """The keys whose scales transformers by itself would not find. It would only warn, and load them unscaled."""
+    """The keys whose scales transformers by itself would not find.
+
+    It would only warn, and load them unscaled.
+    """
     transforms, lost = family_transforms(model), set()
     renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
     for route in trace(model, transforms, shapes)[0]:
@@ -239,7 +246,10 @@ def lost_by_stock(model: Any, shapes: Mapping[str, Sequence[int]]) -> set[str]:
 
 
 def opens_in_stock(model: Any, shapes: Mapping[str, Sequence[int]], quantized: Iterable[str]) -> bool:
-    """Whether transformers by itself restores a file with these keys. It takes any `.scale` for a weight's."""
+    """Whether transformers by itself restores a file with these keys.
+
+    It takes any `.scale` for a weight's.
+    """
     known = model.state_dict()
     if any(key.endswith(".scale") and key not in known for key in shapes):
         return False

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from hmc_kernels._ops.checks import QUANTIZABLE
 from hmc_kernels._packed import BLOCK
@@ -45,12 +46,21 @@ def _attribute_chains(cls: type) -> frozenset[str]:
 
 def read_by_parents(model: nn.Module) -> set[str]:
     """The parameters that a module reads past their owner's forward. It would take codes for values."""
-    known = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    return known & {
-        f"{name}.{chain}".lstrip(".")
-        for name, module in model.named_modules()
-        for chain in _attribute_chains(stock_class(module))
-    }
+    leaves = {name for module in model.modules() for name in module._parameters}
+    read: set[str] = set()
+    for prefix, module in model.named_modules():
+        # A chain may start at an item of a list of layers, so it counts for any descendant.
+        ends = tuple(
+            f".{chain}"
+            for chain in _attribute_chains(stock_class(module))
+            if chain.rpartition(".")[2] in leaves
+        )
+        if ends or isinstance(module, PreTrainedModel):
+            names = [name for name, _ in module.named_parameters(prefix, remove_duplicate=False)]
+            read.update(name for name in names if f".{name.removeprefix(prefix)}".endswith(ends))
+            if isinstance(module, PreTrainedModel):
+                read.update(names[:1])  # its `dtype` is that of its first weight
+    return read
 
 
 @dataclass
