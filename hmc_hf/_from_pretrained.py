@@ -67,6 +67,7 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
         )
     else:
         config.quantization_config = Request(format, options.get("key_mapping")).to_dict()
+        config.dtype = config.dtype or reading.usual_dtype(entries)
     model, info = _loader(config, options).from_pretrained(
         source.name, config=config, output_loading_info=True, **options
     )

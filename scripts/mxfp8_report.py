@@ -45,20 +45,22 @@ def perplexity(name: str, quantized: bool) -> float:
     return math.exp(mean_loss(model, sequences[-32:]))
 
 
-def fine_tune(name: str, mxfp8: bool, steps: int) -> tuple[list[float], float]:
-    """Each step's loss, and the final weights' loss on unseen text in bfloat16."""
+def fine_tune(name: str, mxfp8: bool, steps: int) -> tuple[list[float], float, float]:
+    """Each step's loss, and the loss on unseen text in bfloat16, before and after."""
     model, sequences = load(name)
+    before = mean_loss(hmc_hf.patch_model(model), sequences[-8:])
     hmc_hf.patch_model(model, mxfp8=mxfp8).train()
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-5, weight_decay=0, fused=True), []
+    optimizer, losses = torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True), []
     for step in range(steps):
-        optimizer.param_groups[0]["lr"] = 5e-5 * min((step + 1) / 5, 1)
+        optimizer.param_groups[0]["lr"] = 3e-5 * min((step + 1) / 5, 1) * (1 - step / steps)
         ids = sequences[step % (len(sequences) - 8)]
         loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    return losses, mean_loss(hmc_hf.patch_model(model), sequences[-8:])
+    return losses, before, mean_loss(hmc_hf.patch_model(model), sequences[-8:])
 
 
 def memory(folder: str) -> tuple[int, int]:
@@ -141,14 +143,14 @@ def main() -> None:
         runs = {
             name: apart(fine_tune, args.model, name == "MXFP8", args.steps) for name in ("bfloat16", "MXFP8")
         }
-        for name, (losses, unseen) in runs.items():
+        for name, (losses, before, after) in runs.items():
             last = statistics.mean(losses[-10:])
             print(
                 f"{name}: last loss {losses[-1]:.4f}, mean of the last ten {last:.4f}, unseen text "
-                f"{unseen:.4f}"
+                f"{before:.4f} to {after:.4f}"
             )
         if args.plot:
-            plot({name: losses for name, (losses, _) in runs.items()}, args.plot)
+            plot({name: losses for name, (losses, *_) in runs.items()}, args.plot)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ It has a name of its own, because the formats' names are taken. A load asks for 
 config, so other loads in the process stay as they are.
 """
 
+import copy
 import sys
 import warnings
 from collections.abc import Iterator
@@ -90,7 +91,11 @@ class Quantizer(HfQuantizer):
             True,
             METHOD,
         )
+        copies: dict[int, Any] = {}  # another model may share its config, and is not quantized
+        copy.deepcopy(model.config, copies)
         for module in model.modules():
+            if id(vars(module).get("config")) in copies:
+                module.config = copies[id(module.config)]
             if isinstance(module, PreTrainedModel):
                 module.config._is_quantized = True
         describe_as_ours(model)

@@ -3,6 +3,7 @@
 Skip lists differ from format to format, so they are never read.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -44,6 +45,16 @@ def check_plain(entries: Mapping[str, Entry]) -> None:
                 f"{key} in {entry.file} is packed ({entry.dtype}), but config.json has no "
                 "quantization_config to say how: restore the config that came with these weights"
             )
+
+
+def usual_dtype(entries: Mapping[str, Entry]) -> torch.dtype:
+    """That of the largest tensor that is not packed.
+
+    transformers would take the first, which may be a scale.
+    """
+    dtypes = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+    sizes = [(math.prod(entry.shape), entry.dtype) for entry in entries.values() if entry.dtype in dtypes]
+    return dtypes[max(sizes, default=(0, "BF16"))[1]]
 
 
 def _scale_names(key: str) -> list[str]:

@@ -104,6 +104,14 @@ def test_a_hub_name(tmp_path, monkeypatch):
     assert_expected(load("someone/mixtral", cache_dir=tmp_path, local_files_only=True), "modelopt_mixtral")
 
 
+@samples
+def test_a_config_without_a_dtype(sample, tmp_path):
+    folder = copy_of(sample, tmp_path)
+    edit_json(folder / "config.json", lambda config: config.pop("dtype"))
+    model = load(folder, dtype="auto")
+    assert model.dtype == torch.bfloat16 and logits(model, torch.tensor([[3]])).isfinite().all()
+
+
 def test_modelopts_older_config_alone(tmp_path):
     folder = copy_of("modelopt_mixtral", tmp_path)
     edit_json(folder / "config.json", lambda config: config.pop("quantization_config"))
@@ -163,6 +171,7 @@ def block_scaled(model_type, folder, chosen, turn=(), **overrides):
         pytest.param("deepseek_v4", ["wo_a", "o_a_proj"], {}, id="groups inside a block"),
         pytest.param("llama4_text", ["experts", "router"], {}, id="experts that no kernel expresses"),
         pytest.param("jetmoe", ["input_linear", "output_linear"], {}, id="one projection to a module"),
+        pytest.param("llama", ["_proj"], {}, id="a family that we do not list"),
         pytest.param("dbrx", ["experts"], {}, id="flat experts"),
         pytest.param("jamba", ["dt_proj"], {}, id="a weight that its parent reads"),
         pytest.param("mixtral", ["moe.gate", "lm_head", "embed_tokens"], {}, id="gate, head and embedding"),

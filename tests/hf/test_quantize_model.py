@@ -63,6 +63,14 @@ def test_what_keeps_its_precision_is_reported_with_the_reason():
     assert not any(part in name for name in packed_names(model) for part in ("mlp.gate.", "_hc", "embed"))
 
 
+def test_a_model_that_shares_the_config_is_not_touched():
+    config = tiny_models.tiny_config("qwen3_moe")
+    model, other = (transformers.Qwen3MoeForCausalLM(config) for _ in range(2))
+    hmc_hf.quantize_model(model)
+    assert not hasattr(other.config, "quantization_config")
+    assert model.model.layers[0].self_attn.config is model.config is not config
+
+
 def test_a_vision_tower_keeps_its_precision():
     names = packed_names(twins("qwen3_vl_moe")[1])
     assert names and all("language_model" in name for name in names)
