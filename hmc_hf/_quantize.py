@@ -75,8 +75,8 @@ def _check_quantizable(model: Any) -> None:
         raise ValueError("this model has adapters: quantize before adding them, or merge them first")
     if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
         raise ValueError(
-            f"{absent[0]} is offloaded or not loaded: for a model that does not fit, run `hmc-hf quantize "
-            "SRC DST`"
+            f"{absent[0]} is offloaded or not loaded: "
+            "for a model that does not fit, run `hmc-hf quantize SRC DST`"
         )
 
 

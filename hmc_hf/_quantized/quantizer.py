@@ -71,26 +71,23 @@ def describe_as_ours(model: Any, converted: bool = True) -> None:
 class Quantizer(HfQuantizer):
     is_trainable = True
     is_compileable = True
+    _transforms: list[Any] | None = None  # only during the load of the checkpoint itself
 
     def is_serializable(self) -> bool:
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
         """`save_pretrained` calls this before the config, without saying which names it will write."""
-        if Format(*self.quantization_config.format).config is None and not getattr(
-            model, "_hf_peft_config_loaded", False
-        ):
+        ours = Format(*self.quantization_config.format).config is None
+        if ours and not getattr(model, "_hf_peft_config_loaded", False):
             describe_as_ours(model, sys._getframe(1).f_locals.get("save_original_format", True))
         return None, {}
 
     @classmethod
     def adopt(cls, model: Any) -> None:
         """For a model that was quantized after it was loaded."""
-        model.hf_quantizer, model.is_quantized, model.quantization_method = (
-            cls(Request(Format("mxfp8"))),
-            True,
-            METHOD,
-        )
+        model.hf_quantizer = cls(Request(Format("mxfp8")))
+        model.is_quantized, model.quantization_method = True, METHOD
         copies: dict[int, Any] = {}  # another model may share its config, and is not quantized
         copy.deepcopy(model.config, copies)
         for module in model.modules():
@@ -120,7 +117,7 @@ class Quantizer(HfQuantizer):
             modules.pack(module, weights, modules.obstacle(module, probed))
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
-        return self._transforms
+        return self._transforms or weight_conversions
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype | None) -> torch.dtype | None:
         """Codes and scale bytes are never cast, whatever dtype a pattern asks of their module."""
@@ -138,9 +135,7 @@ class Quantizer(HfQuantizer):
                 vars(config).pop(name, None)
         format = Format(*self.quantization_config.format)
         if format.config is None:
-            model._weight_conversions = model._weight_conversions[
-                1:
-            ]  # without the format's names for its scales
+            del model._weight_conversions[0]  # the format's own names for its scales
             describe_as_ours(model)
         else:  # these values cannot become MXFP8 exactly, so they are saved as they came
             model.config.quantization_config = format.config

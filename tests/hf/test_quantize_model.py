@@ -174,6 +174,16 @@ def test_lora_on_packed_experts_applies_to_their_values(model_type):
         model.merge_and_unload()
 
 
+def test_a_saved_adapter_loads_onto_a_quantized_model(tmp_path):
+    sample = SAMPLES / "mxfp8_qwen3_moe"
+    trained = with_lora(load(sample), target_modules=["q_proj"])
+    trained.save_pretrained(tmp_path)
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(load(sample), tmp_path)), logits(trained))
+    model = load(sample)
+    model.load_adapter(tmp_path)
+    assert torch.equal(logits(model), logits(trained))
+
+
 def test_lora_on_fp4_experts_is_refused():
     model = with_lora(
         load(SAMPLES / "fp4_deepseek_v4"), target_modules=[], target_parameters=["experts.down_proj"]
