@@ -17,7 +17,7 @@ from hmc_hf._quantized.quantizer import Quantizer, packed_modules
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
 from hmc_kernels._ops.quantize import quantize
-from hmc_kernels._packed import Packed
+from hmc_kernels._packed import BLOCK, Packed
 from hmc_patches import patcher, precision
 from hmc_patches.packed import modules, routes, targets
 from hmc_patches.packed.weights import SCALE, UNQUANTIZED, format_of
@@ -52,7 +52,7 @@ def announce(choice: targets.Choice) -> None:
 def check_for_vllm(quantized: dict[str, tuple[Sequence[int], bool]]) -> None:
     """Takes each key's shape, and whether its blocks run down its columns."""
     for key, (shape, columnwise) in quantized.items():
-        if columnwise or shape[-1] % 32:
+        if columnwise or shape[-1] % BLOCK:
             raise ValueError(
                 f"vLLM's layout needs whole blocks along the last axis, which {key} lacks: skip its module"
             )

@@ -17,6 +17,7 @@ from hmc_hf._loading import auto_class, named_class, read_config
 from hmc_hf._quantize import VLLM_SCALE, announce, check_finite, check_for_vllm, quantize_weight
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import (
+    FLOATS,
     INDEX,
     WEIGHTS,
     CheckpointError,
@@ -27,6 +28,7 @@ from hmc_hf._quantized.files import (
     write_json,
 )
 from hmc_hf._quantized.quantizer import unquantized_modules
+from hmc_kernels._packed import BLOCK
 from hmc_patches.packed import routes, targets
 from hmc_patches.packed.weights import SCALE
 
@@ -41,7 +43,6 @@ _WEIGHT_FILES = (
     "*.msgpack",
     "*.onnx",
 )
-_QUANTIZABLE = {"F32": 4, "BF16": 2, "F16": 2}
 
 
 class Conversion:
@@ -87,9 +88,9 @@ class Conversion:
             wanted -= converted.keys()
             columnwise = targets.is_columnwise(model.get_submodule(route.target.rpartition(".")[0]))
             for key in route.sources:
-                if self.entries[key].dtype not in _QUANTIZABLE:
+                if self.entries[key].dtype not in FLOATS:
                     raise CheckpointError(
-                        f"{key} is {self.entries[key].dtype}, but must be {' or '.join(_QUANTIZABLE)}"
+                        f"{key} is {self.entries[key].dtype}, but must be {' or '.join(FLOATS)}"
                     )
                 directions[key] = columnwise != route.turns(shapes[key], converted[route.target])
         if wanted:
@@ -103,7 +104,9 @@ class Conversion:
     def _size(self, key: str) -> int:
         entry: Entry = self.entries[key]
         values = math.prod(entry.shape)
-        return values + values // 32 if key in self.columnwise else values * _QUANTIZABLE.get(entry.dtype, 8)
+        if key in self.columnwise:
+            return values + values // BLOCK
+        return values * FLOATS.get(entry.dtype, torch.int64).itemsize
 
     def _shards(self, most_bytes: int) -> list[list[str]]:
         shards: list[list[str]] = []

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hmc_hf._quantized.files import CheckpointError, Entry
+from hmc_hf._quantized.files import FLOATS, CheckpointError, Entry
 from hmc_hf._quantized.formats import Format
-from hmc_kernels._packed import BLOCK, ROWWISE, Packed, count_blocks
+from hmc_kernels._packed import BLOCK, ROWWISE, Packed, scales_shape
 from hmc_patches.packed.routes import Aliases, Route, trace, with_scales
 from hmc_patches.packed.targets import is_columnwise
 from hmc_patches.packed.weights import SCALE
@@ -21,7 +21,8 @@ from hmc_patches.packed.weights import SCALE
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 _FP4 = {"U8": torch.uint8, "I8": torch.int8}
 _E8M0 = {"U8": torch.uint8, "F8_E8M0": torch.float8_e8m0fnu}
-_FLOATS = dict.fromkeys(("F32", "BF16", "F16"), torch.float32)
+_CODES = _FP8 | _FP4
+_WIDENED = dict.fromkeys(FLOATS, torch.float32)
 _BLOCKS = "_blocks"  # GPT-OSS's codes
 _SCALE_LIKE = re.compile(r"(scale|amax|zero_point|zeros|offset|g_idx)[^.]*$")
 _AGAIN = "download or export the checkpoint again"
@@ -52,9 +53,8 @@ def usual_dtype(entries: Mapping[str, Entry]) -> torch.dtype:
 
     transformers would take the first, which may be a scale.
     """
-    dtypes = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-    sizes = [(math.prod(entry.shape), entry.dtype) for entry in entries.values() if entry.dtype in dtypes]
-    return dtypes[max(sizes, default=(0, "BF16"))[1]]
+    sizes = [(math.prod(entry.shape), entry.dtype) for entry in entries.values() if entry.dtype in FLOATS]
+    return FLOATS[max(sizes, default=(0, "BF16"))[1]]
 
 
 def _scale_names(key: str) -> list[str]:
@@ -108,7 +108,7 @@ class _Reader:
         self.scale_keys = {
             key: next((name for name in _scale_names(key) if name in entries), None)
             for key, entry in entries.items()
-            if entry.dtype in _FP8 | _FP4
+            if entry.dtype in _CODES
         }
         aliases = {key: key.removesuffix(_BLOCKS) for key in self.scale_keys if key.endswith(_BLOCKS)}
         aliases |= {scale: aliases.get(key, key) + SCALE for key, scale in self.scale_keys.items() if scale}
@@ -141,12 +141,12 @@ class _Reader:
                 f"{self.where(key)} is {entry.dtype}, but MXFP8 codes are 8-bit floats: {_AGAIN}"
             )
         scale, shape = self.entries[scale_key], _values_shape(key, entry)
-        dtypes = _E8M0 | _FLOATS if self.format.name == "fp8" and entry.dtype in _FP8 else _E8M0
+        dtypes = _E8M0 | _WIDENED if self.format.name == "fp8" and entry.dtype in _FP8 else _E8M0
         if scale.dtype not in dtypes:
             raise CheckpointError(
                 f"{self.where(scale_key)} is {scale.dtype}, but must be {' or '.join(dtypes)}: {_AGAIN}"
             )
-        if scale.shape != (wanted := _scale_shape(shape, block)) or (
+        if scale.shape != (wanted := scales_shape(shape, block)) or (
             entry.dtype in _FP4 and shape[-1] % BLOCK
         ):
             raise CheckpointError(
@@ -193,15 +193,11 @@ class _Reader:
                 codes_shape, shape = entry.shape, source
             else:
                 codes_shape = (*shape[:-1], shape[-1] // 2) if entry.dtype in _FP4 else shape
-            codes = torch.empty(codes_shape, dtype=(_FP8 | _FP4)[entry.dtype], device="meta")
-            scales = torch.empty(_scale_shape(shape, carried), dtype=next(iter(scale_dtypes)), device="meta")
+            codes = torch.empty(codes_shape, dtype=_CODES[entry.dtype], device="meta")
+            scales = torch.empty(scales_shape(shape, carried), dtype=next(iter(scale_dtypes)), device="meta")
             return Packed(codes, scales, carried)
 
         return {name: empty(shape) for name, shape in targets.items()}
-
-
-def _scale_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
-    return (*shape[:-2], *(count_blocks(size, step) for size, step in zip(shape[-2:], block, strict=False)))
 
 
 def plan(model: Any, transforms: list[Any], entries: Mapping[str, Entry], format: Format) -> Plan:

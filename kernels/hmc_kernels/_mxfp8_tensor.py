@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmc_kernels._backends import check_backend
-from hmc_kernels._ops.checks import FLOATS, QUANTIZABLE, check_dtype, group_ends
+from hmc_kernels._ops.checks import FLOATS, QUANTIZABLE, check_dtype, check_tensor, group_ends
 from hmc_kernels._ops.quantize import dequantize, quantize
 from hmc_kernels._options import require
 from hmc_kernels._packed import COLUMNWISE, FP8, ROWWISE, Packed
@@ -114,9 +114,7 @@ def mxfp8_quantize(
         group_list_type: 0 if `group_list` holds cumulative ends, 1 if it holds counts.
     """
     check_backend(backend)
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    check_dtype("x", x.dtype, QUANTIZABLE)
+    check_tensor("x", x, QUANTIZABLE)
     check_dtype("element_dtype", element_dtype, FP8)
     require(x.ndim >= 2, f"x has shape {list(x.shape)}, but must be [..., M, K]")
     require(rowwise or columnwise, "ask for rowwise=True, columnwise=True or both")

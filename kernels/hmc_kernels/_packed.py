@@ -1,5 +1,6 @@
 """Matrices as they are stored: narrow codes, and one scale for each block of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,20 @@ def count_blocks(size: int, block: int = BLOCK) -> int:
 def grouped_scale_rows(rows: int, groups: int) -> int:
     """Group g's scales start at row `start // 32 + g`, so the groups' sizes do not change their shape."""
     return rows // BLOCK + groups
+
+
+def scales_shape(shape: Sequence[int], block: tuple[int, int]) -> tuple[int, ...]:
+    return (*shape[:-2], count_blocks(shape[-2], block[0]), count_blocks(shape[-1], block[1]))
+
+
+def empty_mxfp8(
+    like: Tensor, shape: Sequence[int], block: tuple[int, int], element: torch.dtype = torch.float8_e4m3fn
+) -> list[Tensor]:
+    """Room for codes and their scales."""
+    return [
+        like.new_empty(shape, dtype=element),
+        like.new_empty(scales_shape(shape, block), dtype=torch.uint8),
+    ]
 
 
 def values_shape(codes: Tensor) -> tuple[int, ...]:

@@ -59,11 +59,11 @@ def _swapped(
 
 
 def _unreadable_weight(module: Any) -> str | None:
-    return unreadable("weight", module.weight)
+    return None if packing_of(module) else unreadable("weight", module.weight)
 
 
 INDEXER_LOSS = replace(_swapped("indexer_loss", "train_indexer", training), obstacle=training.obstacle)
-LINEAR = _swapped("linear", "dense", linears, "few", linears.obstacle)
+LINEAR = _swapped("linear", "dense", linears, "few", _unreadable_weight)
 KINDS = (
     _swapped("gate", "gates", gates),
     Kind(

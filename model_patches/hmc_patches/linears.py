@@ -65,10 +65,6 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     return forward_in_mxfp8 if patch.mxfp8 else forward
 
 
-def obstacle(module: Any) -> str | None:
-    return None if packing_of(module) else unreadable("weight", module.weight)
-
-
 def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
     if packing := packing_of(module):
         return packed_patch(packing, backend)

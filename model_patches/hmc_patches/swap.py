@@ -21,18 +21,20 @@ def stock_class(module: nn.Module) -> Any:
 Build = Callable[[Any, Patch], Any]
 
 
+def namesake(stock: type, members: dict[str, Any]) -> type:
+    """A subclass with the stock class's names, by which transformers and accelerate recognise modules."""
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    return type(stock.__name__, (stock,), members | names)
+
+
 @functools.cache
 def _subclass(stock: type, build: Build, patch: Patch) -> type:
-    """It has the stock class's names, by which transformers and accelerate recognise modules."""
-
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _rebuild, (stock, build, patch), self.__getstate__()
 
     built = build(stock, patch)
     members = built if isinstance(built, dict) else {"forward": built}
-    members |= {"__reduce_ex__": reduce, "_hmc_stock": stock}
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    return type(stock.__name__, (stock,), members | names)
+    return namesake(stock, members | {"__reduce_ex__": reduce, "_hmc_stock": stock})
 
 
 def _rebuild(stock: type, build: Build, patch: Patch) -> nn.Module:

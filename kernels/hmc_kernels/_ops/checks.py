@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hmc_kernels._packed import BLOCK, E8M0, FP4, FP8, Packed, count_blocks, grouped_scale_rows, values_shape
+from hmc_kernels._packed import BLOCK, E8M0, FP4, FP8, Packed, grouped_scale_rows, scales_shape, values_shape
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 QUANTIZABLE = FLOATS[:3]
@@ -16,11 +16,15 @@ def check_dtype(name: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) 
         raise TypeError(f"{name} has dtype {dtype}, but must be {allowed}")
 
 
-def check_rank(name: str, tensor: Tensor, layout: str, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
-    """`layout` names the axes, as in "T, H"."""
+def check_tensor(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     check_dtype(name, tensor.dtype, dtypes)
+
+
+def check_rank(name: str, tensor: Tensor, layout: str, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
+    """`layout` names the axes, as in "T, H"."""
+    check_tensor(name, tensor, dtypes)
     if tensor.ndim != layout.count(",") + 1:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{layout}]")
 
@@ -59,8 +63,9 @@ def check_packed(name: str, packed: Packed, like: Tensor, ends: Tensor | None = 
     whole = width % BLOCK == 0 and (codes.dtype not in FP4 or columns % BLOCK == 0)
     if min(height, width) < 1 or not (whole or (width == 1 and codes.dtype in FP8)):
         raise ValueError(f"{name} cannot have blocks of {height} by {width} in rows of {columns} values")
-    scale_rows = count_blocks(rows, height) if ends is None else grouped_scale_rows(rows, ends.shape[0])
-    shape = (*batch, scale_rows, count_blocks(columns, width))
+    shape = scales_shape((*batch, rows, columns), packed.block)
+    if ends is not None:
+        shape = (*batch, grouped_scale_rows(rows, ends.shape[0]), shape[-1])
     if scales.shape != shape:
         raise ValueError(f"the scale of {name} has shape {list(scales.shape)}, but must be {list(shape)}")
     _check_device(name, codes, like)

@@ -12,7 +12,7 @@ from hmc_kernels._layout import empty_gradient
 from hmc_kernels._ops.checks import FLOATS, INTEGERS, QUANTIZABLE, check, check_packed, check_rank, check_type
 from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient
 from hmc_kernels._options import Activation
-from hmc_kernels._packed import ROWWISE, Packed, count_blocks, from_layout
+from hmc_kernels._packed import ROWWISE, Packed, empty_mxfp8, from_layout
 
 SWIGLU = Activation()
 
@@ -95,9 +95,16 @@ def _unflatten(args: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
     return operands, args[_COUNT + 3 :]
 
 
-def _check_stack(name: str, stack: Tensor | Packed, letters: str, shape: tuple[int, ...], x: Tensor) -> None:
+def _check_stack(
+    name: str,
+    stack: Tensor | Packed,
+    letters: str,
+    shape: tuple[int, ...],
+    x: Tensor,
+    dtypes: tuple[torch.dtype, ...],
+) -> None:
     if not isinstance(stack, Packed):
-        return check(name, stack, letters, shape, x, (x.dtype, torch.float32))
+        return check(name, stack, letters, shape, x, dtypes)
     check_packed(name, stack, x)
     if stack.shape != shape:
         raise ValueError(f"{name} has shape {list(stack.shape)}, but must be [{letters}] = {list(shape)}")
@@ -121,8 +128,8 @@ def _check(
     projected, letters = activation._inputs * width, "2I" if activation._inputs == 2 else "I"
     check("indices", indices, "T, K", (tokens, top_k), x, INTEGERS)
     check("weights", weights, "T, K", (tokens, top_k), x, FLOATS if x.dtype == torch.float64 else FLOATS[:3])
-    _check_stack("down", down, "E, H, I", (experts, hidden, width), x)
-    _check_stack("gate_up", gate_up, f"E, {letters}, H", (experts, projected, hidden), x)
+    _check_stack("down", down, "E, H, I", (experts, hidden, width), x, stored)
+    _check_stack("gate_up", gate_up, f"E, {letters}, H", (experts, projected, hidden), x, stored)
     if gate_up_bias is not None:
         check("gate_up_bias", gate_up_bias, f"E, {letters}", (experts, projected), x, stored)
     if down_bias is not None:
@@ -138,11 +145,8 @@ def _select(backend: str, operands: list[Any], mxfp8: bool) -> ModuleType:
 
 def _empty_kept(operands: list[Any], mxfp8: bool) -> list[Tensor]:
     """Room for the projected rows, which are all that backward needs: their values, or codes and scales."""
-    x, rows, width = operands[0], operands[1].numel(), operands[3].shape[1]
-    if not mxfp8:
-        return [x.new_empty(rows, width)]
-    codes = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    return [codes, x.new_empty(rows, count_blocks(width), dtype=torch.uint8)]
+    x, shape = operands[0], (operands[1].numel(), operands[3].shape[1])
+    return empty_mxfp8(x, shape, ROWWISE) if mxfp8 else [x.new_empty(shape)]
 
 
 def _whole(kept: list[Tensor]) -> Tensor | Packed | None:
@@ -165,7 +169,7 @@ def _run_backward(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
     _check(*operands, activation)  # type: ignore[call-arg]  # parameters can be replaced between the two passes
     x, indices, _, gate_up = operands[:4]
     projected: Any = _whole(kept)
-    _check_stack("the kept rows", projected, "T * K, 2I", (indices.numel(), gate_up.shape[1]), x)
+    _check_stack("the kept rows", projected, "T * K, 2I", (indices.numel(), gate_up.shape[1]), x, (x.dtype,))
     chosen = _select(backend, operands, mxfp8)
     grads = _empty_gradients(operands, wanted, chosen.new_empty)
     chosen.moe_ffn_backward(grad, projected, *operands, mxfp8, activation, grads)

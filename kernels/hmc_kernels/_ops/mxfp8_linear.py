@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hmc_kernels._backends import check_backend, select
-from hmc_kernels._ops.checks import QUANTIZABLE, check, check_dtype, check_rank
+from hmc_kernels._ops.checks import QUANTIZABLE, check, check_rank, check_tensor
 from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient
-from hmc_kernels._packed import COLUMNWISE, Packed, count_blocks
+from hmc_kernels._packed import COLUMNWISE, Packed, empty_mxfp8
 
 
 def mxfp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str = "auto") -> Tensor:
@@ -21,9 +21,7 @@ def mxfp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backe
     """
     check_backend(backend)
     check_rank("weight", weight, "N, K", QUANTIZABLE)
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    check_dtype("x", x.dtype, QUANTIZABLE)
+    check_tensor("x", x, QUANTIZABLE)
     if x.ndim == 0:
         raise ValueError("x has shape [], but must be [..., K]")
     check("weight", weight, "N, K", (weight.shape[0], x.shape[-1]), x)
@@ -42,14 +40,8 @@ def _allocate(
     x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, keep: bool, backend: str
 ) -> list[Tensor]:
     """The result, and then the codes and scales of x, column-wise."""
-    y, (rows, inputs) = (
-        x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype),
-        (math.prod(x.shape[:-1]), x.shape[-1]),
-    )
-    if not keep:
-        return [y]
-    codes = x.new_empty((rows, inputs), dtype=torch.float8_e4m3fn)
-    return [y, codes, x.new_empty((count_blocks(rows), inputs), dtype=torch.uint8)]
+    y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
+    return [y, *empty_mxfp8(x, (math.prod(x.shape[:-1]), x.shape[-1]), COLUMNWISE)] if keep else [y]
 
 
 def _whole(kept: list[Tensor]) -> Packed | None:

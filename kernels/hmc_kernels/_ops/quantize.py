@@ -13,7 +13,7 @@ from hmc_kernels._packed import (
     FP4,
     ROWWISE,
     Packed,
-    count_blocks,
+    empty_mxfp8,
     grouped_scale_rows,
     values_shape,
 )
@@ -50,18 +50,13 @@ def _directions(
 def _allocate(
     x: Tensor, ends: Tensor | None, rowwise: bool, columnwise: bool, element: torch.dtype, *_: Any
 ) -> list[Tensor]:
-    *batch, rows, columns = x.shape
-    tensors = []
-    if rowwise:
-        scales = x.new_empty((*batch, rows, count_blocks(columns)), dtype=torch.uint8)
-        tensors += [x.new_empty(x.shape, dtype=element), scales]
-    if columnwise:
-        if ends is None:
-            scales = x.new_empty((*batch, count_blocks(rows), columns), dtype=torch.uint8)
-        else:
-            scales = x.new_zeros((grouped_scale_rows(rows, ends.shape[0]), columns), dtype=torch.uint8)
-        tensors += [x.new_empty(x.shape, dtype=element), scales]
-    return tensors
+    tensors = empty_mxfp8(x, x.shape, ROWWISE, element) if rowwise else []
+    if not columnwise:
+        return tensors
+    if ends is None:
+        return tensors + empty_mxfp8(x, x.shape, COLUMNWISE, element)
+    scales = x.new_zeros((grouped_scale_rows(x.shape[0], ends.shape[0]), x.shape[1]), dtype=torch.uint8)
+    return [*tensors, x.new_empty(x.shape, dtype=element), scales]
 
 
 def _run_quantize(

@@ -14,6 +14,7 @@ from hmc_kernels._packed import (
     ROWWISE,
     Packed,
     count_blocks,
+    empty_mxfp8,
     grouped_scale_rows,
 )
 
@@ -40,16 +41,15 @@ def _along_rows(x: Tensor, element: torch.dtype, ceil: bool) -> tuple[Tensor, Te
     return codes.flatten(-2)[..., :width], scales.masked_fill_(broken, _NAN_SCALE)[..., 0].to(torch.uint8)
 
 
-def _quantize(
-    x: Tensor, element: torch.dtype, ceil: bool, columnwise: bool, codes: Tensor, scales: Tensor
-) -> None:
+def _fill(packed: Packed, x: Tensor, ceil: bool) -> None:
     if not x.numel():
         return
-    if columnwise:
+    codes, scales = packed.codes, packed.scales
+    if packed.block == COLUMNWISE:
         x, codes, scales = x.mT, codes.mT, scales.mT
     step = max(1, _PIECE // x[0].numel())
     for piece, to_codes, to_scales in zip(x.split(step), codes.split(step), scales.split(step), strict=True):
-        to_codes.view(torch.uint8)[:], to_scales[:] = _along_rows(piece, element, ceil)
+        to_codes.view(torch.uint8)[:], to_scales[:] = _along_rows(piece, codes.dtype, ceil)
 
 
 def quantize(
@@ -57,14 +57,14 @@ def quantize(
 ) -> None:
     """Fills either or both directions."""
     if by_row is not None:
-        _quantize(x, by_row.codes.dtype, ceil, False, by_row.codes, by_row.scales)
+        _fill(by_row, x, ceil)
     if by_column is None:
         return
     if ends is None:
-        _quantize(x, by_column.codes.dtype, ceil, True, by_column.codes, by_column.scales)
+        _fill(by_column, x, ceil)
         return
     for span, part in zip(spans(ends), split_groups(by_column, ends), strict=True):
-        _quantize(x[span], part.codes.dtype, ceil, True, part.codes, part.scales)
+        _fill(part, x[span], ceil)
 
 
 def split_groups(packed: Packed, ends: Tensor) -> list[Packed]:
@@ -124,9 +124,9 @@ def dequantize(packed: Packed, ends: Tensor | None, out: Tensor) -> None:
 
 def quantized(x: Tensor) -> Packed:
     """Row-wise E4M3 under ceil scales, as training has it."""
-    scales = x.new_empty((*x.shape[:-1], count_blocks(x.shape[-1])), dtype=torch.uint8)
-    packed = Packed(x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scales, ROWWISE)
-    quantize(x, None, True, packed, None)
+    codes, scales = empty_mxfp8(x, x.shape, ROWWISE)
+    packed = Packed(codes, scales, ROWWISE)
+    _fill(packed, x, ceil=True)
     return packed
 
 

@@ -23,7 +23,7 @@ from hmc_patches.packed.weights import (
     weight_of,
 )
 from hmc_patches.state import UnsupportedError, backend_of, warn
-from hmc_patches.swap import set_class, stock_class, unswap
+from hmc_patches.swap import namesake, set_class, stock_class, unswap
 
 _GROUPED = "DeepseekV4GroupedLinear"
 
@@ -102,8 +102,7 @@ def _packed_class(stock: Any, fused: bool) -> type:
         else experts.run_packed
     )
     members = {"forward": kernel if fused else _dequantizing, "_apply": apply, "__reduce_ex__": reduce}
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "_hmc_unpacked": stock}
-    return type(stock.__name__, (stock,), members | names)
+    return namesake(stock, members | {"_hmc_unpacked": stock})
 
 
 def _rebuild(stock: type, fused: bool) -> nn.Module:

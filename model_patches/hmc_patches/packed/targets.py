@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -127,8 +128,7 @@ def _refusal(module: nn.Module, weights: Mapping[str, Any], probed: dict[Any, An
 def choose(model: nn.Module, skip: Sequence[str]) -> Choice:
     choice, probed = Choice(kept=precision.high_precision(model, skip)), {}  # type: ignore[var-annotated]
     exposed = read_by_parents(model)
-    owners = [id(weight) for module in model.modules() for weight in module.parameters(recurse=False)]
-    shared = {weight for weight, run in itertools.groupby(sorted(owners)) if len(list(run)) > 1}
+    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     for name, module in model.named_modules():
         if not precision.is_eligible(module) or name in choice.kept:
             continue
@@ -136,7 +136,7 @@ def choose(model: nn.Module, skip: Sequence[str]) -> Choice:
         weights = {key: weight for key, weight in own if weight.ndim > 1 and not key.endswith("bias")}
         if any(f"{name}.{key}" in exposed for key in weights):
             choice.refused[name] = "its parent reads its weight directly"
-        elif any(id(weight) in shared for weight in weights.values()):
+        elif any(owners[id(weight)] > 1 for weight in weights.values()):
             choice.refused[name] = "another module shares its weight"
         elif reason := _refusal(module, weights, probed):
             choice.refused[name] = reason
