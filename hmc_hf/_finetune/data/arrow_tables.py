@@ -17,7 +17,8 @@ BATCH_ROWS = 64
 def without_nulls(value: Any) -> Any:
     """Arrow gives each object in a column the keys of all the others, which a template would print."""
     if isinstance(value, dict):
-        return {key: without_nulls(one) for key, one in value.items() if one is not None}
+        kept = ("content", "value") if "role" in value or "from" in value else ()  # an empty message
+        return {key: without_nulls(one) for key, one in value.items() if one is not None or key in kept}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 

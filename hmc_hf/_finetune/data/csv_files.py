@@ -12,6 +12,8 @@ from hmc_hf._finetune.data.rows import ROW_LIMIT, DataError, Notes, Row, too_lar
 from hmc_hf._finetune.data.text_files import read_lines
 
 SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+#: A table of one column does not show its separator, and its writer may have left commas unquoted.
+UNUSED_SEPARATOR = "\x1f"
 #: How many lines of titles and comments may come before the header.
 TITLE_LINES = 10
 
@@ -42,11 +44,15 @@ def find_header(path: Path, notes: Notes) -> Header | None:
     lines = list(itertools.islice(filled_lines(path), TITLE_LINES + 1))
     if not lines:
         return None
+    if lines[0][1].startswith("```"):
+        raise DataError(f"{path}, line {lines[0][0]}: this is a Markdown fence. Remove it and the last one.")
     separators = ("\t" if ".tsv" in path.name.lower() else "") + "".join(SEPARATORS)
     for number, line in lines:
         if header := as_header(number, line, separators):
             if number != lines[0][0]:
                 notes.say(f"{path}: took line {number} for the header, and ignored the lines above it")
+            if len(header.names) == 1:
+                return header._replace(dialect={"delimiter": UNUSED_SEPARATOR})
             if (separator := header.dialect["delimiter"]) != separators[0]:
                 notes.say(f"{path}: took {SEPARATORS[separator]} for the separator")
             return header

@@ -135,6 +135,6 @@ def read_example(row: Row, notes: Notes, has_template: bool) -> Plain | Chat:
     layout = next(filled, fitting[0])
     notes.count(f"Rows read as {layout.name}, from {' and '.join(layout.columns)}", row.where)
     example = layout.read(reading, *layout.columns)
-    if fields:
-        notes.ignore("Ignored columns", fields)
+    unused = [name for name, value in fields.items() if name not in KNOWN_COLUMNS or not is_empty(value)]
+    notes.ignore("Ignored columns", unused)
     return example

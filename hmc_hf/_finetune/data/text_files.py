@@ -29,7 +29,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
             head = file.read(64)
             file.seek(0)
             encoding = next((name for name, marks in MARKS.items() if head.startswith(marks)), "utf-8-sig")
-            if encoding == "utf-8-sig" and b"\0" in head:
+            if encoding == "utf-8-sig" and 4 * head.count(0) > len(head):  # UTF-16 without a mark
                 raise DataError(f"{path}, line 1: this is not UTF-8 text. Save the file as UTF-8.")
             yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:

@@ -51,7 +51,7 @@ class Turns:
         # What follows the end-of-turn token: at the end of the text, and up to the next request.
         self.after_last = last[closing.end() :] if closing else ""
         cut = closing_between.end() if closing and closing_between else len(common_prefix(last, between))
-        self.before_request = between[cut:]
+        self.before_request = between[cut:].lstrip()
         if not self.closes:
             template.notes.say(
                 "The chat template has no end-of-turn token, so a last turn does not teach the model to stop"
@@ -67,7 +67,7 @@ class Turns:
         messages = chat.messages[: index + 1]
         last = whole if len(messages) == len(chat.messages) else self.template.render(messages, chat.tools)
         yield last.removesuffix(self.after_last)
-        earlier = self.template.render([*messages, ASK], chat.tools)
+        earlier = self.template.render([*messages, ASK, ANSWER], chat.tools)
         yield earlier.partition(PROBE)[0].removesuffix(self.before_request)
 
     def find(self, chat: Chat, text: str, limit: int) -> Iterator[Span]:
