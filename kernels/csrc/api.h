@@ -91,6 +91,15 @@ struct ActivationArgs {
   double gate_cap, up_cap;  // 0 for none
 };
 
+// Adds scale * outward[e]^T inward[e] to each matrix. In a factor, either the columns or the experts are contiguous.
+struct LowRankArgs {
+  i64 rank;  // 0 for none
+  double scale;
+  View inward, outward;  // [E, rank, inputs] and [E, rank, outputs]
+  View narrow;           // contiguous floats [T * K, rank] in expert order: forward writes them, backward reads them
+  View grad_inward, grad_outward;  // backward only, each optional
+};
+
 struct MoeArgs {
   i64 tokens, top_k, experts, hidden, width;
   ActivationArgs activation;
@@ -105,6 +114,17 @@ struct MoeArgs {
   View grad_x, grad_weights, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias;
   Packing gate_up_packing, down_packing;
   std::uint8_t *projected_codes, *projected_scales;  // `projected` as row-wise MXFP8, in its place
+  LowRankArgs gate_up_update, down_update;
+};
+
+// The scores are scale * logits, under the soft cap unless that is 0.
+struct CrossEntropyArgs {
+  i64 rows, columns;
+  double scale, cap;
+  View logits;
+  const std::int64_t* labels;  // columns; only without `losses` may one lie outside the block
+  float *log_sums, *losses;    // both are written if `losses` is present; otherwise `log_sums` is read
+  const float* weights;        // if present, the logits become the gradient of the sum of weights * losses
 };
 
 struct LinearArgs {
@@ -239,6 +259,7 @@ HMC_KERNEL(hmc_moe_forward, MoeArgs);
 HMC_KERNEL(hmc_moe_backward, MoeArgs);
 HMC_KERNEL(hmc_linear_forward, LinearArgs);
 HMC_KERNEL(hmc_linear_backward, LinearArgs);
+HMC_KERNEL(hmc_cross_entropy, CrossEntropyArgs);
 HMC_KERNEL(hmc_quantize, QuantizeArgs);
 HMC_KERNEL(hmc_dequantize, QuantizeArgs);
 HMC_KERNEL(hmc_rms_norm_forward, RmsNormArgs);

@@ -145,6 +145,15 @@ class Norm:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """How logits become a loss: the softmax is of s = `scale` * logits, or of `cap` * tanh(s / `cap`)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    ignore_index: int = -100
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mixing:
     """How a hyper-connection turns its streams into mixes.
 

@@ -15,6 +15,7 @@ from hmc_kernels import (
 )
 from hmc_kernels._ops import (
     attention,
+    head_loss,
     indexer_kl,
     linear,
     mhc,
@@ -26,7 +27,7 @@ from hmc_kernels._ops import (
     route,
 )
 from hmc_kernels._ops import moe_ffn as moe
-from hmc_kernels._options import Norm
+from hmc_kernels._options import Norm, Scoring
 from tests.kernels.test_moe_ffn import draw
 from tests.packed_oracle import draw_packed
 from tests.parity import with_gradients
@@ -39,7 +40,8 @@ def leaf(*shape):
 def moe_operands():
     # The second result lies in an order of the backend's own, so every slot is used.
     stacks = (leaf(3, 8, 12).detach().mT.requires_grad_(), leaf(3, 8, 6), leaf(3, 12), None)
-    return leaf(5, 8), torch.randint(3, (5, 2)), leaf(5, 2), *stacks
+    factors = (leaf(3, 2, 8), leaf(12, 2, 3).detach().permute(2, 1, 0).requires_grad_(), None, None)
+    return leaf(5, 8), torch.randint(3, (5, 2)), leaf(5, 2), *stacks, *factors
 
 
 def mhc_operands():
@@ -59,9 +61,10 @@ def main():
 HALVED = Layout(ratio=2, first=torch.zeros(2, 6, dtype=torch.int64))
 CALLS = {
     route: lambda b: (leaf(5, 8), torch.randn(8), None, None, None, None, torch.float32, b, Routing(top_k=2)),
-    moe: lambda b: (*moe_operands(), None, None, [0] * 6, False, True, b, Activation()),
+    moe: lambda b: (*moe_operands(), None, None, [0] * 6, [0.5, 0.0], False, True, b, Activation()),
     packed_linear: lambda b: (leaf(2, 3, 64), *parts("fp4", 5, 64), [1, 32, 0], leaf(5), b),
     linear: lambda b: (leaf(2, 3, 8), leaf(5, 8), leaf(5), b),
+    head_loss: lambda b: (leaf(3, 8), leaf(5, 8), leaf(5), torch.tensor([4, -100, 0]), True, b, Scoring()),
     rms_norm: lambda b: (leaf(2, 3, 8), leaf(8), b, Norm(epsilon=1e-6)),
     rotary: lambda b: (leaf(2, 4, 3, 8), leaf(2, 2, 3, 8), *torch.randn(2, 1, 3, 8), False, b),
     attention: lambda b: (leaf(2, 4, 6, 8), leaf(2, 2, 6, 8), leaf(2, 2, 6, 4), None, True, 0.3, b),

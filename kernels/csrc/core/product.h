@@ -43,11 +43,14 @@ class Product {
   // Copies in the left operand: row r is row `row_of(r)` of `x`, rounded to MXFP8 if it `rounds`.
   template <class RowOf>
   void gather(const View& x, i64 rows, i64 depth, RowOf row_of, bool rounds = false) {
-    rows_ = rows, depth_ = depth, stride_ = row_words<Words>(depth);
+    rows_ = rows, depth_ = depth, stride_ = row_words<Words>(depth), rank_ = 0;
     if (!rounds) return gather_words<Words>(x, rows, depth, row_of, x_);
     for (i64 r = 0; r < rows; ++r)
       round_along({offset(x, 0, row_of(r), 0), nullptr}, 1, depth, {x_ + r * stride_, Words::kDtype, 0, 0, 1});
   }
+
+  // Until the next gather, every product also has narrow[rows, rank] times factor[rank, columns] added to it.
+  void add_term(const float* narrow, i64 rank, const View& factor) { narrow_ = narrow, rank_ = rank, factor_ = factor; }
 
   // The most columns that one `multiply` takes: enough that each run of weights read from memory is long.
   i64 block(const Weight& weight) const {
@@ -74,6 +77,7 @@ class Product {
       with_type(weight.view.dtype, [&](auto type) {
         stream<kFewRows>(reinterpret_cast<const decltype(type)*>(weight.address(column, 0)), weight.view, columns, out);
       });
+    if (rank_) multiply_term(column, columns, out);
     return out;
   }
 
@@ -152,6 +156,27 @@ class Product {
         }
       }
     }
+  }
+
+  void multiply_term(i64 column, i64 columns, Totals out) {
+    constexpr i64 kStep = 128;
+    Prefetch none;
+    for (i64 k = 0; k < rank_; k += kStep)
+      for (i64 c = 0; c < columns; c += kStrip) {
+        const i64 depth = std::min(kStep, rank_ - k);
+        const GatheredRows factor{offset(factor_, 0, k, column + c), nullptr};
+        with_type(factor_.dtype, [&](auto type) {
+          pack_across<Widened>([&](i64 i) { return factor.row<decltype(type)>(i); }, std::min<i64>(kStrip, columns - c),
+                               depth, packed_);
+        });
+        for (i64 r = 0, rows; r < rows_; r += rows) {
+          rows = even_piece(rows_ - r, kTileRows);
+          float* to = out.data + r * out.stride + c;
+          const TileArgs<float> tile{
+              narrow_ + r * rank_ + k, rank_, packed_, depth, to, out.stride, to, out.stride, kStrip};
+          multiply_rows<Widened, false>(rows, tile, none);
+        }
+      }
   }
 
   template <int Rows, class T>
@@ -279,6 +304,9 @@ class Product {
   Value* staged_;
   CodeStream code_stream_;
   i64 rows_ = 0, depth_ = 0, stride_ = 0;
+  const float* narrow_ = nullptr;
+  i64 rank_ = 0;
+  View factor_{};
 };
 
 // out[row_of(r), begin..end) = the gathered rows times `weight`, plus `bias` if it is present.

@@ -4,12 +4,23 @@
 #include "core/outer_product.h"
 #include "core/tasks.h"
 #include "ops/activation.h"
-#include "ops/dispatch.h"
+#include "ops/low_rank.h"
 
 namespace hmc {
 namespace {
 
-enum class Stage { restore, act_grad, gate_grad, w1_grad, w2_grad, bias_grad, combine_grad };
+enum class Stage {
+  restore,
+  shrink2,
+  act_grad,
+  shrink1,
+  gate_grad,
+  w1_grad,
+  w2_grad,
+  factor_grad,
+  bias_grad,
+  combine_grad
+};
 
 template <class Words>
 class Backward {
@@ -19,28 +30,42 @@ class Backward {
         workers_(workers_for((args.tokens * args.top_k + args.experts) * args.hidden * args.width, threads)),
         activation_(args.activation, args.width),
         dispatch_(args, scratch_),
+        update1_(args.gate_up_update, args.experts, args.hidden, activation_.projected_width, scratch_),
+        update2_(args.down_update, args.experts, args.width, args.hidden, scratch_),
+        grad_narrow1_(scratch_.matrix(Dtype::f32, dispatch_.rows, update1_.rank)),
+        grad_narrow2_(scratch_.matrix(Dtype::f32, dispatch_.rows, update2_.rank)),
+        weighted_narrow_(scratch_.matrix(Dtype::f32, dispatch_.rows, update2_.rank)),
         parts_(ceil_div(args.width, kColumnUnit)),
         grad_projected_(scratch_.matrix(args.x.dtype, dispatch_.rows, activation_.projected_width)),
-        weighted_(optional(args.grad_down, dispatch_.rows, args.width)),
-        grad_inputs_(optional(args.grad_x, args.tokens * args.top_k, args.hidden)),
+        weighted_(optional(args.grad_down.data || update2_.grad_in, dispatch_.rows, args.width)),
+        grad_inputs_(optional(args.grad_x.data, args.tokens * args.top_k, args.hidden)),
         dots_(scratch_.take<float>(dispatch_.rows * parts_)),
         products_(scratch_.each<Product<Words>>(workers_, dispatch_.most_rows,
                                                 std::max(args.hidden, activation_.projected_width))),
         outers_(scratch_.each<OuterProduct<Words>>(args.grad_gate_up.data || args.grad_down.data ? workers_ : 0,
-                                                   rounds(args.down_packing))) {}
+                                                   rounds(args.down_packing))),
+        factor_outers_(scratch_.each<OuterProduct<Words>>(update1_ || update2_ ? workers_ : 0)) {}
 
   void run() {
     prefer_huge_pages(args_.grad_x, args_.tokens * args_.hidden);
     const auto& tiles = dispatch_.tiles;
-    // Event e: expert e's act_grad has ended. Then: so has everything that combine_grad sums, and so has restore.
-    const i64 count = tiles.size(), all_inputs = args_.experts, restored = all_inputs + 1;
-    TaskGraph<Stage> graph(args_.experts + 2, workers_);
-    if (args_.projected_codes) graph.add({Stage::restore, 0, kNoEvent, restored}, dispatch_.rows, 1, 1);
+    update1_.read(workers_), update2_.read(workers_);
+    // Event e: expert e's act_grad has ended. Event narrowed + e: so has its shrink1, if there is one. Then: so has
+    // everything that combine_grad sums, and so has everything that act_grad reads.
+    const i64 count = tiles.size(), narrowed = update1_ ? args_.experts : 0;
+    const i64 all_inputs = 2 * args_.experts, prepared = all_inputs + 1;
+    TaskGraph<Stage> graph(prepared + 1, workers_);
+    if (args_.projected_codes) graph.add({Stage::restore, 0, kNoEvent, prepared}, dispatch_.rows, 1, 1);
+    for (i64 i = 0; update2_ && i < count; ++i) graph.add({Stage::shrink2, i, kNoEvent, prepared}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
-      graph.add({Stage::act_grad, i, restored, tiles[i].expert}, args_.width, kColumnUnit, tiles[i].share);
+      graph.add({Stage::act_grad, i, prepared, tiles[i].expert}, args_.width, kColumnUnit, tiles[i].share);
+    for (i64 i = 0; update1_ && i < count; ++i)
+      graph.add({Stage::shrink1, i, tiles[i].expert, narrowed + tiles[i].expert}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
-      graph.add({Stage::gate_grad, i, tiles[i].expert, all_inputs}, args_.grad_x.data ? args_.hidden : 1, kColumnUnit,
-                tiles[i].share);
+      graph.add({Stage::gate_grad, i, narrowed + tiles[i].expert, all_inputs}, args_.grad_x.data ? args_.hidden : 1,
+                kColumnUnit, tiles[i].share);
+    for (i64 e = 0; (update1_ || update2_) && e < args_.experts; ++e)
+      graph.add({Stage::factor_grad, e, narrowed + e, kNoEvent}, 1, 1, 0);
     add_weight_tasks(graph, Stage::w1_grad, args_.grad_gate_up, activation_.projected_width, args_.hidden);
     add_weight_tasks(graph, Stage::w2_grad, args_.grad_down, args_.hidden, args_.width);
     if (args_.grad_gate_up_bias.data || args_.grad_down_bias.data)
@@ -50,6 +75,11 @@ class Backward {
     graph.run([&](const Task<Stage>& task, int worker) {
       switch (task.stage) {
         case Stage::restore: return restore(task.begin, task.end);
+        case Stage::shrink2: return shrink2(products_[worker], tiles[task.owner]);
+        case Stage::shrink1:
+          gather_projected(products_[worker], tiles[task.owner], false);
+          return update1_.shrink(products_[worker], tiles[task.owner], update1_.out, grad_narrow1_);
+        case Stage::factor_grad: return factor_grad(factor_outers_[worker], task.owner);
         case Stage::act_grad: return act_grad(products_[worker], tiles[task.owner], task.begin, task.end);
         case Stage::gate_grad: return gate_grad(products_[worker], tiles[task.owner], task.begin, task.end);
         case Stage::w1_grad:
@@ -62,11 +92,12 @@ class Backward {
         case Stage::combine_grad: return combine_grad(task.begin, task.end);
       }
     });
+    update1_.write(workers_), update2_.write(workers_);
   }
 
  private:
-  View optional(const View& wanted, i64 rows, i64 columns) {
-    return wanted.data ? scratch_.matrix(args_.x.dtype, rows, columns) : View{};
+  View optional(bool wanted, i64 rows, i64 columns) {
+    return wanted ? scratch_.matrix(args_.x.dtype, rows, columns) : View{};
   }
   GatheredRows by_row(const View& view, i64 expert) const {
     return {offset(view, 0, dispatch_.start(expert), 0), nullptr};
@@ -96,12 +127,39 @@ class Backward {
     decode(kept, begin, end - begin, 0, width, offset(grad_projected_, 0, begin, 0));
   }
 
+  void gather_outputs(Product<Words>& product, const RowTile& tile, bool rounded) {
+    product.gather(args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, rounded);
+  }
+  void gather_projected(Product<Words>& product, const RowTile& tile, bool rounded) {
+    product.gather(
+        grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; }, rounded);
+  }
+
+  void shrink2(Product<Words>& product, const RowTile& tile) {
+    gather_outputs(product, tile, false);
+    update2_.shrink(product, tile, update2_.out, grad_narrow2_);
+    for (i64 row = tile.row; row < tile.row + tile.rows; ++row) {
+      const Row kept(args_.down_update.narrow, row, update2_.rank), weighted(weighted_narrow_, row, update2_.rank);
+      for (i64 c = 0; c < kept.size; c += kLanes) weighted.set(c, dispatch_.weight[dispatch_.slot[row]] * kept.get(c));
+    }
+  }
+
+  void factor_grad(OuterProduct<Words>& outer, i64 expert) {
+    auto fill = [&](const Factor& grad, i64 rank, const View& narrow, GatheredRows wide, i64 length) {
+      if (grad) outer.multiply(by_row(narrow, expert), wide, dispatch_.count(expert), grad[expert], 0, rank, length);
+    };
+    fill(update1_.grad_in, update1_.rank, grad_narrow1_, by_token(args_.x, expert), args_.hidden);
+    fill(update1_.grad_out, update1_.rank, args_.gate_up_update.narrow, by_row(grad_projected_, expert),
+         activation_.projected_width);
+    fill(update2_.grad_in, update2_.rank, grad_narrow2_, by_row(weighted_, expert), args_.width);
+    fill(update2_.grad_out, update2_.rank, weighted_narrow_, by_token(args_.y, expert), args_.hidden);
+  }
+
   void act_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
     const Weight weight = transposed(Weight(args_.down, args_.down_packing, tile.expert));
-    product.gather(
-        args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; },
-        rounds(args_.down_packing));
+    gather_outputs(product, tile, rounds(args_.down_packing));
+    update2_.widen(product, tile, update2_.in, grad_narrow2_);
     const i64 block = product.block(weight);
     for (i64 i = begin; i < end; i += block) {
       const i64 count = std::min(block, end - i);
@@ -131,9 +189,8 @@ class Backward {
   // Without a gradient for x this task only passes its expert's event on to combine_grad.
   void gate_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
     if (!args_.grad_x.data) return;
-    product.gather(
-        grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; },
-        rounds(args_.down_packing));
+    gather_projected(product, tile, rounds(args_.down_packing));
+    update1_.widen(product, tile, update1_.in, grad_narrow1_);
     project(product, tile.rows, transposed(Weight(args_.gate_up, args_.gate_up_packing, tile.expert)),
             Row(View{}, 0, 0), begin, end, grad_inputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });
   }
@@ -192,12 +249,14 @@ class Backward {
   const Activation activation_;
   Scratch scratch_;
   const Dispatch dispatch_;
+  const LowRank update1_, update2_;
+  const View grad_narrow1_, grad_narrow2_, weighted_narrow_;  // by row
   const i64 parts_;
   const View grad_projected_, weighted_;  // by row: dU, and the activation times its routing weight
   const View grad_inputs_;                // by slot
   float* const dots_;                     // [row, part]
   std::vector<Product<Words>> products_;
-  std::vector<OuterProduct<Words>> outers_;
+  std::vector<OuterProduct<Words>> outers_, factor_outers_;
 };
 
 }  // namespace

@@ -2,12 +2,12 @@
 #include "core/entry.h"
 #include "core/tasks.h"
 #include "ops/activation.h"
-#include "ops/dispatch.h"
+#include "ops/low_rank.h"
 
 namespace hmc {
 namespace {
 
-enum class Stage { gmm1, gmm2, keep, combine };
+enum class Stage { shrink1, gmm1, shrink2, gmm2, keep, combine };
 
 template <class Words>
 class Forward {
@@ -17,6 +17,10 @@ class Forward {
         workers_(workers_for(args.tokens * args.top_k * args.hidden * args.width, threads)),
         activation_(args.activation, args.width),
         dispatch_(args, scratch_),
+        update1_(args.gate_up_update, args.experts, args.hidden, activation_.projected_width, scratch_),
+        update2_(args.down_update, args.experts, args.width, args.hidden, scratch_),
+        narrow1_(narrow_rows(args.gate_up_update)),
+        narrow2_(narrow_rows(args.down_update)),
         projected_(args.projected_codes
                        ? scratch_.matrix(args.x.dtype, args.tokens * args.top_k, activation_.projected_width)
                        : args.projected),
@@ -33,34 +37,59 @@ class Forward {
       for (i64 r = dispatch_.rows; r < slots; ++r) Row(projected_, r, activation_.projected_width).clear();
     }
     const auto& tiles = dispatch_.tiles;
-    const i64 count = tiles.size(), all_outputs = count;  // event i: tile i is activated
-    TaskGraph<Stage> graph(count + 1, workers_);
-    for (i64 i = 0; i < count; ++i) graph.add({Stage::gmm1, i, kNoEvent, i}, args_.width, kColumnUnit, tiles[i].share);
+    update1_.read(workers_), update2_.read(workers_);
+    // Each tile has three events: its inputs are narrowed, it is activated, and its activations are narrowed.
+    const i64 count = tiles.size(), activated = count, narrowed = 2 * count, all_outputs = 3 * count;
+    TaskGraph<Stage> graph(all_outputs + 1, workers_);
+    for (i64 i = 0; update1_ && i < count; ++i) graph.add({Stage::shrink1, i, kNoEvent, i}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
-      graph.add({Stage::gmm2, i, i, all_outputs}, args_.hidden, kColumnUnit, tiles[i].share);
+      graph.add({Stage::gmm1, i, i, activated + i}, args_.width, kColumnUnit, tiles[i].share);
+    for (i64 i = 0; update2_ && i < count; ++i) graph.add({Stage::shrink2, i, activated + i, narrowed + i}, 1, 1, 0);
+    for (i64 i = 0; i < count; ++i)
+      graph.add({Stage::gmm2, i, (update2_ ? narrowed : activated) + i, all_outputs}, args_.hidden, kColumnUnit,
+                tiles[i].share);
     if (args_.projected_codes) graph.add({Stage::keep, 0, all_outputs, kNoEvent}, slots, 1, 1);
     graph.add({Stage::combine, 0, all_outputs, kNoEvent}, args_.tokens, 1, 1);
     graph.run([&](const Task<Stage>& task, int worker) {
-      if (task.stage == Stage::gmm1)
-        gmm1(products_[worker], tiles[task.owner], task.begin, task.end);
-      else if (task.stage == Stage::gmm2)
-        gmm2(products_[worker], tiles[task.owner], task.begin, task.end);
-      else if (task.stage == Stage::keep)
-        keep(task.begin, task.end);
-      else
-        for (i64 t = task.begin; t < task.end; ++t) dispatch_.combine(outputs_, t, args_.hidden, true, args_.y);
+      Product<Words>& product = products_[worker];
+      switch (task.stage) {
+        case Stage::shrink1:
+          gather_inputs(product, tiles[task.owner], false);
+          return update1_.shrink(product, tiles[task.owner], update1_.in, narrow1_);
+        case Stage::gmm1: return gmm1(product, tiles[task.owner], task.begin, task.end);
+        case Stage::shrink2:
+          gather_activated(product, tiles[task.owner], false);
+          return update2_.shrink(product, tiles[task.owner], update2_.in, narrow2_);
+        case Stage::gmm2: return gmm2(product, tiles[task.owner], task.begin, task.end);
+        case Stage::keep: return keep(task.begin, task.end);
+        case Stage::combine:
+          for (i64 t = task.begin; t < task.end; ++t) dispatch_.combine(outputs_, t, args_.hidden, true, args_.y);
+      }
     });
   }
 
  private:
+  View narrow_rows(const LowRankArgs& update) {
+    const i64 slots = args_.tokens * args_.top_k;
+    if (!update.narrow.data) return scratch_.matrix(Dtype::f32, slots, update.rank);
+    for (i64 r = dispatch_.rows; r < slots; ++r) Row(update.narrow, r, update.rank).clear();
+    return update.narrow;
+  }
+
+  void gather_inputs(Product<Words>& product, const RowTile& tile, bool rounded) {
+    product.gather(args_.x, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, rounded);
+  }
+  void gather_activated(Product<Words>& product, const RowTile& tile, bool rounded) {
+    product.gather(activated_, tile.rows, args_.width, [&](i64 r) { return tile.row + r; }, rounded);
+  }
+
   void gmm1(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
     const Dtype dtype = args_.x.dtype;
     const Weight weight(args_.gate_up, args_.gate_up_packing, tile.expert);
     const Row bias(args_.gate_up_bias, tile.expert, activation.projected_width);
-    product.gather(
-        args_.x, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; },
-        rounds(args_.down_packing));
+    gather_inputs(product, tile, rounds(args_.down_packing));
+    update1_.widen(product, tile, update1_.out, narrow1_);
     // Interleaved inputs are one run of twice the length, which takes both buffers when it is long.
     const i64 block = product.block(weight), spread = activation.interleaved ? 2 : 1;
     for (i64 i = begin; i < end; i += block) {
@@ -95,7 +124,8 @@ class Forward {
   }
 
   void gmm2(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
-    product.gather(activated_, tile.rows, args_.width, [&](i64 r) { return tile.row + r; }, rounds(args_.down_packing));
+    gather_activated(product, tile, rounds(args_.down_packing));
+    update2_.widen(product, tile, update2_.out, narrow2_);
     project(product, tile.rows, Weight(args_.down, args_.down_packing, tile.expert),
             Row(args_.down_bias, tile.expert, args_.hidden), begin, end, outputs_,
             [&](i64 r) { return dispatch_.slot[tile.row + r]; });
@@ -113,7 +143,8 @@ class Forward {
   const Activation activation_;
   Scratch scratch_;
   const Dispatch dispatch_;
-  const View projected_;
+  const LowRank update1_, update2_;
+  const View narrow1_, narrow2_, projected_;
   const View activated_, outputs_;  // by row and by slot
   std::vector<Product<Words>> products_;
 };

@@ -5,7 +5,15 @@ import torch
 from hmc_kernels._cpu import library
 from hmc_kernels._cpu.abi import DTYPES
 from hmc_kernels._cpu.attention import attention, attention_backward
-from hmc_kernels._cpu.dense import linear, linear_backward, pair_rotary, rms_norm, rms_norm_backward, rotary
+from hmc_kernels._cpu.dense import (
+    cross_entropy,
+    linear,
+    linear_backward,
+    pair_rotary,
+    rms_norm,
+    rms_norm_backward,
+    rotary,
+)
 from hmc_kernels._cpu.indexer import indexer, indexer_kl
 from hmc_kernels._cpu.mhc import mhc, mhc_backward
 from hmc_kernels._cpu.mla import mla, mla_backward
@@ -25,6 +33,7 @@ from hmc_kernels._cpu.route import route, route_backward
 __all__ = [
     "attention",
     "attention_backward",
+    "cross_entropy",
     "dequantize",
     "indexer",
     "indexer_kl",

@@ -56,6 +56,12 @@ ActivationArgs = _struct(
     (c_int64, "limit_after"),
     (c_double, "gate_cap up_cap"),
 )
+LowRankArgs = _struct(
+    "LowRankArgs",
+    (c_int64, "rank"),
+    (c_double, "scale"),
+    (View, "inward outward narrow grad_inward grad_outward"),
+)
 MoeArgs = _struct(
     "MoeArgs",
     (c_int64, "tokens top_k experts hidden width"),
@@ -66,6 +72,14 @@ MoeArgs = _struct(
     (View, "grad_x grad_weights grad_gate_up grad_down grad_gate_up_bias grad_down_bias"),
     (Packing, "gate_up_packing down_packing"),
     (c_void_p, "projected_codes projected_scales"),
+    (LowRankArgs, "gate_up_update down_update"),
+)
+CrossEntropyArgs = _struct(
+    "CrossEntropyArgs",
+    (c_int64, "rows columns"),
+    (c_double, "scale cap"),
+    (View, "logits"),
+    (c_void_p, "labels log_sums losses weights"),
 )
 LinearArgs = _struct(
     "LinearArgs",

@@ -5,9 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from hmc_kernels._cpu.abi import DTYPES, LinearArgs, Operands, PairRotaryArgs, RmsNormArgs, RotaryArgs
+from hmc_kernels._cpu.abi import (
+    DTYPES,
+    CrossEntropyArgs,
+    LinearArgs,
+    Operands,
+    PairRotaryArgs,
+    RmsNormArgs,
+    RotaryArgs,
+)
 from hmc_kernels._cpu.library import launch
-from hmc_kernels._options import Norm
+from hmc_kernels._options import Norm, Scoring
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -29,6 +37,20 @@ def linear_backward(
     if grad_weight is not None:
         args.x, args.grad_weight = operands.rows(x), operands.view(grad_weight)
     launch("hmc_linear_backward", args)
+
+
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    log_sums: Tensor,
+    losses: Tensor | None,
+    weights: Tensor | None,
+    scoring: Scoring,
+) -> None:
+    operands = Operands()
+    arrays = (operands.array(labels), *map(operands.floats, (log_sums, losses, weights)))
+    args = CrossEntropyArgs(*logits.shape, scoring.scale, scoring.cap or 0, operands.view(logits), *arrays)
+    launch("hmc_cross_entropy", args)
 
 
 def _norm_args(operands: Operands, x: Tensor, weight: Tensor, y: Tensor, norm: Norm) -> Any:

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from hmc_kernels._cpu.abi import ROUNDED, ActivationArgs, MoeArgs, Operands
+from hmc_kernels._cpu.abi import DTYPES, ROUNDED, ActivationArgs, LowRankArgs, MoeArgs, Operands, View
 from hmc_kernels._cpu.library import launch
+from hmc_kernels._low_rank import LowRank, Updates, has_experts_innermost
 from hmc_kernels._options import FUNCTIONS, Activation
 from hmc_kernels._packed import Packed
 
 _PACKINGS = {1: "gate_up_packing", 2: "down_packing"}  # by the place of the stack among the views
+_UPDATES = ("gate_up_update", "down_update")
 
 
 @functools.lru_cache(maxsize=256)
@@ -28,12 +30,32 @@ def _activation_args(activation: Activation) -> Any:
     )
 
 
+def _update_args(operands: Operands, update: LowRank, *grads: Tensor | None) -> Any:
+    views = [
+        View(operands.address(t), DTYPES[t.dtype], *t.stride())
+        if t is not None and t.ndim == 3 and has_experts_innermost(t)
+        else operands.view(t)
+        for t in (update.inward, update.outward, update.narrow, *grads)
+    ]
+    return LowRankArgs(update.inward.shape[1], update.scale, *views)
+
+
 def _launch(
-    kernel: str, activation: Activation, mxfp8: bool, x: Tensor, indices: Tensor, *tensors: Any
+    kernel: str,
+    activation: Activation,
+    mxfp8: bool,
+    updates: Updates,
+    factor_grads: list[Tensor | None],
+    x: Tensor,
+    indices: Tensor,
+    *tensors: Any,
 ) -> None:
     """`tensors` are MoeArgs' views from `weights` on, in order."""
     operands, views = Operands(), []
     coded: dict[str, Any] = dict.fromkeys(_PACKINGS.values(), ROUNDED) if mxfp8 else {}
+    for name, update, grads in zip(_UPDATES, updates, (factor_grads[:2], factor_grads[2:]), strict=True):
+        if update is not None:
+            coded[name] = _update_args(operands, update, *grads)
     for place, tensor in enumerate(tensors):
         if not isinstance(tensor, Packed):
             view = operands.view(tensor, either_axis=tensor is not None and tensor.ndim == 3)
@@ -58,15 +80,17 @@ def moe_ffn(
     down: Tensor | Packed,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    updates: Updates,
     mxfp8: bool,
     kept: Tensor | Packed | None,
     activation: Activation,
 ) -> Tensor:
     y, stacks = x.new_empty(x.shape), (gate_up, down, gate_up_bias, down_bias)
-    _launch("hmc_moe_forward", activation, mxfp8, x, indices, weights, *stacks, kept, y)
+    _launch("hmc_moe_forward", activation, mxfp8, updates, [], x, indices, weights, *stacks, kept, y)
     return y
 
 
 def moe_ffn_backward(grad: Tensor, kept: Tensor | Packed, *args: Any) -> None:
-    *operands, mxfp8, activation, (grad_x, _, *other_grads) = args
-    _launch("hmc_moe_backward", activation, mxfp8, *operands, kept, grad, grad_x, *other_grads)
+    *operands, updates, mxfp8, activation, (grad_x, _, *grads) = args
+    settings = (activation, mxfp8, updates, grads[-4:])
+    _launch("hmc_moe_backward", *settings, *operands, kept, grad, grad_x, *grads[:-4])

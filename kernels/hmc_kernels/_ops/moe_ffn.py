@@ -9,7 +9,9 @@ from torch import Tensor
 
 from hmc_kernels._backends import check_backend, matmul_size, select
 from hmc_kernels._layout import empty_gradient
-from hmc_kernels._ops.checks import FLOATS, INTEGERS, QUANTIZABLE, check, check_packed, check_rank, check_type
+from hmc_kernels._low_rank import LowRank, Updates, empty_factor_gradient
+from hmc_kernels._ops.checks import FLOATS, QUANTIZABLE, check, check_rank, check_type
+from hmc_kernels._ops.moe_checks import check_operands, check_stack
 from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient
 from hmc_kernels._options import Activation
 from hmc_kernels._packed import ROWWISE, Packed, empty_mxfp8, from_layout
@@ -61,8 +63,12 @@ def run_experts(
     activation: Activation,
     mxfp8: bool,
     backend: str,
+    updates: Updates = (None, None),
 ) -> Tensor:
-    """`moe_ffn`, in which either stack may also be packed, and is then frozen."""
+    """`moe_ffn`, in which either stack may be packed, and is then frozen, and may have a low-rank update.
+
+    Updates are never rounded to MXFP8.
+    """
     check_backend(backend)
     check_type("activation", activation, Activation)
     check_rank("x", x, "T, H", QUANTIZABLE if mxfp8 else FLOATS)
@@ -72,9 +78,11 @@ def run_experts(
     )
     dtype = compute_dtype(x, first if first_scales is None else second)
     cast = x if dtype == x.dtype else x.to(dtype)
-    _check(cast, indices, weights, gate_up, down, gate_up_bias, down_bias, activation)
-    operands = (cast, indices, weights, first, second, gate_up_bias, down_bias)
-    packing = (first_scales, second_scales, first_layout + second_layout, mxfp8)
+    check_operands(cast, indices, weights, gate_up, down, gate_up_bias, down_bias, updates, activation)
+    factors = [t for u in updates for t in ((None, None) if u is None else (u.inward, u.outward))]
+    operands = (cast, indices, weights, first, second, gate_up_bias, down_bias, *factors)
+    update_scales = [0.0 if update is None else float(update.scale) for update in updates]
+    packing = (first_scales, second_scales, first_layout + second_layout, update_scales, mxfp8)
     y = _forward(*operands, *packing, needs_gradient(*operands), backend, activation)[0]
     return y if dtype == x.dtype else y.to(x.dtype)
 
@@ -86,54 +94,16 @@ def _flatten(stack: Tensor | Packed) -> tuple[Tensor, Tensor | None, list[int]]:
 
 
 def _unflatten(args: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
-    """An operator's operands with their stacks whole again, and its arguments from `mxfp8` on."""
-    operands, (gate_up_scales, down_scales, layouts) = list(args[:_COUNT]), args[_COUNT : _COUNT + 3]
+    """An operator's operands with stacks and updates whole again, and its arguments from `mxfp8` on."""
+    operands, factors = list(args[:_FIRST_FACTOR]), args[_FIRST_FACTOR:_COUNT]
+    gate_up_scales, down_scales, layouts, update_scales = args[_COUNT : _COUNT + 4]
     if gate_up_scales is not None:
         operands[3] = from_layout(operands[3], gate_up_scales, layouts[:3])
     if down_scales is not None:
         operands[4] = from_layout(operands[4], down_scales, layouts[3:])
-    return operands, args[_COUNT + 3 :]
-
-
-def _check_stack(
-    name: str,
-    stack: Tensor | Packed,
-    letters: str,
-    shape: tuple[int, ...],
-    x: Tensor,
-    dtypes: tuple[torch.dtype, ...],
-) -> None:
-    if not isinstance(stack, Packed):
-        return check(name, stack, letters, shape, x, dtypes)
-    check_packed(name, stack, x)
-    if stack.shape != shape:
-        raise ValueError(f"{name} has shape {list(stack.shape)}, but must be [{letters}] = {list(shape)}")
-
-
-def _check(
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    gate_up: Tensor | Packed,
-    down: Tensor | Packed,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: Activation,
-) -> None:
-    stored = (x.dtype, torch.float32)
-    check_rank("indices", indices, "T, K", INTEGERS)
-    (tokens, hidden), top_k, (experts, _, width) = x.shape, indices.shape[1], down.shape
-    if 0 in (hidden, top_k, experts, width):
-        raise ValueError(f"only T may be 0, but H, K, E, I are {hidden}, {top_k}, {experts}, {width}")
-    projected, letters = activation._inputs * width, "2I" if activation._inputs == 2 else "I"
-    check("indices", indices, "T, K", (tokens, top_k), x, INTEGERS)
-    check("weights", weights, "T, K", (tokens, top_k), x, FLOATS if x.dtype == torch.float64 else FLOATS[:3])
-    _check_stack("down", down, "E, H, I", (experts, hidden, width), x, stored)
-    _check_stack("gate_up", gate_up, f"E, {letters}, H", (experts, projected, hidden), x, stored)
-    if gate_up_bias is not None:
-        check("gate_up_bias", gate_up_bias, f"E, {letters}", (experts, projected), x, stored)
-    if down_bias is not None:
-        check("down_bias", down_bias, "E, H", (experts, hidden), x, stored)
+    parts = zip(factors[::2], factors[1::2], update_scales, strict=True)
+    operands.append(tuple(None if part[0] is None else LowRank(*part) for part in parts))
+    return operands, args[_COUNT + 4 :]
 
 
 def _select(backend: str, operands: list[Any], mxfp8: bool) -> ModuleType:
@@ -144,19 +114,26 @@ def _select(backend: str, operands: list[Any], mxfp8: bool) -> ModuleType:
 
 
 def _empty_kept(operands: list[Any], mxfp8: bool) -> list[Tensor]:
-    """Room for the projected rows, which are all that backward needs: their values, or codes and scales."""
+    """Room for all that backward needs: the projected rows, or their codes and scales, and narrow rows."""
     x, shape = operands[0], (operands[1].numel(), operands[3].shape[1])
-    return empty_mxfp8(x, shape, ROWWISE) if mxfp8 else [x.new_empty(shape)]
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    narrow = [x.new_empty(shape[0], update.inward.shape[1], dtype=dtype) for update in operands[-1] if update]
+    return (empty_mxfp8(x, shape, ROWWISE) if mxfp8 else [x.new_empty(shape)]) + narrow
 
 
-def _whole(kept: list[Tensor]) -> Tensor | Packed | None:
-    return Packed(kept[0], kept[1], ROWWISE) if len(kept) == 2 else next(iter(kept), None)
+def _hand_out(kept: list[Tensor], updates: Updates) -> Any:
+    """Gives each update its narrow rows, which come last, and returns the projected rows."""
+    rest = list(kept)
+    for update in filter(None, reversed(updates)):
+        update.narrow = rest.pop() if rest else None
+    return Packed(rest[0], rest[1], ROWWISE) if len(rest) == 2 else next(iter(rest), None)
 
 
 def _run(*args: Any) -> list[Tensor]:
     operands, (mxfp8, keep, backend, activation) = _unflatten(args)
     kept = _empty_kept(operands, mxfp8) if keep else []
-    return [_select(backend, operands, mxfp8).moe_ffn(*operands, mxfp8, _whole(kept), activation), *kept]
+    projected = _hand_out(kept, operands[-1])
+    return [_select(backend, operands, mxfp8).moe_ffn(*operands, mxfp8, projected, activation), *kept]
 
 
 def _fake(*args: Any) -> list[Tensor]:
@@ -166,56 +143,58 @@ def _fake(*args: Any) -> list[Tensor]:
 
 def _run_backward(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
     operands, (mxfp8, wanted, backend, activation) = _unflatten(args)
-    _check(*operands, activation)  # type: ignore[call-arg]  # parameters can be replaced between the two passes
+    check_operands(*operands, activation)  # type: ignore[call-arg]  # parameters can be replaced between the passes
     x, indices, _, gate_up = operands[:4]
-    projected: Any = _whole(kept)
-    _check_stack("the kept rows", projected, "T * K, 2I", (indices.numel(), gate_up.shape[1]), x, (x.dtype,))
+    projected, slots = _hand_out(kept, operands[-1]), indices.numel()
+    check_stack("the kept rows", projected, "T * K, 2I", (slots, gate_up.shape[1]), x, (x.dtype,))
+    for update in filter(None, operands[-1]):
+        check("the narrow rows", update.narrow, "T * K, rank", (slots, update.inward.shape[1]), x, FLOATS[2:])
     chosen = _select(backend, operands, mxfp8)
-    grads = _empty_gradients(operands, wanted, chosen.new_empty)
+    grads = _empty_gradients(args[:_COUNT], wanted, chosen.new_empty)
     chosen.moe_ffn_backward(grad, projected, *operands, mxfp8, activation, grads)
     return [tensor for tensor in grads if tensor is not None]
 
 
 def _fake_backward(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
-    operands, (_, wanted, _, _) = _unflatten(args)
-    return [tensor for tensor in _empty_gradients(operands, wanted, Tensor.new_empty) if tensor is not None]
+    _, (_, wanted, _, _) = _unflatten(args)
+    return [grad for grad in _empty_gradients(args[:_COUNT], wanted, Tensor.new_empty) if grad is not None]
 
 
 def _empty_gradients(
-    operands: list[Tensor], wanted: list[bool], new_empty: Callable[..., Tensor]
+    tensors: tuple[Tensor, ...], wanted: list[bool], new_empty: Callable[..., Tensor]
 ) -> list[Tensor | None]:
-    return [
-        None
-        if not needed
-        else empty_gradient(tensor, new_empty)
-        if tensor.ndim == 3
-        else tensor.new_empty(tensor.shape)
-        for tensor, needed in zip(operands, wanted, strict=True)
-    ]
+    def empty(place: int, tensor: Tensor) -> Tensor:
+        if place >= _FIRST_FACTOR:
+            return empty_factor_gradient(tensor)
+        return empty_gradient(tensor, new_empty) if tensor.ndim == 3 else tensor.new_empty(tensor.shape)
+
+    return [empty(place, tensors[place]) if needed else None for place, needed in enumerate(wanted)]
 
 
 def _save(ctx: Any, outputs: list[Tensor], *args: Any) -> None:
-    *tensors, layouts, mxfp8, _, backend, activation = args
+    *tensors, layouts, update_scales, mxfp8, _, backend, activation = args
     ctx.mark_non_differentiable(*outputs[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors, *outputs[1:])
-    ctx.settings = (layouts, mxfp8, backend, activation)
+    ctx.settings = (layouts, update_scales, mxfp8, backend, activation)
 
 
 def _differentiate(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     if output_grads[0] is None:
         return ()
-    saved, (layouts, mxfp8, backend, activation) = ctx.saved_tensors, ctx.settings
+    saved, (*settings, backend, activation) = ctx.saved_tensors, ctx.settings
     tensors, kept = saved[: _COUNT + 2], list(saved[_COUNT + 2 :])
     wanted = list(ctx.needs_input_grad[:_COUNT])
-    grads = iter(_backward(output_grads[0], kept, *tensors, layouts, mxfp8, wanted, backend, activation))
+    grads = iter(_backward(output_grads[0], kept, *tensors, *settings, wanted, backend, activation))
     return tuple(next(grads) if needed else None for needed in wanted)
 
 
-_COUNT = 7  # of the operands that come before the scales
+_FIRST_FACTOR, _COUNT = 7, 11  # of the operands that come before the scales
 _OPERANDS = (
     "Tensor x, Tensor indices, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
-    "Tensor? down_bias, Tensor? gate_up_scales, Tensor? down_scales, int[] layouts, bool mxfp8"
+    "Tensor? down_bias, Tensor? gate_up_inward, Tensor? gate_up_outward, Tensor? down_inward, "
+    "Tensor? down_outward, Tensor? gate_up_scales, Tensor? down_scales, int[] layouts, "
+    "float[] update_scales, bool mxfp8"
 )
 _forward = Operator("moe_ffn", f"{_OPERANDS}, bool keep, str backend", Activation, "Tensor[]", _run, _fake)
 _backward = Operator(

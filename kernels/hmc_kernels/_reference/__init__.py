@@ -4,6 +4,7 @@ import torch
 
 from hmc_kernels._reference.attention import attention, attention_backward
 from hmc_kernels._reference.dense import (
+    cross_entropy,
     linear,
     linear_backward,
     pair_rotary,
@@ -28,6 +29,7 @@ from hmc_kernels._reference.route import route, route_backward
 __all__ = [
     "attention",
     "attention_backward",
+    "cross_entropy",
     "dequantize",
     "indexer",
     "indexer_kl",

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hmc_kernels._options import Norm
+from hmc_kernels._options import Norm, Scoring
 from hmc_kernels._reference.common import widened
 
 
@@ -19,6 +19,33 @@ def linear_backward(
         grad_x.copy_(grad @ weight.to(grad.dtype))
     if grad_weight is not None:
         grad_weight.copy_(grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1]))
+
+
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    log_sums: Tensor,
+    losses: Tensor | None,
+    weights: Tensor | None,
+    scoring: Scoring,
+) -> None:
+    """With `losses`, fills them and `log_sums`. With `weights`, turns the logits into their gradient.
+
+    Without `losses`, the logits may be a block of columns, and a label may lie outside it.
+    """
+    scores, cap = widened(logits) * scoring.scale, scoring.cap
+    if cap:
+        scores.div_(cap).tanh_().mul_(cap)
+    places = labels.clamp(0, logits.shape[1] - 1)[:, None]
+    if losses is not None:
+        torch.logsumexp(scores, 1, out=log_sums)
+        torch.sub(log_sums, scores.gather(1, places)[:, 0], out=losses)
+    if weights is not None:
+        grad = (scores - log_sums[:, None]).exp_()
+        grad.scatter_add_(1, places, -(places == labels[:, None]).to(grad.dtype))
+        if cap:
+            grad *= scores.div_(cap).square_().neg_().add_(1)
+        logits.copy_(grad.mul_(weights[:, None] * scoring.scale))
 
 
 def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:

@@ -1,12 +1,15 @@
 """The mixture-of-experts feed-forward, forward and backward. A row is one (token, slot) pair."""
 
+import copy
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from hmc_kernels._layout import is_transposed
+from hmc_kernels._low_rank import LowRank, Updates
 from hmc_kernels._options import Activation
 from hmc_kernels._packed import Packed
 from hmc_kernels._reference.activation import activate, activate_backward
@@ -79,6 +82,12 @@ class _Rows:
             if not same:
                 target.copy_(product)
 
+    def exact(self) -> "_Rows":
+        """The same rows, for products that are not rounded to MXFP8."""
+        rows = copy.copy(self)
+        rows.mxfp8 = False
+        return rows
+
     def sum_by_expert(self, rows: Tensor, out: Tensor) -> None:
         rows = widened(rows)
         out.copy_(rows.new_zeros(out.shape).index_add_(0, self.expert, rows))
@@ -90,6 +99,33 @@ class _Rows:
         return out.unflatten(0, self.shape)
 
 
+def _project(
+    rows: _Rows, x: Tensor, stack: Tensor | Packed, bias: Tensor | None, update: LowRank | None
+) -> Tensor:
+    """Fills the update's narrow rows, if backward will need them."""
+    out = rows.multiply(x, stack.mT, bias)
+    if update is None:
+        return out
+    narrow = rows.exact().multiply(x, update.inward.mT).mul_(update.scale)
+    if update.narrow is not None:
+        update.narrow[: rows.count], update.narrow[rows.count :] = narrow, 0
+    return out.add_(rows.exact().multiply(narrow, update.outward))
+
+
+def _update_backward(
+    rows: _Rows, update: Any, grad: Tensor, x: Tensor, weight: Tensor | int, grads: list[Tensor | None]
+) -> Tensor:
+    """Fills the factors' `grads`, to which each row counts `weight` times. Returns its gradient for x."""
+    rows = rows.exact()
+    narrow = rows.multiply(grad, update.outward.mT).mul_(update.scale)
+    sides = ((narrow, x), (update.narrow[: rows.count], grad))
+    for (left, right), target in zip(sides, grads, strict=True):
+        if target is not None:
+            rows.outer((left * weight).to(x.dtype), right, dense := target.new_empty(target.shape))
+            target.copy_(dense)
+    return rows.multiply(narrow, update.inward)
+
+
 def moe_ffn(
     x: Tensor,
     indices: Tensor,
@@ -98,14 +134,15 @@ def moe_ffn(
     down: Tensor | Packed,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    updates: Updates,
     mxfp8: bool,
     kept: Tensor | Packed | None,
     activation: Activation,
 ) -> Tensor:
     """Fills `kept` with the projected rows, if backward will need them."""
     rows = _Rows(indices, gate_up.shape[0], mxfp8)
-    projected = rows.multiply(x.index_select(0, rows.token), gate_up.mT, gate_up_bias)
-    outputs = rows.by_slot(rows.multiply(activate(projected, activation), down.mT, down_bias))
+    projected = _project(rows, x.index_select(0, rows.token), gate_up, gate_up_bias, updates[0])
+    outputs = rows.by_slot(_project(rows, activate(projected, activation), down, down_bias, updates[1]))
     if unused := indices.numel() - rows.count:
         weights = weights.masked_fill(indices == gate_up.shape[0], 0)
     y = widened(x.new_zeros(x.shape))
@@ -128,18 +165,21 @@ def moe_ffn_backward(
     down: Tensor | Packed,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    updates: Updates,
     mxfp8: bool,
     activation: Activation,
     grads: list[Tensor | None],
 ) -> None:
-    """Fills `grads`, which has a tensor or None for each operand from `x` on."""
-    grad_x, _, grad_weights, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias = grads
+    """Fills `grads`, which has a tensor or None for each operand from `x` on, and each factor."""
+    grad_x, _, grad_weights, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias = grads[:7]
     rows = _Rows(indices, gate_up.shape[0], mxfp8)
     projected = values(kept, x.dtype) if isinstance(kept, Packed) else kept
     projected, weight = projected[: rows.count], weights.flatten()[rows.slot, None]
     activated = activate(projected, activation)
     grad = grad.index_select(0, rows.token)
     unweighted = rows.multiply(grad, down)
+    if updates[1] is not None:
+        unweighted += _update_backward(rows, updates[1], grad, activated, weight, grads[9:])
     if grad_weights is not None:
         dots = (widened(unweighted) * activated).sum(1, keepdim=True)
         if down_bias is not None:
@@ -155,5 +195,11 @@ def moe_ffn_backward(
         rows.outer(grad_projected, x.index_select(0, rows.token), grad_gate_up)
     if grad_gate_up_bias is not None:
         rows.sum_by_expert(grad_projected, grad_gate_up_bias)
+    extra = None
+    if updates[0] is not None:
+        extra = _update_backward(
+            rows, updates[0], grad_projected, x.index_select(0, rows.token), 1, grads[7:9]
+        )
     if grad_x is not None:
-        torch.sum(rows.by_slot(rows.multiply(grad_projected, gate_up)), 1, out=grad_x)
+        inputs = rows.multiply(grad_projected, gate_up)
+        torch.sum(rows.by_slot(inputs if extra is None else inputs.add_(extra)), 1, out=grad_x)
