@@ -12,6 +12,9 @@ from hmc_hf._report import TRAINING, backend_for, check_model, summarise, to_row
 from hmc_kernels import FallbackWarning
 from hmc_kernels._backends import check_backend, choose
 from hmc_patches import patcher, precision
+from hmc_patches.kinds import LOSS
+from hmc_patches.loss import Losses
+from hmc_patches.sharded import as_gathered
 from hmc_patches.sparse.training import MODES, Training
 from hmc_patches.state import Patch
 
@@ -26,6 +29,7 @@ def patch_model(
     hyper_connections: bool = True,
     attention: bool = True,
     dense: bool = True,
+    fused_loss: bool = False,
     mxfp8: bool = False,
     mxfp8_skip: Sequence[str] = (),
     backend: str = "auto",
@@ -45,6 +49,8 @@ def patch_model(
         hyper_connections: Patch hyper-connections, and the layers that apply them.
         attention: Patch sparse attention, with its indexers and compressors.
         dense: Patch the layers around those: RMSNorms, ordinary attention and linear layers.
+        fused_loss: In training, given labels, compute the loss without ever holding all the logits. The
+            output's `logits` is then None. The forward argument `skip_logits` overrides "in training".
         mxfp8: Run the three products of linear layers and experts in MXFP8, and keep their activations in 8
             bits. The weights stay as they are. Gates, the output head, indexers and hyper-connections keep
             their precision.
@@ -58,7 +64,7 @@ def patch_model(
     check_model(model)
     options = {"gates": gates, "experts": experts, "hyper_connections": hyper_connections}
     options |= {"attention": attention, "dense": dense}
-    for name, value in {**options, "mxfp8": mxfp8, "strict": strict}.items():
+    for name, value in {**options, "fused_loss": fused_loss, "mxfp8": mxfp8, "strict": strict}.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
     skip = precision.check_patterns("mxfp8_skip", mxfp8_skip)
@@ -68,30 +74,38 @@ def patch_model(
     if backend == "cpu":
         choose(backend, "cpu", torch.float32)  # raises now, and not in the first forward, if it is not built
 
-    training = _training(train_indexer, indexer_loss_coef)
-    options["train_indexer"] = training is not None
-    steps = patcher.plan(model, options, backend, training, skip if mxfp8 else None)
+    losses = Losses(fused_loss, _training(train_indexer, indexer_loss_coef))
+    options["loss"] = any(losses)
+    with as_gathered(model):
+        steps = patcher.plan(model, options, backend, losses, skip if mxfp8 else None)
+        # Warnings come before the change, because a filter can turn them into errors.
+        _review(model, list(filter(patcher.is_listed, steps)), options, strict)
+        patched = [step for step in steps if isinstance(step.outcome, Patch)]
+        if mxfp8 and not any(to_row(step).precision == TRAINING for step in patched):
+            _warn(
+                "mxfp8=True has no effect: no linear layer or expert block of this model can train in MXFP8"
+            )
+        if fused_loss and not any(step.kind is LOSS for step in steps):
+            _warn("fused_loss=True has no effect: patch the model that takes the labels")
+        slow = (backend_for(step)[1] for step in patched if backend == "auto")
+        for reason in dict.fromkeys(filter(None, slow)):
+            _warn(f"some modules will run on the reference backend: {reason}")
+    patcher.apply(model, steps)
+    return model
+
+
+def _review(model: nn.Module, steps: list[patcher.Step], options: dict[str, bool], strict: bool) -> None:
     asked = [step for step in steps if options[step.kind.option] and step.kind.option != "dense"]
     left = [to_row(step) for step in asked if not isinstance(step.outcome, Patch)]
     if left and strict:
         raise RuntimeError(f"strict=True, but these modules would stay stock:\n{summarise(left)}")
-    # Warnings come before the change, because a filter can turn them into errors.
     if left:
-        _warn(f"these modules stay stock:\n{summarise(left)}")
-    patched = [to_row(step) for step in steps if isinstance(step.outcome, Patch)]
-    if not patched:
-        _warn(f"there is nothing to patch in this {type(model).__name__}; it runs as it did")
-    elif all(step.kind.option == "dense" for step in steps):
-        _warn(
-            f"this {type(model).__name__} has no gates or experts to patch; only its dense layers are patched"
-        )
-    if mxfp8 and not any(row.precision == TRAINING for row in patched):
-        _warn("mxfp8=True has no effect: no linear layer or expert block of this model can train in MXFP8")
-    slow = (step for step in steps if isinstance(step.outcome, Patch) and backend == "auto")
-    for reason in dict.fromkeys(filter(None, (backend_for(step)[1] for step in slow))):
-        _warn(f"some modules will run on the reference backend: {reason}")
-    patcher.apply(model, steps)
-    return model
+        _warn(f"these modules stay stock:\n{summarise(left)}", 2)
+    if not any(isinstance(step.outcome, Patch) for step in steps):
+        _warn(f"there is nothing to patch in this {type(model).__name__}; it runs as it did", 2)
+    elif all(step.kind.option in ("dense", "loss") for step in steps):
+        name = type(model).__name__
+        _warn(f"this {name} has no gates or experts to patch; only its dense layers are patched", 2)
 
 
 def _training(mode: str | None, coefficient: float) -> Training | None:
@@ -108,8 +122,8 @@ def _training(mode: str | None, coefficient: float) -> Training | None:
     return None if mode is None else Training(mode, float(coefficient))
 
 
-def _warn(message: str) -> None:
-    warnings.warn(f"hmc_hf: {message}", FallbackWarning, stacklevel=3)
+def _warn(message: str, depth: int = 1) -> None:
+    warnings.warn(f"hmc_hf: {message}", FallbackWarning, stacklevel=2 + depth)
 
 
 def unpatch_model(model: Model) -> Model:

@@ -12,6 +12,7 @@ from hmc_hf._table import format_table
 from hmc_kernels._backends import choose
 from hmc_patches import patcher
 from hmc_patches.packed.weights import UNQUANTIZED, format_of, packing_of
+from hmc_patches.sharded import as_gathered
 from hmc_patches.state import Patch
 
 TRAINING = "mxfp8 training"
@@ -23,7 +24,7 @@ class Row:
 
     Attributes:
         module: Its name in the model.
-        kind: "gate", "experts", "hyper_connection", "attention", "indexer_loss", "dense_attention", "norm" or
+        kind: "gate", "experts", "hyper_connection", "attention", "loss", "dense_attention", "norm" or
             "linear".
         backend: The backend that a call would use now; None if it is not patched.
         reason: Why it is not patched, or why all or part of it is not on a fused backend; otherwise None.
@@ -124,4 +125,5 @@ def check_model(model: object) -> None:
 def patch_report(model: nn.Module) -> PatchReport:
     """What each gate, expert block and dense layer runs on now, and the reason for any fallback."""
     check_model(model)
-    return PatchReport(tuple(to_row(step) for step in filter(patcher.is_listed, patcher.current(model))))
+    with as_gathered(model):
+        return PatchReport(tuple(to_row(step) for step in filter(patcher.is_listed, patcher.current(model))))

@@ -36,14 +36,14 @@ def tokens(batch=2, length=24, seed=0):
 
 
 def train_step(model, ids=None, **kwargs):
-    """The loss, the logits and every gradient, by name."""
+    """The loss, the logits if there are any, and every gradient, by name."""
     ids = tokens() if ids is None else ids
     model.zero_grad(set_to_none=True)
     torch.manual_seed(0)  # some families add noise in training
     out = model(input_ids=ids, **{"labels": ids, "use_cache": False} | kwargs)
     out.loss.backward()
     grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return {"loss": out.loss.detach(), "logits": out.logits.detach(), **grads}
+    return {name: out[name].detach() for name in ("loss", "logits") if name in out} | grads
 
 
 def assert_same(got, want, tolerance=TOLERANCE):

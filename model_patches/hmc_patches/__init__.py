@@ -1,9 +1,13 @@
 """All that hmc_hf knows of transformers' models: the family table, and how their modules are swapped.
 
-Private: use `hmc_hf`. Importing it registers the experts implementation, so unpickling a patched model is
-enough to run it.
+Private: use `hmc_hf`. Importing it registers our implementations with transformers, so unpickling a
+patched model is enough to run it.
 """
 
+from hmc_patches import adapters as _adapters
+from hmc_patches import expert_parallel as _expert_parallel
 from hmc_patches import experts as _experts
 
 _experts.register()
+_expert_parallel.register()
+_adapters.register()

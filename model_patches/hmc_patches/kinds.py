@@ -7,9 +7,8 @@ from typing import Any
 from torch import nn
 
 from hmc_kernels._backends import Matmul
-from hmc_patches import dense_attention, experts, gates, hyper_connections, linears, norms, sparse
+from hmc_patches import dense_attention, experts, gates, hyper_connections, linears, loss, norms, sparse
 from hmc_patches.packed.weights import packing_of
-from hmc_patches.sparse import training
 from hmc_patches.state import KIND, Patch, unreadable
 from hmc_patches.swap import is_foreign, swap, unswap
 
@@ -62,7 +61,7 @@ def _unreadable_weight(module: Any) -> str | None:
     return None if packing_of(module) else unreadable("weight", module.weight)
 
 
-INDEXER_LOSS = replace(_swapped("indexer_loss", "train_indexer", training), obstacle=training.obstacle)
+LOSS = replace(_swapped("loss", "loss", loss), obstacle=loss.obstacle, remark=loss.remark)
 LINEAR = _swapped("linear", "dense", linears, "few", _unreadable_weight)
 KINDS = (
     _swapped("gate", "gates", gates),
@@ -78,7 +77,7 @@ KINDS = (
     ),
     _swapped("hyper_connection", "hyper_connections", hyper_connections, None, hyper_connections.obstacle),
     replace(_swapped("attention", "attention", sparse), remark=sparse.remark),
-    INDEXER_LOSS,
+    LOSS,
     replace(_swapped("dense_attention", "dense", dense_attention, "many"), remark=dense_attention.remark),
     _swapped("norm", "dense", norms, None, _unreadable_weight),
     LINEAR,

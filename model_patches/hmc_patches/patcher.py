@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hmc_patches import precision
-from hmc_patches.kinds import INDEXER_LOSS, LINEAR, Kind, find
+from hmc_patches import adapters, loss, precision
+from hmc_patches.kinds import LINEAR, LOSS, Kind, find
 from hmc_patches.packed.weights import packing_of
-from hmc_patches.sparse.training import Training
+from hmc_patches.sharded import as_gathered
+from hmc_patches.sparse.training import has_indexers
 from hmc_patches.state import KIND, PATCH, SKIPPED, Patch, UnsupportedError, patch_of
 from hmc_patches.swap import is_subclassed
 
@@ -27,7 +28,7 @@ def plan(
     model: nn.Module,
     options: Mapping[str, bool],
     backend: str,
-    training: Training | None,
+    losses: loss.Losses,
     mxfp8_skip: Sequence[str] | None,
 ) -> list[Step]:
     """`mxfp8_skip` is None without MXFP8."""
@@ -35,7 +36,7 @@ def plan(
     kept = None if mxfp8_skip is None else precision.not_for_training(model, mxfp8_skip)
 
     def outcome(name: str, module: nn.Module, kind: Kind) -> Patch | str | None:
-        if kind is INDEXER_LOSS and training is None:
+        if kind is LOSS and loss.wanted(module, losses) is None:
             return None
         in_mxfp8 = kept is not None and name not in kept and precision.is_eligible(module)
         if not (options[kind.option] or (in_mxfp8 and kind is LINEAR)):
@@ -46,33 +47,34 @@ def plan(
             patch = kind.plan(module, backend, probed)
         except UnsupportedError as error:
             return str(error)
-        if kind is INDEXER_LOSS:
-            return replace(patch, detail=training)
+        if kind is LOSS:
+            patch = replace(patch, detail=loss.wanted(module, losses))
+            return patch if patch.detail.indexers else loss.head.obstacle(module) or patch
         return patch if kept is None else replace(patch, mxfp8=in_mxfp8, high_precision=kept.get(name))
 
     steps = [Step(name, module, kind, outcome(name, module, kind)) for name, module, kind in find(model)]
-    if training is not None:
+    if losses.indexers is not None:
         _check_trainable(model, steps)
     return steps
 
 
 def _check_trainable(model: nn.Module, steps: list[Step]) -> None:
     """An indexer that silently did not learn would waste a whole run."""
-    if not any(step.kind is INDEXER_LOSS for step in steps):
+    if not any(step.kind is LOSS and has_indexers(step.module) for step in steps):
         raise ValueError(
             f"train_indexer needs a model with indexers and a loss, and this {type(model).__name__} is none: "
             "patch the model that takes the labels"
         )
     for name, _, kind, outcome in steps:
-        if (kind is INDEXER_LOSS or kind.option == "attention") and not isinstance(outcome, Patch):
+        if (kind is LOSS or kind.option == "attention") and isinstance(outcome, str):
             raise ValueError(
                 f"train_indexer needs {name or 'the model'} patched, but it would stay stock: {outcome}"
             )
 
 
 def is_listed(step: Step) -> bool:
-    """Indexer training is in a report only where it is on."""
-    return step.kind is not INDEXER_LOSS or step.outcome is not None
+    """The loss is in a report only where something was asked of it."""
+    return step.kind is not LOSS or step.outcome is not None
 
 
 def current(model: nn.Module) -> list[Step]:
@@ -98,14 +100,16 @@ def _set(step: Step) -> None:
 
 
 def apply(model: nn.Module, steps: list[Step]) -> None:
-    before = current(model)
-    try:
-        for step in steps:
-            _set(step)
-    except BaseException:
-        for step in before:
-            _set(step)
-        raise
+    with as_gathered(model):
+        before = current(model)
+        try:
+            for step in steps:
+                _set(step)
+        except BaseException:
+            for step in before:
+                _set(step)
+            raise
+    adapters.refresh(model)
 
 
 def remove(model: nn.Module) -> None:

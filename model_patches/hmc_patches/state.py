@@ -16,6 +16,7 @@ from hmc_patches.packed.weights import Packing
 PATCH = "_hmc_patch"
 SKIPPED = "_hmc_skipped"  # a reason, as a plain string
 KIND = "_hmc_kind"  # its name, kept because a parametrization or FSDP renames the module's class
+UPDATES = "_hmc_updates"  # on experts, while an adapter's wrapper calls them: a `LowRank` by stack name
 _READABLE = (*PLAIN_TENSORS, FakeTensor)
 Options = TypeVar("Options")
 

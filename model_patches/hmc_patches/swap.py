@@ -13,7 +13,8 @@ from hmc_patches.state import Patch, UnsupportedError, is_readable, unreadable
 
 
 def stock_class(module: nn.Module) -> Any:
-    return vars(type(module)).get("_hmc_stock", type(module))
+    cls = type(module)  # torch.compile cannot always look into vars(cls)
+    return cls.__bases__[0] if getattr(cls, "_hmc_stock", None) is cls.__bases__[0] else cls
 
 
 #: Makes the forward of a stock class under a patch, or several members by name. It is a module-level

@@ -170,8 +170,10 @@ def test_lora_on_packed_experts_applies_to_their_values(model_type):
     }
     stock, model = (with_lora(one, **targets) for one in twins(model_type))
     assert_same(train_step(patch(model)), train_step(stock))
-    with pytest.raises(RuntimeError, match="Float8"):  # and not codes with values added to them
+    with pytest.raises(ValueError, match=r"packed weights.*model\.dequantize\(\) first"):
         model.merge_and_unload()
+    model.dequantize()
+    assert_near(logits(model.merge_and_unload()), logits(stock), TOLERANCE)
 
 
 def test_a_saved_adapter_loads_onto_a_quantized_model(tmp_path):
@@ -184,12 +186,19 @@ def test_a_saved_adapter_loads_onto_a_quantized_model(tmp_path):
     assert torch.equal(logits(model), logits(trained))
 
 
-def test_lora_on_fp4_experts_is_refused():
-    model = with_lora(
-        load(SAMPLES / "fp4_deepseek_v4"), target_modules=[], target_parameters=["experts.down_proj"]
-    )
-    with pytest.raises(NotImplementedError, match="PEFT cannot adapt down_proj"):
-        logits(model, tokens() % 64)
+@pytest.mark.parametrize("sample", ["fp4_deepseek_v4", "mxfp4_gpt_oss", "fp8_deepseek_v3"])
+def test_lora_on_loaded_experts_is_the_adapter_of_their_dequantized_copy(sample, launches):
+    def adapt(model):
+        torch.manual_seed(0)
+        stacks = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=4, target_modules=[], target_parameters=stacks, init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    plain = adapt(hmc_hf.unpatch_model(load(SAMPLES / sample)).dequantize())
+    want, model = train_step(plain, tokens() % 64), adapt(load(SAMPLES / sample))
+    launches.clear()
+    assert_same(train_step(model, tokens() % 64), want)
+    assert launches["moe_backward"] and not launches["dequantize"]
 
 
 def test_experts_that_were_loaded_stacked_are_still_saved_split(tmp_path):

@@ -26,7 +26,8 @@ def test_the_table_covers_the_families():
 @every_family
 def test_it_is_patched_as_the_table_says_and_stays_the_same_model(model_type, launches):
     stock, patched = twins(model_type)
-    assert_same(train_step(patched), train_step(stock))
+    want = train_step(stock)
+    assert_same(train_step(patched), want)
     family = TABLE[model_type]
     for kind, classes, kernel in (("gate", family.gates, "route"), ("experts", family.experts, "moe")):
         found = rows(patched, kind)
@@ -35,6 +36,10 @@ def test_it_is_patched_as_the_table_says_and_stays_the_same_model(model_type, la
             assert (row.patched, row.backend) == ((True, "cpu") if is_patched(classes) else (False, None))
             assert row.patched or row.reason
         assert bool(launches[kernel]) == bool(launches[f"{kernel}_backward"]) == is_patched(classes)
+
+    got = train_step(patch(patched, backend="cpu", fused_loss=True))
+    assert_same({"logits": want["logits"]} | got, want)
+    assert bool(launches["cross_entropy"]) == (model_type != "ergo")  # its head is no plain Linear
 
 
 @every_family

@@ -189,13 +189,13 @@ def test_evaluation_and_generation_are_stocks():
 
 def test_the_output_is_a_model_output_like_any_other():
     model = pickle.loads(pickle.dumps(student("deepseek_v4", "dense")))
-    assert [row.module for row in rows(model, "indexer_loss")] == [""]
+    assert [row.module for row in rows(model, "loss")] == [""]
     output = model(tokens(), labels=tokens(), use_cache=False)
     assert isinstance(output, transformers.modeling_outputs.MoeCausalLMOutputWithPast)
     detached = pickle.loads(pickle.dumps(torch.utils._pytree.tree_map(torch.Tensor.detach, output)))
     assert list(detached) == ["loss", "logits", "indexer_loss"]
     assert model(tokens(), labels=tokens(), use_cache=False, return_dict=False)[-1] == output.indexer_loss
-    assert not rows(patch(model), "indexer_loss")
+    assert not rows(patch(model), "loss")
     assert "indexer_loss" not in model(tokens(), labels=tokens())
 
 
@@ -271,7 +271,7 @@ def test_the_mode_can_change_after_accelerate_has_wrapped_the_model(monkeypatch)
     )
     assert indexer_loss(model) != want
     assert indexer_loss(patch(model, backend="cpu", train_indexer="sparse")) == want
-    assert rows(model, "indexer_loss")[0].patched
+    assert rows(model, "loss")[0].patched
     assert indexer_loss(patch(model)) is None
     with pytest.raises(ValueError, match=r"before accelerator\.prepare"):
         patch(prepare(tiny_models.build("deepseek_v4")), train_indexer="dense")

@@ -1,4 +1,4 @@
-"""A patched model under the rest of transformers, accelerate and PEFT."""
+"""A patched model under the rest of transformers and accelerate."""
 
 import copy
 import pickle
@@ -206,23 +206,3 @@ def test_cpu_offload(patch_first, launches):
     remove_hook_from_module(model, recurse=True)
     assert_near(logits(model), logits(stock), TOLERANCE)
     assert launches["moe"] == launches["route"] == 8
-
-
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_no_fused_path_skips_an_adapter(patch_first, launches):
-    peft = pytest.importorskip("peft")
-
-    def adapt(model):
-        torch.manual_seed(0)
-        stacks = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
-        config = peft.LoraConfig(
-            r=4, target_modules=["q_proj", "v_proj"], target_parameters=stacks, init_lora_weights=False
-        )
-        return peft.get_peft_model(model, config)
-
-    stock, model = adapt(tiny_models.build("qwen3_moe")), tiny_models.build("qwen3_moe")
-    model = adapt(patch(model, backend="cpu")) if patch_first else patch(adapt(model), backend="cpu")
-    got = train_step(model)
-    assert_same(got, train_step(stock))
-    assert len(got) == 2 + 4 * 10 and all(t.any() for t in got.values())
-    assert launches["moe"] == launches["route"] == 4

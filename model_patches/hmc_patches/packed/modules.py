@@ -59,7 +59,7 @@ def _dequantizing(self: Any, *args: Any, **kwargs: Any) -> Any:
     reason = packing.obstacle or "its groups do not end where its blocks do"
     warn(f"{unpacked_class(self).__name__} dequantizes its weights on each call: {reason}")
     weights = {name: values_of(self, name, self.compute_dtype) for name in packing.blocks}
-    return twin(self, weights).forward(*args, **kwargs)
+    return twin(self, experts.with_updates(self, weights)).forward(*args, **kwargs)
 
 
 def obstacle(module: nn.Module, probed: dict[Any, Any]) -> str | None:

@@ -55,8 +55,8 @@ def weight_of(module: Any, name: str, dtype: torch.dtype) -> Tensor | Packed:
         return packed
     if packed.codes.dtype in FP4:
         raise NotImplementedError(
-            f"PEFT cannot adapt {name}, which is FP4: it takes the bytes' shape for the weight's. "
-            "Adapt the linear layers only, or call model.dequantize() first."
+            f"{name} is FP4, so a parametrization would take the bytes' shape for the weight's: "
+            "call model.dequantize() first"
         )
     values = dequantize(packed, dtype)
     for parametrization in module.parametrizations[name]:
