@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from hmc_hf._loading import auto_class, named_class
+from hmc_hf._loading import adapter_base, auto_class, named_class
 from hmc_hf._patch import patch_model
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import WEIGHTS, CheckpointError, Source, read_headers
@@ -45,10 +45,25 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
 
     It takes the arguments of `patch_model`, and those of transformers' `from_pretrained`, such as `dtype`,
     `device_map`, `max_memory` and `offload_folder`. It raises `CheckpointError` rather than leave a weight
-    unscaled or random.
+    unscaled or random. A PEFT adapter comes as a `PeftModel`, on the base model that it names.
     """
     patch_options = {name: kwargs.pop(name) for name in _PATCH_OPTIONS if name in kwargs}
     wants_info = kwargs.pop("output_loading_info", False)
+    source = Source(path, kwargs)
+    base = None if "config" in kwargs else adapter_base(source.name, kwargs)
+    if base is not None:  # these two say where the adapter is
+        kwargs = {name: value for name, value in kwargs.items() if name not in ("revision", "subfolder")}
+    model, info = load_unpatched(base or path, **kwargs)
+    patch_model(model, **patch_options)
+    if base is not None:
+        import peft  # slow to import
+
+        model = peft.PeftModel.from_pretrained(model, source.name, **source.options)
+    return (model, info) if wants_info else model
+
+
+def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, Any]:
+    """The model, and transformers' loading info."""
     source = Source(path, kwargs)
     config, options = _read_config(source, kwargs)
     format = formats.detect(source, config)
@@ -77,5 +92,4 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
             f"{source.name} has no weights for {missing[0]}{more}, which would be left random: "
             "download or export the checkpoint again"
         )
-    patch_model(model, **patch_options)
-    return (model, info) if wants_info else model
+    return model, info

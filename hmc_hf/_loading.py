@@ -1,10 +1,33 @@
 """Finds a model's config and class from what a user typed."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import transformers
 
+from hmc_hf._quantized.files import CheckpointError, Source
+
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
+
+
+def adapter_base(name: str, options: Mapping[str, Any] | None = None) -> str | None:
+    """The model that a PEFT adapter belongs to, or None if this is no adapter."""
+    if Path(name).is_file():
+        return None
+    source = Source(name, options or {})
+    if source.find("config.json") or not (adapter := source.read_json("adapter_config.json")):
+        return None
+    if not adapter.get("base_model_name_or_path"):
+        raise CheckpointError(f"{name} is an adapter that names no base model: load it with PEFT")
+    return adapter["base_model_name_or_path"]
+
+
+def read_tokenizer(name: str) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise ValueError(f"{name} has no usable tokenizer: save one into it")
+    return tokenizer
 
 
 def read_config(name: str) -> Any:

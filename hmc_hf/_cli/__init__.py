@@ -1,12 +1,19 @@
-"""The `hmc-hf` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `hmc-hf` command. Each subcommand is a module with `run`, and most have `add_arguments`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from hmc_hf._cli import bench, doctor, generate, inspect, quantize
+from hmc_hf._cli import bench, doctor, finetune, generate, inspect, quantize
 
-_COMMANDS = {"doctor": doctor, "inspect": inspect, "quantize": quantize, "generate": generate, "bench": bench}
+_COMMANDS = {
+    "doctor": doctor,
+    "inspect": inspect,
+    "quantize": quantize,
+    "generate": generate,
+    "finetune": finetune,
+    "bench": bench,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,8 +23,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         summary = module.__doc__
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
-    args = parser.parse_args(argv)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if module is not finetune:
+            module.add_arguments(command)
+    words = list(sys.argv[1:] if argv is None else argv)
+    own_parser = words[:1] == ["finetune"]  # its flags come from Trainer, which is slow to import
+    args = argparse.Namespace(command="finetune", flags=words[1:]) if own_parser else parser.parse_args(words)
     try:
         return _COMMANDS[args.command].run(args)
     except (OSError, ValueError) as error:

@@ -11,7 +11,8 @@ import transformers
 
 from hmc_hf import _machine, from_pretrained, quantize_model
 from hmc_hf._cli.arguments import positive
-from hmc_hf._loading import read_config
+from hmc_hf._loading import adapter_base, read_config, read_tokenizer
+from hmc_hf._quantized.files import Source
 
 _PROMPT = "Explain in a few sentences what a mixture-of-experts model is."
 
@@ -28,7 +29,7 @@ class _TimedStreamer(transformers.TextStreamer):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name or a folder, quantized or not")
+    add("model", metavar="MODEL", help="a hub name or a folder, quantized or not, or an adapter")
     add("--prompt", default=_PROMPT, help="the question, or - to read it from standard input")
     add("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: 256)")
     add("--temperature", type=float, default=0.0, help="0, the default, always takes the likeliest token")
@@ -59,10 +60,10 @@ def run(args: argparse.Namespace) -> int:
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
     if not prompt.strip():
         raise ValueError("the prompt is empty")
-    read_config(args.model)  # its errors are clearer than a tokenizer's
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise ValueError(f"{args.model} has no usable tokenizer: save one into it")
+    base = adapter_base(args.model)
+    read_config(base or args.model)  # its errors are clearer than a tokenizer's
+    has_own = base is None or Source(args.model, {}).find("tokenizer_config.json")
+    tokenizer = read_tokenizer(args.model if has_own else str(base))
     inputs = _encode(tokenizer, prompt, args.raw)
     placement = {
         "device_map": args.device_map or _machine.accelerator(),
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     }
     model = from_pretrained(args.model, dtype=args.dtype, trust_remote_code=False, **placement)
     if args.quantize:
-        quantize_model(model)
+        quantize_model(model if base is None else model.get_base_model())
     sampling = (
         {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     )

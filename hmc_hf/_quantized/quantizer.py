@@ -19,6 +19,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from hmc_hf._quantized import reading
 from hmc_hf._quantized.files import CheckpointError, read_headers
 from hmc_hf._quantized.formats import Format, our_settings
+from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
 from hmc_patches import patcher
 from hmc_patches.packed import modules, routes
@@ -53,6 +54,13 @@ def unquantized_modules(model: nn.Module, quantized: Any) -> list[str]:
         for name, module in model.named_modules()
         if name not in quantized and any(weight.ndim > 1 for weight in module.parameters(recurse=False))
     ]
+
+
+def _shard_scales_with_codes(model: Any) -> None:
+    """For expert parallelism, whose plan names only the stock weights."""
+    plan = model._ep_plan or {}
+    rules = {pattern_of(name) for name in packed_parameters(model)} & plan.keys()
+    model._ep_plan = plan | {rule + SCALE: plan[rule] for rule in rules}
 
 
 def describe_as_ours(model: Any, converted: bool = True) -> None:
@@ -115,6 +123,7 @@ class Quantizer(HfQuantizer):
                 self._exposed.append(name)
             module = model.get_submodule(name)
             modules.pack(module, weights, modules.obstacle(module, probed))
+        _shard_scales_with_codes(model)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         return self._transforms or weight_conversions

@@ -29,45 +29,46 @@ class Transfer:
         self._group, self._sizes = group, (sent, received)
         self._pending: Any = None
 
-    def launch(self, rows: Tensor, backward: bool) -> Tensor:
+    def launch(self, rows: Tensor, backward: bool) -> None:
         sent, received = self._sizes[::-1] if backward else self._sizes
-        rows, out = rows.contiguous(), rows.new_empty(sum(received), rows.shape[1])
-        self._pending = dist.all_to_all_single(out, rows, received, sent, self._group, async_op=True)
+        rows, out = rows.detach().contiguous(), rows.new_empty(sum(received), rows.shape[1])
+        self._pending = dist.all_to_all_single(out, rows, received, sent, self._group, async_op=True), out
+
+    def wait(self) -> Tensor:
+        (work, out), self._pending = self._pending, None
+        work.wait()
         return out
 
-    def wait(self, rows: Tensor) -> Tensor:
-        self._pending.wait()
-        self._pending = None
-        return rows.view_as(rows)
-
     def start(self, rows: Tensor) -> Tensor:
-        """What it returns must not be read before `finish`."""
+        """Returns a ticket for `finish`, which ties the two together in autograd's graph."""
         return _Start.apply(rows, self)
 
-    def finish(self, rows: Tensor) -> Tensor:
-        return _Finish.apply(rows, self)
+    def finish(self, ticket: Tensor) -> Tensor:
+        return _Finish.apply(ticket, self)
 
 
 class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, transfer: Transfer) -> Tensor:
         ctx.transfer = transfer
-        return transfer.launch(rows.detach(), backward=False)
+        transfer.launch(rows, backward=False)
+        return rows.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.transfer.wait(grad), None
+    def backward(ctx: Any, ticket: Tensor) -> tuple[Tensor, None]:
+        return ctx.transfer.wait(), None
 
 
 class _Finish(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, transfer: Transfer) -> Tensor:
+    def forward(ctx: Any, ticket: Tensor, transfer: Transfer) -> Tensor:
         ctx.transfer = transfer
-        return transfer.wait(rows)
+        return transfer.wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.transfer.launch(grad, backward=True), None
+        ctx.transfer.launch(grad, backward=True)
+        return grad.new_empty(0), None
 
 
 def _sum_by_token(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:

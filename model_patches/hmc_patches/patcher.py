@@ -73,8 +73,8 @@ def _check_trainable(model: nn.Module, steps: list[Step]) -> None:
 
 
 def is_listed(step: Step) -> bool:
-    """The loss is in a report only where something was asked of it."""
-    return step.kind is not LOSS or step.outcome is not None
+    """The loss, and the factors of an adapter, are in a report only once they have been looked at."""
+    return step.outcome is not None or not (step.kind is LOSS or ".lora_" in step.name)
 
 
 def current(model: nn.Module) -> list[Step]:

@@ -1,0 +1,132 @@
+"""Loads the model, patches it, and chooses what trains."""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+from transformers.distributed import DistributedConfig
+
+from hmc_hf import patch_model, quantize_model
+from hmc_hf._finetune.options import Options, Settings
+from hmc_hf._finetune.ranks import read_weights_everywhere, say, wants_fsdp
+from hmc_hf._from_pretrained import load_unpatched
+from hmc_hf._quantized.quantizer import packed_modules
+from hmc_patches import expert_parallel, experts, precision
+from hmc_patches.packed.targets import read_by_parents
+from hmc_patches.packed.weights import unpacked_class
+from hmc_patches.sharded import as_gathered
+from hmc_patches.sparse import is_indexer
+from hmc_patches.swap import stock_class
+
+
+def _placement(settings: Settings) -> dict[str, Any]:
+    training, group = settings.training, settings.options.expert_parallel
+    if group == 1:
+        return (
+            {} if training.device.type == "cpu" or wants_fsdp(training) else {"device_map": training.device}
+        )
+    if wants_fsdp(training):
+        raise ValueError("--expert-parallel shards the other weights itself: launch it with a DDP config")
+    sizes = {"fsdp_size": training.world_size, "ep_size": group}
+    return {
+        "distributed_config": DistributedConfig(**sizes, ep_implementation=expert_parallel.IMPLEMENTATION)
+    }
+
+
+def _short_names(chosen: list[str], every: list[str]) -> list[str]:
+    """Ends of the chosen names that fit no other. A single part could be taken for that of an expert."""
+    others, ends = set(every) - set(chosen), set()
+    for name in chosen:
+        if not any(f".{name}".endswith(f".{end}") for end in ends):
+            parts = name.split(".")
+            tails = (".".join(parts[-size:]) for size in range(2, len(parts)))
+            ends.add(next((t for t in tails if not any(o.endswith(f".{t}") for o in others)), name))
+    return sorted(ends)
+
+
+def _usual_targets(model: nn.Module) -> tuple[list[str], list[str]]:
+    """Linear layers and expert stacks, apart from gates, heads, indexers and towers."""
+    with as_gathered(model):
+        kept, exposed = precision.high_precision(model, ()), read_by_parents(model)
+        modules = dict(model.named_modules())
+        linears, stacks = [], []
+        for name, module in modules.items():
+            if name in kept:
+                continue
+            if nn.Linear in (stock_class(module), unpacked_class(module)) and f"{name}.weight" not in exposed:
+                linears.append(name)
+            elif experts.recognises(module):
+                own = module._parameters.items()
+                stacks += [
+                    f"{name}.{key}"
+                    for key, t in own
+                    if key.endswith("_proj") and t is not None and t.ndim > 2
+                ]
+        return _short_names(linears, list(modules)), _short_names(
+            stacks, list(dict(model.named_parameters()))
+        )
+
+
+def _add_adapters(model: Any, options: Options) -> Any:
+    asked = (options.lora_target_modules, options.lora_target_parameters)
+    modules, stacks = (
+        usual if names is None else [] if names == ["none"] else names
+        for names, usual in zip(asked, _usual_targets(model), strict=True)
+    )
+    known = [f".{name}" for name, _ in (*model.named_modules(), *model.named_parameters())]
+    for name in (*modules, *stacks):
+        if not any(other.endswith(f".{name}") for other in known):
+            usual = ", ".join(name for names in _usual_targets(model) for name in names)
+            raise ValueError(f"this model has no {name} to adapt. The usual targets are {usual}")
+    if not modules and not stacks:
+        raise ValueError("there is nothing to adapt: name --lora-target-modules or --lora-target-parameters")
+    say(f"LoRA of rank {options.lora_r} on {', '.join((*modules, *stacks))}.")
+    indexers = {name.rpartition(".")[2] for name, module in model.named_modules() if is_indexer(module)}
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.lora_r,
+        lora_alpha=options.lora_alpha or 2 * options.lora_r,
+        target_modules=modules,
+        target_parameters=stacks or None,
+        modules_to_save=sorted(indexers) if options.train_indexer else None,
+    )
+    return peft.get_peft_model(model, config)
+
+
+def _choose_weights(model: Any, options: Options) -> None:
+    if any(packed_modules(model)):
+        raise ValueError(f"{options.model} is quantized, and packed weights cannot train: use --method lora")
+    indexers = [module for module in model.modules() if is_indexer(module)]
+    if options.method == "indexer":
+        model.requires_grad_(False)
+    for module in indexers:
+        module.requires_grad_(options.train_indexer is not None)
+    if indexers and not options.train_indexer:
+        say("The indexers stay as they are, since no gradient reaches them without --train-indexer.")
+    if any(weight.requires_grad and weight.element_size() < 4 for weight in model.parameters()):
+        say("The weights have 16 bits, which lose small updates. --dtype float32 --bf16 keeps them.")
+
+
+def load(settings: Settings, config: Any, checkpoint: str | None) -> Any:
+    """A checkpoint's weights come through `from_pretrained`, which knows their names on disk."""
+    options, lora = settings.options, settings.options.method == "lora"
+    name = str(options.model if lora or checkpoint is None else checkpoint)
+    name = str(Path(name).absolute()) if Path(name).exists() else name  # an adapter records it
+    if (options.quantize or getattr(config, "quantization_config", None)) and wants_fsdp(settings.training):
+        read_weights_everywhere(settings.training)
+    model = load_unpatched(
+        name, config=config, dtype=options.dtype, trust_remote_code=False, **_placement(settings)
+    )[0]
+    if options.quantize:
+        quantize_model(model)
+    indexing = {"train_indexer": options.train_indexer, "indexer_loss_coef": options.indexer_loss_coef}
+    patch_model(model, fused_loss=options.fused_loss, mxfp8=options.mxfp8, **indexing)
+    if not lora:
+        _choose_weights(model, options)
+        return model
+    if checkpoint is not None:
+        return peft.PeftModel.from_pretrained(model, checkpoint, is_trainable=True, torch_device="cpu")
+    torch.manual_seed(settings.training.seed)  # however many numbers loading drew
+    return _add_adapters(model, options)

@@ -1,0 +1,70 @@
+"""What the processes of a run do together."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import FullyShardedDataParallelPlugin, broadcast_object_list
+from tqdm import tqdm
+
+Result = TypeVar("Result")
+_FIRST_READS = "FSDP_CPU_RAM_EFFICIENT_LOADING"
+
+
+def say(text: str) -> None:
+    if PartialState().is_main_process:
+        tqdm.write(text, sys.stderr)
+
+
+def on_first(work: Callable[[], Result]) -> Result:
+    """The first process does the work, and every process gets its result or its refusal."""
+    box: list[Any] = [None]
+    if PartialState().is_main_process:
+        try:
+            box = [work()]
+        except (OSError, ValueError) as error:
+            box = [error]
+    if isinstance(outcome := broadcast_object_list(box)[0], Exception):
+        raise outcome
+    return outcome
+
+
+def combined(values: torch.Tensor, largest: bool = False) -> torch.Tensor:
+    """The sum over the processes, or the largest."""
+    if PartialState().num_processes > 1:
+        values = values.to(PartialState().device, copy=True)
+        dist.all_reduce(values, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM)
+    return values.cpu()
+
+
+def wants_fsdp(training: Any) -> bool:
+    asked = training.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    return bool(asked) and training.world_size > 1
+
+
+def shard_on_cpus_too(training: Any) -> None:
+    """On CPUs accelerate drops its FSDP plugin and runs DDP without a word, although FSDP2 works there."""
+    state = AcceleratorState()
+    if not wants_fsdp(training):
+        return
+    if state.distributed_type == DistributedType.MULTI_CPU:
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(**training.fsdp_plugin_args or {})
+        state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+        if state.mixed_precision != "no":
+            state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+    if state.fsdp_plugin.fsdp_version != 2:
+        raise ValueError("this command needs FSDP2: set fsdp_version to 2")
+
+
+def read_weights_everywhere(training: Any) -> None:
+    """For packed weights, which FSDP's loading on the first process alone would cast or could not send."""
+    if os.environ.get(_FIRST_READS, "false").lower() == "true":
+        say("Every process reads the weights, since they are quantized.")
+    os.environ[_FIRST_READS] = "false"
+    if training.fsdp_plugin_args:
+        training.fsdp_plugin_args["cpu_ram_efficient_loading"] = False

@@ -1,0 +1,111 @@
+"""The command, from its flags to its output folder. Whatever can be refused is, before the model loads."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hmc_hf import patch_report
+from hmc_hf._finetune import folder, leak, model
+from hmc_hf._finetune.data import load_examples, pack
+from hmc_hf._finetune.options import Options, Settings, parse
+from hmc_hf._finetune.ranks import on_first, say
+from hmc_hf._finetune.trainer import FineTuner
+from hmc_hf._loading import adapter_base, read_config, read_tokenizer
+
+
+def _read_model_files(options: Options) -> tuple[Any, Any]:
+    name = str(options.model)
+    if adapter_base(name):
+        raise ValueError(
+            f"{name} is an adapter: name its base model, and a checkpoint of it in --resume-from-checkpoint"
+        )
+    config, tokenizer = read_config(name), read_tokenizer(name)
+    if options.chat_template:
+        tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
+    return config, tokenizer
+
+
+def _set_balancing(config: Any, coefficient: float | None) -> bool:
+    """Whether there is a balancing loss."""
+    text = config.get_text_config()
+    if not hasattr(text, "router_aux_loss_coef"):
+        if coefficient:
+            raise ValueError(f"{config.model_type} has no balancing loss: leave out --router-aux-loss-coef")
+        return False
+    if coefficient is not None:
+        text.router_aux_loss_coef = coefficient
+    if text.router_aux_loss_coef:
+        say(f"The balancing loss has a weight of {text.router_aux_loss_coef}.")
+    return bool(text.router_aux_loss_coef)
+
+
+def _read_data(settings: Settings, tokenizer: Any, record: folder.Record) -> tuple[Any, Any]:
+    """The training and held-out examples. It fills in the record's fingerprint."""
+    options, today = settings.options, datetime.date.fromisoformat(record.date)
+
+    def read(title: str, sources: Any, split: str) -> Any:
+        examples = load_examples(sources, tokenizer, max_length=options.max_length, split=split, today=today)
+        say("\n  ".join((title, *examples.notes)))
+        return examples
+
+    examples = read("Training data:", options.data, options.split)
+    rows, record.data = examples.dataset, examples.fingerprint
+    if on_first(lambda: record.data) != record.data:
+        raise ValueError("this process read other training data than the first: give all the same files")
+    if options.eval_data or options.eval_split:
+        sources = options.eval_data or options.data
+        return rows, read("Held-out data:", sources, options.eval_split or "test").dataset
+    if not options.eval_fraction:
+        return rows, None
+    count = max(1, round(options.eval_fraction * len(rows)))
+    if count >= len(rows):
+        raise ValueError(f"--eval-fraction would hold out all {len(rows)} examples")
+    parts = rows.train_test_split(count, seed=settings.training.seed, keep_in_memory=True)
+    say(f"{count} of them are held out.")
+    return parts["train"], parts["test"]
+
+
+def _packed(network: Any, settings: Settings, *datasets: Any) -> Sequence[Any]:
+    def probe() -> str | None:
+        return leak.packing_obstacle(network, next(network.parameters()).device)
+
+    # Under FSDP only the first process may have the weights yet. Under expert parallelism, none has them all.
+    own = probe() if settings.options.expert_parallel > 1 else None
+    if obstacle := on_first(probe if settings.options.expert_parallel == 1 else lambda: own):
+        say(f"The examples are padded and not packed: {obstacle}.")
+        return datasets
+    packed = [None if rows is None else pack(rows, settings.options.max_length) for rows in datasets]
+    say(f"{len(datasets[0]):,} examples are packed into {len(packed[0]):,} rows.")  # type: ignore[arg-type]
+    return packed
+
+
+def finetune(argv: Sequence[str]) -> None:
+    settings = parse(argv)
+    options, training, output = settings.options, settings.training, Path(settings.training.output_dir)
+    if training.n_gpu > 1:
+        training._n_gpu = 1
+        say("Only the first device trains: start the command with accelerate launch to use them all.")
+    record = on_first(lambda: folder.first_record(settings))
+    config, tokenizer = _read_model_files(options)
+    balances = _set_balancing(config, options.router_aux_loss_coef)
+    rows, held_out = _read_data(settings, tokenizer, record)
+    with contextlib.ExitStack() as stack:
+        on_first(lambda: stack.callback(os.close, folder.lock(output)) and None)
+        start = on_first(lambda: folder.choose_start(settings, record))
+        if start.note:
+            say(start.note)
+        network = model.load(settings, config, start.checkpoint)
+        say(str(patch_report(network)))
+        say(f"{network.num_parameters(only_trainable=True):,} weights train.")
+        if options.packing:
+            rows, held_out = _packed(network, settings, rows, held_out)
+        trainer = FineTuner(network, training, tokenizer, rows, held_out, record, balances)
+        on_first(lambda: folder.begin(output, record, start))
+        trainer.train(start.checkpoint)
+        trainer.finish()
+    say(
+        f"{output} has the {'adapter' if options.method == 'lora' else 'model'}, and a plot in {folder.PLOT}."
+    )

@@ -1,0 +1,133 @@
+"""The Trainer of the command: how batches are drawn and weighed, and what is logged."""
+
+import math
+from typing import Any
+
+import torch
+from accelerate.data_loader import SeedableRandomSampler
+from torch import Tensor
+from torch.utils.data import RandomSampler, SequentialSampler
+
+from hmc_hf._finetune import ranks
+from hmc_hf._finetune.batches import REAL, Collator, Filled, Rows, count_targets
+from hmc_hf._finetune.folder import Record
+from hmc_hf._finetune.monitor import Monitor
+from hmc_hf._finetune.saving import SavingTrainer
+from hmc_hf._quantized.quantizer import packed_modules
+from hmc_patches.state import patch_of
+
+
+class FineTuner(SavingTrainer):
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self, model: Any, args: Any, tokenizer: Any, rows: Any, held_out: Any, record: Record, balances: bool
+    ) -> None:
+        self.record, self._balances, self._order = record, balances, None
+        self.monitor, self._held_out = Monitor(model, args.device), torch.zeros(2, device=args.device)
+        self._fuses = any(
+            getattr(getattr(patch_of(m), "detail", None), "fused", False) for m in model.modules()
+        )
+        pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
+        # Trainer refuses to checkpoint a model that was sharded as it loaded, because it could not resume it.
+        only_model, args.save_only_model = args.save_only_model, args.save_only_model or _is_sharded(model)
+        use_cache = getattr(model.config, "use_cache", None)
+        super().__init__(
+            model,
+            args,
+            Collator(pad_id),
+            Rows(rows),
+            None if held_out is None else Rows(held_out),
+            tokenizer,
+            callbacks=[self.monitor],
+        )
+        args.save_only_model = only_model
+        if use_cache is not None:  # Trainer turns it off, and the saved model would generate without a cache
+            model.config.use_cache = use_cache
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        ranks.shard_on_cpus_too(self.args)
+        self.is_fsdp_enabled = ranks.wants_fsdp(self.args)
+        if not any(packed_modules(self.model)):
+            return
+        if self.is_fsdp_enabled:  # its policy would cast the codes as if they were values
+            self.accelerator.state.fsdp_plugin.mixed_precision_policy = None
+        # Every process has read them, and not every backend can send 8-bit floats.
+        frozen = [name for name, weight in self.model.named_parameters() if weight.element_size() == 1]
+        self.model._ddp_params_and_buffers_to_ignore = frozen
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        order, args = super()._get_train_sampler(self.train_dataset.rows), self.args
+        if isinstance(order, RandomSampler):
+            seed = args.seed if args.data_seed is None else args.data_seed
+            order = self._order = SeedableRandomSampler(self.train_dataset, data_seed=seed)
+        elif not isinstance(order, SequentialSampler):
+            raise ValueError(
+                f"--train-sampling-strategy {args.train_sampling_strategy} would not resume exactly: "
+                "use random or sequential, with --packing to avoid padding"
+            )
+        return order if args.dataloader_drop_last else self._filled(order, args.train_batch_size)
+
+    def _get_eval_sampler(self, eval_dataset: Any) -> Any:
+        return self._filled(SequentialSampler(eval_dataset), self.args.eval_batch_size)
+
+    def _filled(self, order: Any, batch_size: int) -> Filled:
+        return Filled(order, batch_size * self.args.world_size)
+
+    def _run_epoch(self, **kwargs: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # it was stopped after its last checkpoint
+            self.control.should_training_stop = True
+            return
+        if self._order is not None:
+            self._order.set_epoch(kwargs["epoch"])
+        super()._run_epoch(**kwargs)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor:
+        return ranks.combined(sum(map(count_targets, batch_samples), torch.tensor(0))).to(device)
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Tensor:
+        """The batch's own mean loss, times its share of the step's targets.
+
+        Passing the count to the model would leave the balancing loss unscaled, so that it grew with the
+        number of processes and of accumulated batches.
+        """
+        share, inputs = count_targets(inputs) / num_items_in_batch.clamp(min=1), dict(inputs, use_cache=False)
+        if self._balances:
+            inputs["output_router_logits"] = True
+        mask = self.monitor.mask = inputs.pop(REAL)
+        try:
+            loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+        finally:
+            self.monitor.mask = None
+        parts = {name: outputs.get(name) for name in ("aux_loss", "indexer_loss")}
+        self.monitor.add(mask, {name: share * part for name, part in parts.items() if torch.is_tensor(part)})
+        return loss * share * self.args.world_size  # the processes' gradients are averaged
+
+    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        inputs = self._prepare_inputs(inputs)
+        count, call = count_targets(inputs), {name: value for name, value in inputs.items() if name != REAL}
+        if self._fuses:
+            call["skip_logits"] = True
+        if self._balances:
+            call["output_router_logits"] = False
+        with torch.no_grad(), self.compute_loss_context_manager():
+            self._held_out += torch.stack((model(**call, use_cache=False).loss.float() * count, count))
+        return None, None, None
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        """The loss is the mean over all targets, so it does not depend on how they fall into batches."""
+        self._held_out.zero_()
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        total, count = ranks.combined(self._held_out).tolist()
+        output.metrics[f"{metric_key_prefix}_loss"] = total / count if count else math.nan
+        return output
+
+    def log(self, logs: dict[str, float], *args: Any) -> None:
+        super().log(logs | self.monitor.figures() if "loss" in logs else logs, *args)
+
+
+def _is_sharded(model: Any) -> bool:
+    return getattr(model, "is_distributed_loading_by_transformers", False)

@@ -1,0 +1,139 @@
+"""The command on several gloo processes, beside one process that accumulates the same batches."""
+
+import json
+import signal
+
+import pytest
+import transformers
+from transformers.distributed.utils import is_dtensor
+
+import hmc_hf
+from hmc_hf._finetune import folder
+from hmc_hf._finetune.trainer import FineTuner
+from hmc_patches.expert_parallel import Transfer
+from tests.finetuning import (
+    FSDP,
+    assert_same_run,
+    die_in,
+    finetune,
+    history,
+    launch,
+    save_chats,
+    save_model,
+    weights,
+)
+from tests.quantized_models import quietly
+from tests.tiny_tokenizer import tiny_tokenizer
+
+pytestmark = pytest.mark.slow
+
+#: The processes, the environment, the flags, and the share of the experts' weights that each process holds.
+MODES = {
+    "ddp": (2, None, {}, 1),
+    "fsdp": (2, FSDP, {}, 1 / 2),
+    "experts": (2, None, {"expert_parallel": 2}, 1 / 2),
+    "fsdp4": (4, FSDP, {}, 1 / 4),
+    "experts4": (4, None, {"expert_parallel": 4}, 1 / 4),
+    "experts2x2": (4, None, {"expert_parallel": 2}, 1 / 4),
+}
+#: With plain SGD a wrong gradient shows in the weights, which Adam would scale away. The clip is active.
+SGD = {"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0.1, "num_train_epochs": 2}
+
+
+def check_shards(share):
+    """Sharding that silently did not happen would pass every other check."""
+    finish = FineTuner.finish
+
+    def checking(self):
+        finish(self)
+        stacks = [t for name, t in self.model.named_parameters() if ".experts." in name and t.ndim == 3]
+        assert stacks and all(
+            (t.to_local() if is_dtensor(t) else t).numel() == share * t.numel() for t in stacks
+        )
+
+    FineTuner.finish = checking
+
+
+def compare(tmp_path, mode, **options):
+    """Nine examples leave a last step with one short batch, and nothing for the other processes."""
+    processes, environment, flags, share = MODES[mode]
+    options = (
+        {"data": save_chats(tmp_path / "chats.jsonl"), "eval_data": save_chats(tmp_path / "held.jsonl", 5)}
+        | SGD
+        | options
+    )
+    finetune(output_dir=tmp_path / "one", gradient_accumulation_steps=processes, **options)
+    output = finetune(
+        processes, environment, (check_shards, share), output_dir=tmp_path / "many", **options | flags
+    )
+    assert "FallbackWarning" not in output, output
+    assert_same_run(tmp_path / "many", tmp_path / "one", 2e-4)
+    assert history(tmp_path / "one", "grad_norm").min() > SGD["max_grad_norm"]
+    return tmp_path / "many"
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("mode", MODES)
+def test_it_equals_one_process(tmp_path, mode, method):
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 64, "tie_word_embeddings": True}
+    model = save_model(tmp_path / "model", "granitemoe", **sizes)
+    result = compare(tmp_path, mode, model=model, method=method, router_aux_loss_coef=0.1)
+    assert history(result, "idle_experts").max() > 0.25
+    if method == "full":
+        configs = [json.loads((path / "config.json").read_text()) for path in (result, tmp_path / "one")]
+        assert configs[0] == configs[1] and weights(result).keys() == weights(model).keys()
+
+
+@pytest.mark.parametrize(
+    ("mode", "method"), [("ddp", "indexer"), ("fsdp", "lora"), ("experts", "full"), ("experts", "indexer")]
+)
+def test_deepseek_v4_with_its_indexers_packing_and_checkpointing(tmp_path, mode, method):
+    options = {
+        "train_indexer": "sparse",
+        "packing": True,
+        "max_length": 128,
+        "activation_checkpointing": True,
+    }
+    model = save_model(tmp_path / "model", "deepseek_v4")
+    compare(tmp_path, mode, model=model, method=method, num_train_epochs=1, **options)
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp", "experts"])
+def test_lora_on_a_quantized_checkpoint(tmp_path, mode):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        save_model(tmp_path / "plain", num_hidden_layers=2)
+    )
+    quietly(hmc_hf.quantize_model, model).save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    compare(tmp_path, mode, model=tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("mode", "method"),
+    [("ddp", "lora"), ("fsdp", "full"), ("fsdp", "lora"), ("experts", "full"), ("experts2x2", "lora")],
+)
+def test_when_one_process_dies_the_others_fail_and_the_run_resumes(tmp_path, mode, method):
+    processes, environment, flags, _ = MODES[mode]
+    model = save_model(tmp_path / "model", num_hidden_layers=2, attention_dropout=0.1)
+    options = {"model": model, "data": save_chats(tmp_path / "chats.jsonl"), "method": method, **flags}
+    options |= {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 1}
+    finetune(processes, environment, output_dir=tmp_path / "whole", **options)
+    death = (die_in, FineTuner, "_save_rng_state", 3, 1)  # while the others write the third checkpoint
+    codes, _ = launch(processes, environment, death, output_dir=tmp_path / "broken", **options)
+    assert codes[1] == -signal.SIGKILL and all(codes)
+    assert [path.name for path in folder.checkpoints(tmp_path / "broken")] == ["checkpoint-2", "checkpoint-4"]
+    assert "checkpoint-4" in finetune(processes, environment, output_dir=tmp_path / "broken", **options)
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_death_in_the_middle_of_a_transfer_ends_the_others(tmp_path):
+    options = {"model": save_model(tmp_path / "model"), "data": save_chats(tmp_path / "chats.jsonl")}
+    death = (die_in, Transfer, "launch", 45, 1)
+    codes, _ = launch(2, None, death, output_dir=tmp_path / "out", expert_parallel=2, **options)
+    assert codes == [1, -signal.SIGKILL]
+
+
+def test_every_process_hears_a_refusal(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    codes, output = launch(2, model="m", data="d", output_dir=tmp_path)
+    assert codes == [1, 1] and output.count("holds config.json") == 2
