@@ -56,10 +56,14 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
     model, info = load_unpatched(base or path, **kwargs)
     patch_model(model, **patch_options)
     if base is not None:
-        import peft  # slow to import
-
-        model = peft.PeftModel.from_pretrained(model, source.name, **source.options)
+        model = with_adapter(model, source.name, **source.options)
     return (model, info) if wants_info else model
+
+
+def with_adapter(model: Any, name: str, **options: Any) -> Any:
+    import peft  # slow to import
+
+    return peft.PeftModel.from_pretrained(model, name, **options)
 
 
 def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, Any]:

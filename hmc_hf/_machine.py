@@ -1,6 +1,8 @@
 """Describes this machine and its software, for reports."""
 
 import platform
+import resource
+import sys
 from importlib import metadata
 
 import torch
@@ -25,6 +27,13 @@ def processor() -> str:
 
 def accelerator() -> torch.device | None:
     return torch.accelerator.current_accelerator(check_available=True)
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most memory that this process has had on the device."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def device_name(device: torch.device) -> str:

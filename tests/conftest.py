@@ -74,6 +74,16 @@ def dtype(request):
 
 
 @pytest.fixture
+def fresh_accelerate(monkeypatch):
+    """A Trainer leaves its settings in accelerate's shared state and in the environment."""
+    from accelerate.state import AcceleratorState
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """Counts the calls of each C++ kernel, so that a test can tell parity from a quiet fallback."""
     counts, launch = collections.Counter(), library.launch

@@ -1,5 +1,6 @@
 """Tiny models and data for the fine-tuning command, and ways to run it."""
 
+import importlib
 import json
 import os
 import random
@@ -70,6 +71,7 @@ def finetune(processes=1, environment=None, prepare=(), **options):
 
 def die_in(owner, name, call=1, rank=0):
     """Kills one process as it makes this call of a function."""
+    owner = importlib.import_module(owner) if isinstance(owner, str) else owner
     function, calls = getattr(owner, name), iter(range(1, 10**6))
 
     def dying(*args, **kwargs):

@@ -1,9 +1,7 @@
 """Measures one side of one workload. Each gets a process of its own, so that peak memory is its alone."""
 
 import math
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from hmc_hf import patch_model, patch_report, quantize_model
 from hmc_hf._bench import boundary, models
 from hmc_hf._bench.workloads import WORKLOADS, Work, modules_of
+from hmc_hf._machine import peak_bytes
 
 PATCHED = "hmc_hf"
 #: Short steps are repeated beyond the count that is asked for, until they fill this many seconds.
@@ -76,12 +75,6 @@ def _time(
     return times[1:]
 
 
-def _peak_bytes(device: torch.device) -> int:
-    if device.type != "cpu":
-        return torch.accelerator.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def _kept_for_backward(model: nn.Module, forward: Callable[[], Tensor]) -> dict[str, float]:
     """Megabytes that a forward pass keeps, weights aside: in all, and in gates and experts."""
     weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
@@ -115,7 +108,7 @@ def measure(setup: Setup, workload: str, tokens: int, side: str, rival: float = 
     times = _time(work.step, device, setup.steps, hopeless=_WARM_UP_SECONDS + 3 * rival)
     seconds = statistics.median(times)
     result: dict[str, Any] = {"seconds": seconds, "all_seconds": times, "tokens_s": work.tokens / seconds}
-    result["peak_mb"] = _peak_bytes(device) / 1e6
+    result["peak_mb"] = peak_bytes(device) / 1e6
     if side == PATCHED:
         result["backends"] = sorted({row.backend for row in patch_report(model).rows if row.backend})
     if work.flop:

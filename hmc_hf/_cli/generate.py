@@ -11,6 +11,7 @@ import transformers
 
 from hmc_hf import _machine, from_pretrained, quantize_model
 from hmc_hf._cli.arguments import positive
+from hmc_hf._from_pretrained import with_adapter
 from hmc_hf._loading import adapter_base, read_config, read_tokenizer
 from hmc_hf._quantized.files import Source
 
@@ -69,9 +70,11 @@ def run(args: argparse.Namespace) -> int:
         "device_map": args.device_map or _machine.accelerator(),
         "offload_folder": args.offload_folder,
     }
-    model = from_pretrained(args.model, dtype=args.dtype, trust_remote_code=False, **placement)
+    model = from_pretrained(base or args.model, dtype=args.dtype, trust_remote_code=False, **placement)
     if args.quantize:
-        quantize_model(model if base is None else model.get_base_model())
+        quantize_model(model)
+    if base is not None:
+        model = with_adapter(model, args.model)
     sampling = (
         {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     )

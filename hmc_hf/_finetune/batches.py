@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, Sampler
 
@@ -39,12 +40,28 @@ class Filled(Sampler[int]):
         return itertools.chain(self.order, [_FILLER] * self._extra)
 
 
-class Collator:
-    def __init__(self, pad_id: int) -> None:
-        self._pad_id = pad_id
+def boundaries(positions: Tensor) -> dict[str, Any]:
+    """Where the examples of one row end, in each form that transformers' models read."""
+    starts = positions[0] == 0
+    offsets = functional.pad(starts.nonzero()[:, 0], (0, 1), value=len(starts)).int()
+    lengths = dict.fromkeys(("max_length_q", "max_length_k"), int(offsets.diff().max()))
+    return {
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        "seq_idx": starts.cumsum(0).int()[None] - 1,
+    } | lengths
 
-    def __call__(self, rows: Sequence[Any]) -> dict[str, Tensor]:
+
+class Collator:
+    """With `flat`, a batch of packed rows becomes one row."""
+
+    def __init__(self, pad_id: int, flat: bool = False) -> None:
+        self._pad_id, self._flat = pad_id, flat
+
+    def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
         real = [row for row in rows if row is not None]
+        if real and self._flat:
+            real = [{column: [value for row in real for value in row[column]] for column in real[0]}]
         # A process with no rows still runs the model, since the others wait for it. Its loss has no weight.
         rows = real or [dict.fromkeys(("input_ids", "labels"), [self._pad_id] * 2)]
 
@@ -57,9 +74,16 @@ class Collator:
         mask = past_end < 0
         if "position_ids" in rows[0]:  # a mask would hide the packing, so padding is one more example
             batch["position_ids"] = torch.where(mask, padded("position_ids", 0), past_end)
+            batch |= boundaries(batch["position_ids"]) if self._flat else {}
         elif not mask.all():
             batch["attention_mask"] = mask.long()
         return batch | {REAL: mask & bool(real)}
+
+
+class Batches(NamedTuple):
+    rows: Any
+    held_out: Any
+    collator: Collator
 
 
 def count_targets(batch: dict[str, Tensor]) -> Tensor:

@@ -1,32 +1,53 @@
-"""Finds out whether the examples in a packed row would see each other."""
+"""Finds a way to tell a model where packed examples end, such that they do not see each other."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-_FIRST, _SECOND = 37, 24  # the examples' lengths, which no window or block divides
+from hmc_hf._finetune.batches import boundaries
+
+_LENGTH = 128  # of an example; kernels' blocks divide it, so an example is rounded alike wherever it lies
 
 
-def packing_obstacle(model: Any, device: torch.device) -> str | None:
-    """Runs one example behind two different ones, and behind the first again to learn what rounding does."""
-    generator = torch.Generator().manual_seed(0)
-    vocabulary = model.config.get_text_config().vocab_size
+class Verdict(NamedTuple):
+    """
+    Attributes:
+        obstacle: Why the examples cannot be packed.
+        flat: The model needs all examples in one row, with their offsets. Positions that restart will not do.
+    """
+
+    obstacle: str | None
+    flat: bool = False
+
+
+def _obstacle(model: Any, device: torch.device, flat: bool) -> str | None:
+    """Swaps the examples around a middle one. The first order runs twice, to learn what chance does."""
+    vocabulary, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
     # The middle of a vocabulary is ordinary text. Its ends have padding and the places of images.
-    ids = torch.randint(vocabulary // 4, vocabulary // 2, (3, _FIRST + _SECOND), generator=generator)
-    ids[1, _FIRST:], ids[2] = ids[0, _FIRST:], ids[0]
-    positions = torch.cat((torch.arange(_FIRST), torch.arange(_SECOND))).repeat(3, 1)
-    training = model.training
+    examples = torch.randint(vocabulary // 4, vocabulary // 2, (3, _LENGTH), generator=generator).to(device)
+    positions = torch.arange(_LENGTH, device=device).repeat(1, 3)
+    call = {"position_ids": positions, "use_cache": False} | (boundaries(positions) if flat else {})
     try:
-        with torch.no_grad():
-            output = model.eval()(
-                input_ids=ids.to(device), position_ids=positions.to(device), use_cache=False
-            )
+        one, other, again = (
+            model(input_ids=ids.view(1, -1), **call).logits[0, _LENGTH:-_LENGTH].float().nan_to_num(0, 0, 0)
+            for ids in (examples, examples.flip(0), examples)
+        )
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         return f"this model fails on a packed row ({type(error).__name__}: {error})"
+    noise = (one - again).abs().max() + 5e-6 * one.abs().max()
+    return (
+        "in this model, packed examples would see each other"
+        if (one - other).abs().max() > 4 * noise
+        else None
+    )
+
+
+@torch.no_grad()
+def probe(model: Any, device: torch.device) -> Verdict:
+    training = model.training
+    try:
+        if _obstacle(model.eval(), device, flat=False) is None:
+            return Verdict(None)
+        return Verdict(_obstacle(model, device, flat=True), flat=True)
     finally:
         model.train(training)
-    one, other, again = output.logits[:, _FIRST:].float().nan_to_num(0, 0, 0)
-    noise = (one - again).abs().max() + 2e-6 * one.abs().max()
-    if (one - other).abs().max() > 4 * noise:
-        return "in this model, packed examples would see each other"
-    return None

@@ -69,7 +69,8 @@ def _usual_targets(model: nn.Module) -> tuple[list[str], list[str]]:
         )
 
 
-def _add_adapters(model: Any, options: Options) -> Any:
+def add_adapters(model: Any, options: Options) -> tuple[Any, list[str]]:
+    """The PEFT model, and its targets."""
     asked = (options.lora_target_modules, options.lora_target_parameters)
     modules, stacks = (
         usual if names is None else [] if names == ["none"] else names
@@ -82,7 +83,6 @@ def _add_adapters(model: Any, options: Options) -> Any:
             raise ValueError(f"this model has no {name} to adapt. The usual targets are {usual}")
     if not modules and not stacks:
         raise ValueError("there is nothing to adapt: name --lora-target-modules or --lora-target-parameters")
-    say(f"LoRA of rank {options.lora_r} on {', '.join((*modules, *stacks))}.")
     indexers = {name.rpartition(".")[2] for name, module in model.named_modules() if is_indexer(module)}
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -92,7 +92,7 @@ def _add_adapters(model: Any, options: Options) -> Any:
         target_parameters=stacks or None,
         modules_to_save=sorted(indexers) if options.train_indexer else None,
     )
-    return peft.get_peft_model(model, config)
+    return peft.get_peft_model(model, config), [*modules, *stacks]
 
 
 def _choose_weights(model: Any, options: Options) -> None:
@@ -129,4 +129,6 @@ def load(settings: Settings, config: Any, checkpoint: str | None) -> Any:
     if checkpoint is not None:
         return peft.PeftModel.from_pretrained(model, checkpoint, is_trainable=True, torch_device="cpu")
     torch.manual_seed(settings.training.seed)  # however many numbers loading drew
-    return _add_adapters(model, options)
+    model, targets = add_adapters(model, options)
+    say(f"LoRA of rank {options.lora_r} on {', '.join(targets)}.")
+    return model

@@ -1,8 +1,6 @@
 """What a run measures beside its loss: speed, memory, and how evenly the experts are used."""
 
 import json
-import resource
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,13 +12,8 @@ from transformers import TrainerCallback
 
 from hmc_hf._finetune.folder import LOAD
 from hmc_hf._finetune.ranks import combined
+from hmc_hf._machine import peak_bytes
 from hmc_patches import experts
-
-
-def peak_bytes(device: torch.device) -> int:
-    if device.type != "cpu":
-        return torch.get_device_module(device).max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class Monitor(TrainerCallback):

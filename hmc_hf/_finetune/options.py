@@ -115,6 +115,13 @@ def _check(options: Options, given: dict[str, Any]) -> None:
     if options.method != "lora":
         for name in (name for name in given if name.startswith("lora_") or name == "quantize"):
             raise ValueError(f"{dashed(name)} needs --method lora, not {options.method}")
+    if given.get("train_sampling_strategy", "random") not in ("random", "sequential"):
+        raise ValueError(
+            f"--train-sampling-strategy {given['train_sampling_strategy']} would not resume exactly: "
+            "use random or sequential, with --packing to avoid padding"
+        )
+    if "indexer_loss_coef" in given and not (options.train_indexer or options.method == "indexer"):
+        raise ValueError("--indexer-loss-coef needs --train-indexer")
     if options.eval_fraction and (options.eval_data or options.eval_split):
         raise ValueError("give --eval-fraction, or --eval-data or --eval-split, but not both")
     if options.quantize and options.expert_parallel > 1:

@@ -9,6 +9,7 @@ from typing import Any
 
 from hmc_hf import patch_report
 from hmc_hf._finetune import folder, leak, model
+from hmc_hf._finetune.batches import Batches, Collator
 from hmc_hf._finetune.data import load_examples, pack
 from hmc_hf._finetune.options import Options, Settings, parse
 from hmc_hf._finetune.ranks import on_first, say
@@ -68,18 +69,23 @@ def _read_data(settings: Settings, tokenizer: Any, record: folder.Record) -> tup
     return parts["train"], parts["test"]
 
 
-def _packed(network: Any, settings: Settings, *datasets: Any) -> Sequence[Any]:
-    def probe() -> str | None:
-        return leak.packing_obstacle(network, next(network.parameters()).device)
+def _batches(network: Any, settings: Settings, tokenizer: Any, rows: Any, held_out: Any) -> Batches:
+    options = settings.options
+    pad_id = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
 
-    # Under FSDP only the first process may have the weights yet. Under expert parallelism, none has them all.
-    own = probe() if settings.options.expert_parallel > 1 else None
-    if obstacle := on_first(probe if settings.options.expert_parallel == 1 else lambda: own):
+    def probe() -> leak.Verdict:
+        return leak.probe(network, next(network.parameters()).device)
+
+    if options.packing:
+        # Under FSDP only the first process may have the weights yet. Under expert parallelism none has all.
+        own = probe() if options.expert_parallel > 1 else None
+        obstacle, flat = on_first(lambda: own or probe())
+        if obstacle is None:
+            packed = pack(rows, options.max_length)
+            say(f"{len(rows):,} examples are packed into {len(packed):,} rows.")
+            return Batches(packed, held_out and pack(held_out, options.max_length), Collator(pad_id, flat))
         say(f"The examples are padded and not packed: {obstacle}.")
-        return datasets
-    packed = [None if rows is None else pack(rows, settings.options.max_length) for rows in datasets]
-    say(f"{len(datasets[0]):,} examples are packed into {len(packed[0]):,} rows.")  # type: ignore[arg-type]
-    return packed
+    return Batches(rows, held_out, Collator(pad_id))
 
 
 def finetune(argv: Sequence[str]) -> None:
@@ -100,9 +106,8 @@ def finetune(argv: Sequence[str]) -> None:
         network = model.load(settings, config, start.checkpoint)
         say(str(patch_report(network)))
         say(f"{network.num_parameters(only_trainable=True):,} weights train.")
-        if options.packing:
-            rows, held_out = _packed(network, settings, rows, held_out)
-        trainer = FineTuner(network, training, tokenizer, rows, held_out, record, balances)
+        batches = _batches(network, settings, tokenizer, rows, held_out)
+        trainer = FineTuner(network, training, tokenizer, batches, record, balances)
         on_first(lambda: folder.begin(output, record, start))
         trainer.train(start.checkpoint)
         trainer.finish()

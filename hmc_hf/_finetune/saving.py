@@ -141,6 +141,14 @@ class SavingTrainer(Trainer):
     def _load_best_model(self) -> None:
         """`finish` copies its files instead."""
 
+    def _finalize_training(self, *args: Any) -> Any:
+        """Under a limit of one, Trainer would delete the last checkpoint before the result is safe."""
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            return super()._finalize_training(*args)
+        finally:
+            self.args.save_total_limit = limit
+
     def finish(self) -> None:
         staged, best = self._stage(), self.args.load_best_model_at_end and self.state.best_model_checkpoint
         self.monitor.gather()

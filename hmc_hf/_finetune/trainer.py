@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from accelerate.data_loader import SeedableRandomSampler
 from torch import Tensor
-from torch.utils.data import RandomSampler, SequentialSampler
+from torch.utils.data import SequentialSampler
 
 from hmc_hf._finetune import ranks
-from hmc_hf._finetune.batches import REAL, Collator, Filled, Rows, count_targets
+from hmc_hf._finetune.batches import REAL, Batches, Filled, Rows, count_targets
 from hmc_hf._finetune.folder import Record
 from hmc_hf._finetune.monitor import Monitor
 from hmc_hf._finetune.saving import SavingTrainer
@@ -21,23 +21,22 @@ class FineTuner(SavingTrainer):
     loss_is_scaled_for_ga = True
 
     def __init__(
-        self, model: Any, args: Any, tokenizer: Any, rows: Any, held_out: Any, record: Record, balances: bool
+        self, model: Any, args: Any, tokenizer: Any, batches: Batches, record: Record, balances: bool
     ) -> None:
         self.record, self._balances, self._order = record, balances, None
         self.monitor, self._held_out = Monitor(model, args.device), torch.zeros(2, device=args.device)
         self._fuses = any(
             getattr(getattr(patch_of(m), "detail", None), "fused", False) for m in model.modules()
         )
-        pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
         # Trainer refuses to checkpoint a model that was sharded as it loaded, because it could not resume it.
         only_model, args.save_only_model = args.save_only_model, args.save_only_model or _is_sharded(model)
         use_cache = getattr(model.config, "use_cache", None)
         super().__init__(
             model,
             args,
-            Collator(pad_id),
-            Rows(rows),
-            None if held_out is None else Rows(held_out),
+            batches.collator,
+            Rows(batches.rows),
+            None if batches.held_out is None else Rows(batches.held_out),
             tokenizer,
             callbacks=[self.monitor],
         )
@@ -58,15 +57,10 @@ class FineTuner(SavingTrainer):
         self.model._ddp_params_and_buffers_to_ignore = frozen
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        order, args = super()._get_train_sampler(self.train_dataset.rows), self.args
-        if isinstance(order, RandomSampler):
+        args, order = self.args, SequentialSampler(self.train_dataset)
+        if args.train_sampling_strategy == "random":
             seed = args.seed if args.data_seed is None else args.data_seed
             order = self._order = SeedableRandomSampler(self.train_dataset, data_seed=seed)
-        elif not isinstance(order, SequentialSampler):
-            raise ValueError(
-                f"--train-sampling-strategy {args.train_sampling_strategy} would not resume exactly: "
-                "use random or sequential, with --packing to avoid padding"
-            )
         return order if args.dataloader_drop_last else self._filled(order, args.train_batch_size)
 
     def _get_eval_sampler(self, eval_dataset: Any) -> Any:
@@ -82,6 +76,18 @@ class FineTuner(SavingTrainer):
         if self._order is not None:
             self._order.set_epoch(kwargs["epoch"])
         super()._run_epoch(**kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """An epoch's evaluation comes before its last step's checkpoint, so a resumed run has had it."""
+        state, control = self.state, self.control
+        if self.args.eval_strategy == "epoch" and state.epoch >= self.args.eval_delay:
+            ends = control.should_training_stop or float(state.epoch).is_integer()
+            done = any(
+                "eval_loss" in entry and entry["step"] == state.global_step
+                for entry in state.log_history[-2:]
+            )
+            control.should_evaluate = ends and not done
+        super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor:
         return ranks.combined(sum(map(count_targets, batch_samples), torch.tensor(0))).to(device)
@@ -120,7 +126,10 @@ class FineTuner(SavingTrainer):
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         """The loss is the mean over all targets, so it does not depend on how they fall into batches."""
         self._held_out.zero_()
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        with torch.random.fork_rng(
+            devices=[]
+        ):  # a data loader draws a seed, which would change later dropout
+            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         total, count = ranks.combined(self._held_out).tolist()
         output.metrics[f"{metric_key_prefix}_loss"] = total / count if count else math.nan
         return output
