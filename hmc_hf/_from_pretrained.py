@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import warnings
 from typing import Any
 
 import transformers
@@ -63,7 +64,15 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
 def with_adapter(model: Any, name: str, **options: Any) -> Any:
     import peft  # slow to import
 
-    return peft.PeftModel.from_pretrained(model, name, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            return peft.PeftModel.from_pretrained(model, name, **options)
+        except UserWarning as warning:
+            raise CheckpointError(
+                f"PEFT would leave weights of the adapter {name} untrained: is it of another model, or "
+                f"incomplete? {str(warning)[:300]}"
+            ) from None
 
 
 def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ from transformers.distributed import DistributedConfig
 from hmc_hf import patch_model, quantize_model
 from hmc_hf._finetune.options import Options, Settings
 from hmc_hf._finetune.ranks import read_weights_everywhere, say, wants_fsdp
-from hmc_hf._from_pretrained import load_unpatched
+from hmc_hf._from_pretrained import load_unpatched, with_adapter
 from hmc_hf._quantized.quantizer import packed_modules
 from hmc_patches import expert_parallel, experts, precision
 from hmc_patches.packed.targets import read_by_parents
@@ -37,7 +37,8 @@ def _placement(settings: Settings) -> dict[str, Any]:
 
 def _short_names(chosen: list[str], every: list[str]) -> list[str]:
     """Ends of the chosen names that fit no other. A single part could be taken for that of an expert."""
-    others, ends = set(every) - set(chosen), set()
+    others = set(every) - set(chosen)
+    ends: set[str] = set()
     for name in chosen:
         if not any(f".{name}".endswith(f".{end}") for end in ends):
             parts = name.split(".")
@@ -46,14 +47,15 @@ def _short_names(chosen: list[str], every: list[str]) -> list[str]:
     return sorted(ends)
 
 
-def _usual_targets(model: nn.Module) -> tuple[list[str], list[str]]:
-    """Linear layers and expert stacks, apart from gates, heads, indexers and towers."""
+def _usual_targets(model: Any) -> tuple[list[str], list[str]]:
+    """The language model's linear layers and expert stacks, apart from gates, heads and indexers."""
     with as_gathered(model):
         kept, exposed = precision.high_precision(model, ()), read_by_parents(model)
         modules = dict(model.named_modules())
+        decoder = {id(module) for module in model.get_decoder().modules()}
         linears, stacks = [], []
         for name, module in modules.items():
-            if name in kept:
+            if name in kept or id(module) not in decoder:
                 continue
             if nn.Linear in (stock_class(module), unpacked_class(module)) and f"{name}.weight" not in exposed:
                 linears.append(name)
@@ -121,14 +123,21 @@ def load(settings: Settings, config: Any, checkpoint: str | None) -> Any:
     )[0]
     if options.quantize:
         quantize_model(model)
-    indexing = {"train_indexer": options.train_indexer, "indexer_loss_coef": options.indexer_loss_coef}
-    patch_model(model, fused_loss=options.fused_loss, mxfp8=options.mxfp8, **indexing)
+    patch_model(
+        model,
+        fused_loss=options.fused_loss,
+        mxfp8=options.mxfp8,
+        train_indexer=options.train_indexer,
+        indexer_loss_coef=options.indexer_loss_coef,
+    )
     if not lora:
         _choose_weights(model, options)
         return model
     if checkpoint is not None:
-        return peft.PeftModel.from_pretrained(model, checkpoint, is_trainable=True, torch_device="cpu")
+        return with_adapter(model, checkpoint, is_trainable=True, torch_device="cpu")
     torch.manual_seed(settings.training.seed)  # however many numbers loading drew
     model, targets = add_adapters(model, options)
     say(f"LoRA of rank {options.lora_r} on {', '.join(targets)}.")
+    if options.lora_target_parameters is None and not model.active_peft_config.target_parameters:
+        say("No expert stacks were found to adapt. --lora-target-parameters names other weights.")
     return model

@@ -99,8 +99,13 @@ def finetune(argv: Sequence[str]) -> None:
     balances = _set_balancing(config, options.router_aux_loss_coef)
     rows, held_out = _read_data(settings, tokenizer, record)
     with contextlib.ExitStack() as stack:
-        on_first(lambda: stack.callback(os.close, folder.lock(output)) and None)
-        start = on_first(lambda: folder.choose_start(settings, record))
+
+        def claim() -> folder.Start:
+            stack.callback(os.close, folder.lock(output))
+            folder.first_record(settings)  # another run may have finished while the data was read
+            return folder.choose_start(settings, record)
+
+        start = on_first(claim)
         if start.note:
             say(start.note)
         network = model.load(settings, config, start.checkpoint)

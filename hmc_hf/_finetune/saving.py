@@ -11,6 +11,7 @@ from transformers.distributed.utils import is_dtensor
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from hmc_hf._finetune import folder, plot
+from hmc_hf._finetune.adapter_names import make_loadable
 from hmc_hf._finetune.monitor import Monitor
 from hmc_hf._finetune.ranks import on_first, say
 
@@ -75,6 +76,8 @@ class SavingTrainer(Trainer):
                 module.reshard()
         if isinstance(model, peft.PeftModel):
             model.save_pretrained(output_dir, is_main_process=first)
+            if first:
+                make_loadable(model.get_base_model(), Path(output_dir))
         else:
             state = _gathered(model, first) if self._is_sharded() else None
             if first:

@@ -135,7 +135,11 @@ class FineTuner(SavingTrainer):
         return output
 
     def log(self, logs: dict[str, float], *args: Any) -> None:
-        super().log(logs | self.monitor.figures() if "loss" in logs else logs, *args)
+        if "loss" in logs:
+            logs = logs | self.monitor.figures()
+            if "expert_load" not in logs and not self.state.log_history:
+                ranks.say("There is no expert load to log: no block of this model is given expert ids.")
+        super().log(logs, *args)
 
 
 def _is_sharded(model: Any) -> bool:

@@ -23,7 +23,8 @@ def _gathered_shards(module: nn.Module, under_fsdp: bool = False) -> Iterator[tu
     """Tensor parallelism's shards are left out, because they stay shards."""
     under_fsdp = under_fsdp or is_fsdp(module)
     if under_fsdp or vars(module).get("_is_expert_parallel"):
-        for name, weight in module._parameters.items():
+        own: dict[str, Any] = module._parameters
+        for name, weight in own.items():
             if is_dtensor(weight) and "tp" not in (weight.device_mesh.mesh_dim_names or ()):
                 yield module, name, weight
     for child in module.children():

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import hmc_hf
 from hmc_hf._cli import main
@@ -78,6 +79,17 @@ def test_it_takes_the_steps_of_a_plain_loop_on_stock(run, tmp_path, method):
     assert losses[-1] < losses[0] - 0.05
     for load in (transformers.AutoModelForCausalLM.from_pretrained, hmc_hf.from_pretrained):
         assert_near(logits(load(out)), logits(stock), 5 * TOLERANCE)
+
+
+@pytest.mark.parametrize("model_type", ["laguna", "mistral_large4", "deepseek_ocr2"])
+def test_an_adapter_loads_whole_where_peft_would_rename_its_weights_away(run, tmp_path, model_type):
+    out, stock = run(model_type=model_type, max_steps=1), type(tiny_models.build(model_type))
+    for model in (hmc_hf.from_pretrained(out), stock.from_pretrained(out)):
+        factors = [weight for name, weight in model.named_parameters() if "lora_B" in name]
+        assert len(factors) == len(weights(out)) // 2 and all(factor.any() for factor in factors)
+    save_file(dict(list(weights(out).items())[1:]), out / "adapter_model.safetensors")
+    with pytest.raises(hmc_hf.CheckpointError, match="would leave weights of the adapter"):
+        hmc_hf.from_pretrained(out)
 
 
 def test_it_logs_speed_memory_and_load_and_leaves_a_plot(run, tmp_path, launches, capsys):
