@@ -1,7 +1,6 @@
 """Time a model stock and patched, each in a process of its own."""
 
 import argparse
-import importlib.util
 import json
 import os
 from pathlib import Path
@@ -74,8 +73,6 @@ def _check_outputs(args: argparse.Namespace) -> None:
             raise ValueError(f"cannot write {path}: name a file in a folder that exists and is writable")
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise ValueError(f"--plot {args.plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
-    if args.plot and not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: pip install matplotlib")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from hmc_kernels._low_rank import LowRank
-from hmc_patches import expert_shards, experts
+from hmc_patches import expert_calls, expert_shards
 from hmc_patches.packed.weights import packing_of, stored
 from hmc_patches.state import UPDATES, patch_of, unreadable, warn
 from hmc_patches.swap import namesake, set_class
@@ -37,8 +37,8 @@ def _is_packed(wrapper: Any) -> bool:
 def _update(wrapper: Any, adapters: list[str]) -> LowRank | str:
     """The sum of these adapters, or why the kernel cannot take it."""
     base, count = wrapper.get_base_layer(), wrapper.num_experts
-    if not experts.reaches_kernel(base):
-        return "their forward no longer leads to the kernel"
+    if not expert_calls.reaches_kernel(base):
+        return "another library has replaced or wrapped their forward"
     inward, outward = [], []
     for adapter in adapters:
         a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight

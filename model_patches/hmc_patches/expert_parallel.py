@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.distributed.expert_parallel import AllToAllEP, EPImplementationInterface
 
-from hmc_patches import experts
+from hmc_patches import expert_calls
 from hmc_patches.state import warn
 
 IMPLEMENTATION = "hmc_hf"
@@ -120,7 +120,7 @@ class Overlapped(AllToAllEP):
         self._sizes = [(count + stage) // stages for stage in range(stages)]
 
     def __call__(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        stages = experts.in_stages(self._module, self._sizes)
+        stages = expert_calls.in_stages(self._module, self._sizes)
         if self.tp_mesh.size() > 1:
             stages = "they share their tokens under tensor parallelism"
         if isinstance(stages, str):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import peft
 import pytest
@@ -118,7 +119,7 @@ def test_decoding_checkpointing_and_autocast():
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize("cause", ["a hook", "another forward"])
+@pytest.mark.parametrize("cause", ["a hook", "another method", "another function"])
 def test_a_fallback_keeps_the_adapter_and_is_reported(model_type, cause):
     stock, model = twins(model_type)
     experts = model.get_submodule(rows(model, "experts")[0].module)
@@ -127,10 +128,12 @@ def test_a_fallback_keeps_the_adapter_and_is_reported(model_type, cause):
         experts.act_fn.register_forward_hook(lambda *_: None)
     else:
         eager = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS["batched_mm"]
-        experts.forward = eager.__get__(experts)
+        experts.forward = eager.__get__(experts) if cause == "another method" else partial(eager, experts)
     with pytest.warns(hmc_hf.FallbackWarning, match="has a hook|builds the whole updated"):
         assert_same(train_step(model), train_step(stock))
-    assert not rows(model, "experts")[0].patched
+    assert rows(model, "experts")[0].patched == (
+        cause == "another function"
+    )  # which may be a wrapper of ours
 
 
 def test_only_wrappers_of_patched_experts_change_and_unpatching_restores_them():

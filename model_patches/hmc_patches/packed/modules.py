@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.packed_linear import packed_linear
 from hmc_kernels._packed import Packed
-from hmc_patches import experts
+from hmc_patches import expert_calls, experts
 from hmc_patches.linears import project
 from hmc_patches.packed.weights import (
     PACKING,
@@ -59,7 +59,7 @@ def _dequantizing(self: Any, *args: Any, **kwargs: Any) -> Any:
     reason = packing.obstacle or "its groups do not end where its blocks do"
     warn(f"{unpacked_class(self).__name__} dequantizes its weights on each call: {reason}")
     weights = {name: values_of(self, name, self.compute_dtype) for name in packing.blocks}
-    return twin(self, experts.with_updates(self, weights)).forward(*args, **kwargs)
+    return twin(self, expert_calls.with_updates(self, weights)).forward(*args, **kwargs)
 
 
 def obstacle(module: nn.Module, probed: dict[Any, Any]) -> str | None:
@@ -99,7 +99,7 @@ def _packed_class(stock: Any, fused: bool) -> type:
         if stock is nn.Linear
         else _grouped_linear
         if stock.__name__ == _GROUPED
-        else experts.run_packed
+        else expert_calls.run_packed
     )
     members = {"forward": kernel if fused else _dequantizing, "_apply": apply, "__reduce_ex__": reduce}
     return namesake(stock, members | {"_hmc_unpacked": stock})

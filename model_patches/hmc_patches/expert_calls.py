@@ -1,0 +1,176 @@
+"""Calls the expert kernel for a module: plain or packed, with its adapters, whole or in stages."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from hmc_kernels import Activation
+from hmc_kernels._cpu.repeats import repeatable
+from hmc_kernels._low_rank import LowRank
+from hmc_kernels._ops.moe_ffn import run_experts
+from hmc_kernels._packed import Packed
+from hmc_patches import formulas
+from hmc_patches.expert_shards import implementation_of
+from hmc_patches.families import EXPERTS
+from hmc_patches.packed.weights import packing_of, twin, unpacked_class, weight_of
+from hmc_patches.rows import resolve
+from hmc_patches.state import (
+    UPDATES,
+    Patch,
+    make,
+    patch_of,
+    warn_stock,
+)
+from hmc_patches.swap import is_foreign, kernel_obstacle
+
+IMPLEMENTATION = "hmc_hf"
+
+
+def names_of(module: Any) -> tuple[str, ...]:
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    return (first, "down_proj", f"{first}_bias", "down_proj_bias")[: 4 if module.has_bias else 2]
+
+
+def activation_of(module: Any, name: str) -> Activation:
+    row: Any = EXPERTS.get(name, formulas.PLAIN)
+    return make(Activation, interleaved=not module.is_concatenated, **resolve(row.activation, module))
+
+
+@repeatable
+def _multiply(x: Tensor, indices: Tensor, weights: Tensor, *args: Any) -> Tensor:
+    """Like stock, it computes in the weights' dtype and answers in the input's."""
+    *parts, gate_up_bias, down_bias, dtype, activation, mxfp8, backend = args
+    stacks, updates = [], []
+    for weight, scales, block, turned, *factors in (parts[:7], parts[7:]):
+        stacks.append(
+            (weight.mT if turned else weight) if scales is None else Packed(weight, scales, block, turned)
+        )
+        updates.append(None if factors[0] is None else LowRank(*factors))
+    same = x.dtype == dtype
+    y = run_experts(
+        x if same else x.to(dtype),
+        indices,
+        weights,
+        stacks[0],
+        stacks[1],
+        gate_up_bias,
+        down_bias,
+        activation,
+        mxfp8,
+        backend,
+        (updates[0], updates[1]),
+    )
+    return y if same else y.to(x.dtype)
+
+
+def _launch(
+    module: Any,
+    patch: Patch,
+    tensors: Sequence[Any],
+    updates: Sequence[Any],
+    dtype: torch.dtype,
+    *inputs: Tensor,
+) -> Tensor:
+    parts: list[Any] = []
+    for stack, update in zip(tensors, updates, strict=False):
+        if isinstance(stack, Packed):
+            parts += (stack.codes, stack.scales, stack.block, stack.transposed != module.is_transposed)
+        else:
+            parts += (stack, None, None, module.is_transposed)
+        parts += (None, None, None) if update is None else (update.inward, update.outward, update.scale)
+    biases = tensors[2:] or (None, None)
+    return _multiply(
+        *inputs, *parts, *biases, dtype, activation_of(module, patch.detail), patch.mxfp8, patch.backend
+    )
+
+
+def _updates(module: Any) -> Sequence[LowRank | None]:
+    pending = vars(module).get(UPDATES)
+    return [pending.get(name) for name in names_of(module)[:2]] if pending else (None, None)
+
+
+def run(module: Any, patch: Patch, tensors: list[Tensor], *inputs: Tensor) -> Tensor:
+    return _launch(module, patch, tensors, _updates(module), tensors[0].dtype, *inputs)
+
+
+def _packed_operands(module: Any) -> tuple[Patch, list[Any]]:
+    patch = patch_of(module) or Patch("auto", unpacked_class(module).__name__)
+    return patch, [weight_of(module, name, module.compute_dtype) for name in names_of(module)]
+
+
+def run_packed(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The forward of packed experts."""
+    inputs = (hidden_states, top_k_index, top_k_weights)
+    return _launch(self, *_packed_operands(self), _updates(self), self.compute_dtype, *inputs)
+
+
+def with_updates(module: Any, stacks: dict[str, Tensor]) -> dict[str, Tensor]:
+    """These stacks with their adapters added, for transformers' own code."""
+    updated = dict(stacks)
+    for name, update in (vars(module).get(UPDATES) or {}).items():
+        stack = stacks[name] if name in stacks else getattr(module, name)
+        turned = getattr(module, "is_transposed", False)
+        updated[name] = update.added_to(stack.mT).mT if turned else update.added_to(stack)
+    return updated
+
+
+def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    patch = patch_of(self)
+    if patch is None:
+        raise RuntimeError(
+            f"select the {IMPLEMENTATION!r} experts implementation with hmc_hf.patch_model(model)"
+        )
+    tensors = [
+        getattr(self, name) for name in names_of(self)
+    ]  # once: a parametrization builds them on each read
+    if reason := kernel_obstacle(self, names_of(self), tensors):
+        warn_stock(self, reason)
+        eager = inspect.unwrap(type(self).forward)
+        stock = ALL_EXPERTS_FUNCTIONS.get_interface(patch.stock_config._experts_implementation, eager)
+        module = twin(self, updated) if (updated := with_updates(self, {})) else self
+        return stock(module, hidden_states, top_k_index, top_k_weights)
+    return run(self, patch, tensors, hidden_states, top_k_index, top_k_weights)
+
+
+def reaches_kernel(module: Any) -> bool:
+    """Whether a call of the module is sure to come to us."""
+    if is_foreign(module) and implementation_of(module) is None:
+        return False
+    config = vars(module).get("config")
+    return (
+        packing_of(module) is not None or getattr(config, "_experts_implementation", None) == IMPLEMENTATION
+    )
+
+
+def _split(whole: Any, sizes: list[int]) -> Sequence[Any]:
+    """By expert. A gradient for the whole then costs one copy, where slices would cost one each."""
+    if isinstance(whole, Packed):
+        parts = zip(whole.codes.split(sizes), whole.scales.split(sizes), strict=True)
+        return [Packed(codes, scales, whole.block, whole.transposed) for codes, scales in parts]
+    if isinstance(whole, LowRank):
+        parts = zip(whole.inward.split(sizes), whole.outward.permute(2, 1, 0).split(sizes, 2), strict=True)
+        return [LowRank(inward, outward.permute(2, 1, 0), whole.scale) for inward, outward in parts]
+    return [None] * len(sizes) if whole is None else whole.split(sizes)
+
+
+def in_stages(module: Any, sizes: list[int]) -> list[Callable[..., Tensor]] | str:
+    """A forward for each run of this many experts, or why there is none."""
+    packing, patch = packing_of(module), patch_of(module)
+    if packing is not None:
+        if packing.obstacle:
+            return packing.obstacle
+        (patch, tensors), dtype = _packed_operands(module), module.compute_dtype
+    elif patch is None:
+        return "they are not patched"
+    else:
+        tensors = [getattr(module, name) for name in names_of(module)]
+        if reason := kernel_obstacle(module, names_of(module), tensors):
+            return reason
+        dtype = tensors[0].dtype
+    stages = zip(*(_split(whole, sizes) for whole in (*tensors, *_updates(module))), strict=True)
+    return [functools.partial(_launch, module, patch, stage[:-2], stage[-2:], dtype) for stage in stages]
