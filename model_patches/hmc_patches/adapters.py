@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from hmc_kernels._low_rank import LowRank
-from hmc_patches import expert_calls, expert_shards
+from hmc_patches import expert_calls, expert_shards, linear_adapters
 from hmc_patches.packed.weights import packing_of, stored
 from hmc_patches.state import UPDATES, patch_of, unreadable, warn
 from hmc_patches.swap import namesake, set_class
@@ -95,12 +95,18 @@ def _subclass(stock: Any) -> type:
         finally:
             setattr(base, UPDATES, before)
 
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        out = None if args or kwargs else linear_adapters.run(self, x)
+        return stock.forward(self, x, *args, **kwargs) if out is None else out
+
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _rebuild, (stock,), self.__getstate__()
 
     members = {"merge": merge, "__reduce_ex__": reduce, _STOCK: stock}
     if stock.__name__ == "ParamWrapper":
         members |= {"get_param": get_param, "update_layer": update_layer, "_activate_lora": activate}
+    else:
+        members["forward"] = forward
     return namesake(stock, members)
 
 
@@ -115,7 +121,8 @@ def _settle(wrapper: nn.Module, base: nn.Module) -> bool:
         return False
     patch = patch_of(base)
     stacks = stock.__name__ == "ParamWrapper" and patch is not None and patch.stock_config is not None
-    set_class(wrapper, _subclass(stock) if stacks or packing_of(base) else stock)
+    linear = stock.__name__ == "Linear" and patch is not None
+    set_class(wrapper, _subclass(stock) if stacks or linear or packing_of(base) else stock)
     return stacks
 
 

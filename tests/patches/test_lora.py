@@ -147,6 +147,32 @@ def test_only_wrappers_of_patched_experts_change_and_unpatching_restores_them():
     assert torch.equal(logits(model), logits(stock))
 
 
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"lora_dropout": 0.5}, {"lora_bias": True}])
+def test_adapters_on_bfloat16_linear_layers_keep_no_float32_input(options):
+    def layer(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, config(None, ["q_proj"], **options))
+        return model.get_submodule("base_model.model.model.layers.0.self_attn.q_proj")
+
+    def results(module, x):
+        kept = []
+        torch.manual_seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            out = module(x)
+        grads = torch.autograd.grad(
+            out.square().sum(), [x, *(p for p in module.parameters() if p.requires_grad)]
+        )
+        return [out, *grads], any(t.dtype == torch.float32 and t.numel() == x.numel() for t in kept)
+
+    base = tiny_models.build("qwen3_moe", torch.bfloat16, attention_bias=True)
+    x = torch.randn(3, 17, base.config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
+    (got, widened), (want, _) = results(layer(patch(copy.deepcopy(base))), x), results(layer(base), x)
+    assert widened == bool(options)
+    for ours, stocks in zip(got, want, strict=True):
+        assert ours.dtype == stocks.dtype
+        assert_near(ours, stocks, 0.02)
+
+
 def test_it_compiles_whole():
     stock, model = twins()
     model.compile(backend="aot_eager", fullgraph=True)
