@@ -5,7 +5,6 @@ The text is Python's own manual, in examples of 512 tokens. Each run has process
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -36,9 +35,7 @@ def write_data(model: str, folder: Path) -> None:
     (folder / "held.jsonl").write_text("".join(lines[::32]))
 
 
-def command(
-    args: Any, name: str, *flags: object, processes: int = 1, threads: int = 0
-) -> list[dict[str, float]]:
+def command(args: Any, name: str, *flags: object, processes: int = 1) -> list[dict[str, float]]:
     """The run's log."""
     config = CONFIGS / ("one_device.yaml" if processes == 1 else "ddp.yaml")
     launch = ["-m", "accelerate.commands.launch", "--config_file", config, "--num_processes", processes]
@@ -46,8 +43,7 @@ def command(
     usual += ["--output-dir", args.folder / name, "--max-steps", args.steps, "--logging-steps", 1]
     usual += ["--per-device-train-batch-size", 1, "--save-strategy", "no"]
     words = [sys.executable, *launch, "-m", "hmc_hf.finetune", *usual, *flags]
-    limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
-    subprocess.run(list(map(str, words)), check=True, stdout=sys.stderr, env=os.environ | limit)
+    subprocess.run(list(map(str, words)), check=True, stdout=sys.stderr)
     return json.loads((args.folder / name / "trainer_state.json").read_text())["log_history"]
 
 
@@ -122,10 +118,10 @@ def quantized(args: Any) -> None:
 
 def expert_parallel(args: Any) -> None:
     one = summary(
-        "One process on one core", command(args, "one", "--gradient-accumulation-steps", 2, threads=1)
+        "One process on one core", command(args, "one", "--gradient-accumulation-steps", 2, "--threads", 1)
     )
     two = summary(
-        "Two, sharing the experts", command(args, "two", "--expert-parallel", 2, processes=2, threads=1)
+        "Two, sharing the experts", command(args, "two", "--expert-parallel", 2, "--threads", 1, processes=2)
     )
     print(f"{two / one:.2f} times one process's speed")
 

@@ -30,7 +30,7 @@ _OUTPUTS = re.compile(
 #: Flags that leave the weights alone. The data has a fingerprint instead.
 _HARMLESS = re.compile(
     r"(logging|log|save|hub|ddp|trackio)_.*|eval_(?!fraction).*|.*_eval.*|dataloader_(?!drop_last).*|"
-    r"output_dir|overwrite_output_dir|data|report_to|run_name|project|disable_tqdm|push_to_hub|use_cpu"
+    r"output_dir|overwrite_output_dir|data|report_to|run_name|project|disable_tqdm|push_to_hub|use_cpu|threads"
 )
 
 

@@ -56,6 +56,7 @@ class Options:
     router_aux_loss_coef: float | None = _flag(None, "the balancing loss's weight; the model's unless given")
     fused_loss: bool = _flag(True, "never hold all the logits")
     expert_parallel: int = _flag(1, "the number of processes that share one copy of the experts")
+    threads: int | None = _flag(None, "for each process; on CPUs, its share of the cores unless given")
     overwrite_output_dir: bool = _flag(False, "replace the run or model that the output folder holds")
 
 
@@ -106,7 +107,13 @@ def _check(options: Options, given: dict[str, Any]) -> None:
         raise ValueError(
             f"this command does not take {dashed(name)}: patch the model in a Trainer of your own"
         )
-    for name, least in (("max_length", 2), ("lora_r", 1), ("lora_alpha", 1), ("expert_parallel", 1)):
+    for name, least in (
+        ("max_length", 2),
+        ("lora_r", 1),
+        ("lora_alpha", 1),
+        ("expert_parallel", 1),
+        ("threads", 1),
+    ):
         if given.get(name, least) < least:
             raise ValueError(f"{dashed(name)} must be at least {least}, not {given[name]}")
     for name, bound in (("eval_fraction", 1), ("router_aux_loss_coef", math.inf)):

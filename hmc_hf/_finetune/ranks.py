@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
@@ -40,6 +41,30 @@ def combined(values: torch.Tensor, largest: bool = False) -> torch.Tensor:
         values = values.to(PartialState().device, copy=True)
         dist.all_reduce(values, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM)
     return values.cpu()
+
+
+def average_gradients(weights: Sequence[torch.Tensor]) -> None:
+    """In one transfer. A weight that this process did not use counts as zeros."""
+    if not weights:
+        return
+    flat = torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
+    dist.all_reduce(flat.div_(dist.get_world_size()))
+    for weight, part in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
+        weight.grad = part.view_as(weight).to(weight.dtype)
+
+
+def set_threads(asked: int | None) -> None:
+    """accelerate and torchrun give a process one thread, which would starve a run on CPUs."""
+    on_cpu = PartialState().device.type == "cpu"
+    launched = any(name in os.environ for name in ("ACCELERATE_DYNAMO_BACKEND", "TORCHELASTIC_RUN_ID"))
+    if asked is None and on_cpu and launched and torch.get_num_threads() == 1:
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+        asked = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    if asked is not None:
+        torch.set_num_threads(asked)
+    if on_cpu:
+        say(f"Processes: {PartialState().num_processes}. CPU threads in each: {torch.get_num_threads()}.")
 
 
 def wants_fsdp(training: Any) -> bool:

@@ -12,9 +12,10 @@ from hmc_hf._finetune import folder, leak, model
 from hmc_hf._finetune.batches import Batches, Collator
 from hmc_hf._finetune.data import load_examples, pack
 from hmc_hf._finetune.options import Options, Settings, parse
-from hmc_hf._finetune.ranks import on_first, say
+from hmc_hf._finetune.ranks import on_first, say, set_threads
 from hmc_hf._finetune.trainer import FineTuner
 from hmc_hf._loading import adapter_base, read_config, read_tokenizer
+from hmc_patches.expert_shards import stop_copying
 
 
 def _read_model_files(options: Options) -> tuple[Any, Any]:
@@ -94,6 +95,7 @@ def finetune(argv: Sequence[str]) -> None:
     if training.n_gpu > 1:
         training._n_gpu = 1
         say("Only the first device trains: start the command with accelerate launch to use them all.")
+    set_threads(options.threads)
     record = on_first(lambda: folder.first_record(settings))
     config, tokenizer = _read_model_files(options)
     balances = _set_balancing(config, options.router_aux_loss_coef)
@@ -109,6 +111,7 @@ def finetune(argv: Sequence[str]) -> None:
         if start.note:
             say(start.note)
         network = model.load(settings, config, start.checkpoint)
+        stop_copying(network)
         say(str(patch_report(network)))
         say(f"{network.num_parameters(only_trainable=True):,} weights train.")
         batches = _batches(network, settings, tokenizer, rows, held_out)

@@ -1,12 +1,14 @@
 """The Trainer of the command: how batches are drawn and weighed, and what is logged."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from accelerate.data_loader import SeedableRandomSampler
 from torch import Tensor
 from torch.utils.data import SequentialSampler
+from transformers.distributed.utils import is_dtensor
 
 from hmc_hf._finetune import ranks
 from hmc_hf._finetune.batches import REAL, Batches, Filled, Rows, count_targets
@@ -19,6 +21,7 @@ from hmc_patches.state import patch_of
 
 class FineTuner(SavingTrainer):
     loss_is_scaled_for_ga = True
+    _replicated: Sequence[Tensor] = ()
 
     def __init__(
         self, model: Any, args: Any, tokenizer: Any, batches: Batches, record: Record, balances: bool
@@ -88,6 +91,18 @@ class FineTuner(SavingTrainer):
             )
             control.should_evaluate = ends and not done
         super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _sync_replicated_trainable_parameters(self, model: Any) -> None:
+        """For the adapters that FSDP does not know. Trainer would send their gradients one by one."""
+        self._replicated = [w for w in model.parameters() if w.requires_grad and not is_dtensor(w)]
+        for weight in self._replicated:
+            torch.distributed.broadcast(weight.data, src=0)
+
+    def training_step(self, *args: Any) -> Tensor:
+        loss = super().training_step(*args)
+        if self.accelerator.sync_gradients:
+            ranks.average_gradients(self._replicated)
+        return loss
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor:
         return ranks.combined(sum(map(count_targets, batch_samples), torch.tensor(0))).to(device)

@@ -54,7 +54,7 @@ def check_shards(share):
     FineTuner.finish = checking
 
 
-def compare(tmp_path, mode, **options):
+def compare(tmp_path, mode, accumulates=1, **options):
     """Nine examples leave a last step with one short batch, and nothing for the other processes."""
     processes, environment, flags, share = MODES[mode]
     options = (
@@ -62,7 +62,8 @@ def compare(tmp_path, mode, **options):
         | SGD
         | options
     )
-    finetune(output_dir=tmp_path / "one", gradient_accumulation_steps=processes, **options)
+    finetune(output_dir=tmp_path / "one", gradient_accumulation_steps=accumulates * processes, **options)
+    options["gradient_accumulation_steps"] = accumulates
     output = finetune(
         processes, environment, (check_shards, share), output_dir=tmp_path / "many", **options | flags
     )
@@ -96,6 +97,12 @@ def test_deepseek_v4_with_its_indexers_packing_and_checkpointing(tmp_path, mode,
     }
     model = save_model(tmp_path / "model", "deepseek_v4")
     compare(tmp_path, mode, model=model, method=method, num_train_epochs=1, **options)
+
+
+@pytest.mark.parametrize(("mode", "method"), [("fsdp", "lora"), ("experts", "lora"), ("experts", "full")])
+def test_accumulated_batches(tmp_path, mode, method):
+    model = save_model(tmp_path / "model", num_hidden_layers=1)
+    compare(tmp_path, mode, accumulates=2, model=model, method=method, per_device_train_batch_size=1)
 
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp", "experts"])

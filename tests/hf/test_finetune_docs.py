@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -70,6 +71,7 @@ def test_the_readmes_command_runs_under_accelerate_launch(home):
     (home / "scripts").symlink_to(ROOT / "scripts")
     output = wait(shell(line, "--config_file", "hmc_hf/configs/one_device.yaml"))
     assert re.search(r"(\d+) of \1 modules patched", output)
+    assert ("CPU threads in each: 1." in output) == (psutil.cpu_count(logical=False) == 1)
     losses = history(home / "granite-tuned", "loss")
     assert losses[-1] < losses[0] - 0.1
 
