@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from hmc_hf import patch_report
-from hmc_hf._finetune import folder, leak, model
+from hmc_hf._finetune import folder, gathers, leak, model
 from hmc_hf._finetune.batches import Batches, Collator
 from hmc_hf._finetune.data import load_examples, pack
 from hmc_hf._finetune.options import Options, Settings, parse
 from hmc_hf._finetune.ranks import on_first, say, set_threads
 from hmc_hf._finetune.trainer import FineTuner
 from hmc_hf._loading import adapter_base, read_config, read_tokenizer
-from hmc_patches.expert_shards import stop_copying
 
 
 def _read_model_files(options: Options) -> tuple[Any, Any]:
@@ -111,7 +110,8 @@ def finetune(argv: Sequence[str]) -> None:
         if start.note:
             say(start.note)
         network = model.load(settings, config, start.checkpoint)
-        stop_copying(network)
+        if options.expert_parallel > 1:
+            gathers.spare(network)
         say(str(patch_report(network)))
         say(f"{network.num_parameters(only_trainable=True):,} weights train.")
         batches = _batches(network, settings, tokenizer, rows, held_out)

@@ -4,7 +4,6 @@ The factors become DTensors. So PEFT gathers them to save and cuts them to load,
 norm. Their gradients are scaled as FSDP scales those of the stacks.
 """
 
-import functools
 import inspect
 from typing import Any
 
@@ -12,8 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.distributed.utils import is_dtensor
-
-from hmc_patches.sharded import is_fsdp
 
 _BATCHES = "_hmc_batches"  # on the experts: how many ranks hold distinct batches
 
@@ -72,25 +69,6 @@ class _Average(torch.autograd.Function):
             if name != "ep" and ctx.mesh.size(axis) > 1:
                 dist.all_reduce(grad, group=ctx.mesh.get_group(axis))
         return grad, None, None
-
-
-def stop_copying(model: nn.Module) -> None:
-    """Takes FSDP off the experts that no other rank shares, where all it does is copy them for each pass.
-
-    Only before the first forward. A gradient is then scaled here, as FSDP would have scaled it.
-    """
-    for module in model.modules():
-        implementation, stacks = implementation_of(module), list(module.parameters(recurse=False))
-        if implementation is None or not is_fsdp(module) or not all(map(is_dtensor, stacks)):
-            continue
-        ranks, state = implementation.ep_mesh.size(), module._get_fsdp_state()  # type: ignore[operator]
-        if any(stack.device_mesh.size() > ranks for stack in stacks):  # type: ignore[attr-defined]
-            continue
-        state._pre_forward_hook_handle.remove()
-        state._post_forward_hook_handle.remove()
-        batches = ranks // implementation.tp_mesh.size()
-        for stack in (stack for stack in stacks if stack.requires_grad):
-            stack.register_hook(functools.partial(torch.div, other=batches))
 
 
 def local(base: nn.Module, factor: Any) -> Tensor:
