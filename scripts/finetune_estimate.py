@@ -65,22 +65,11 @@ def estimate(
 
 def table() -> str:
     sizes = sizes_of(transformers.DeepseekV4Config())
-    lines = [
-        "| Devices | `--expert-parallel` | State, full | State, LoRA | All-to-all | Gather "
-        "| Reduce, full | Reduce, LoRA |",
-        "|---" * 8 + "|",
-    ]
+    lines = ["| Devices | `--expert-parallel` | State | All-to-all | Gather | Reduce |", "|---" * 6 + "|"]
     for devices, group in ((8, 8), (16, 16), (32, 32), (64, 64), (128, 128), (256, 256), (256, 32)):
-        full, lora = (estimate(sizes, devices, group, TOKENS, adapted, 2) for adapted in (False, True))
-        cells = (
-            full["state"],
-            lora["state"],
-            full["all-to-all"],
-            full["gather"],
-            full["reduce"],
-            lora["reduce"],
-        )
-        lines.append(f"| {devices} | {group} | {' | '.join(f'{cell / 1e9:.1f}' for cell in cells)} |")
+        lora, full = (estimate(sizes, devices, group, TOKENS, *way) for way in ((True, 2), (False, 4)))
+        cells = (f"{lora[key] / 1e9:.1f} / {full[key] / 1e9:.1f}" for key in full if key != "kept")
+        lines.append(f"| {devices} | {group} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

@@ -16,7 +16,7 @@ from hmc_hf._quantized.quantizer import packed_modules
 from hmc_patches import expert_parallel, experts, precision
 from hmc_patches.packed.targets import read_by_parents
 from hmc_patches.packed.weights import unpacked_class
-from hmc_patches.sharded import as_gathered
+from hmc_patches.sharded import as_gathered, is_fsdp
 from hmc_patches.sparse import is_indexer
 from hmc_patches.swap import stock_class
 
@@ -111,6 +111,25 @@ def _choose_weights(model: Any, options: Options) -> None:
         say("The weights have 16 bits, which lose small updates. --dtype float32 --bf16 keeps them.")
 
 
+def _trainable_dtypes(module: nn.Module) -> set[torch.dtype]:
+    """Of the weights that FSDP would keep in one group with the module's own."""
+    own = {weight.dtype for weight in module.parameters(recurse=False) if weight.requires_grad}
+    return own.union(*(_trainable_dtypes(child) for child in module.children() if not is_fsdp(child)))
+
+
+def _check_shardable(model: nn.Module, settings: Settings) -> None:
+    if settings.options.expert_parallel > 1:
+        groups, way_out = list(filter(is_fsdp, model.modules())), "--dtype float32 --bf16"
+    elif wants_fsdp(settings.training) and settings.training.mixed_precision == "no":
+        groups, way_out = [model], "--bf16, which keeps all that trains in float32"
+    else:
+        return
+    if any(len(_trainable_dtypes(group)) > 1 for group in groups):
+        raise ValueError(
+            f"this model has both float32 and 16-bit weights to train, which FSDP cannot: add {way_out}"
+        )
+
+
 def load(settings: Settings, config: Any, checkpoint: str | None) -> Any:
     """A checkpoint's weights come through `from_pretrained`, which knows their names on disk."""
     options, lora = settings.options, settings.options.method == "lora"
@@ -132,6 +151,7 @@ def load(settings: Settings, config: Any, checkpoint: str | None) -> Any:
     )
     if not lora:
         _choose_weights(model, options)
+        _check_shardable(model, settings)
         return model
     if checkpoint is not None:
         return with_adapter(model, checkpoint, is_trainable=True, torch_device="cpu")

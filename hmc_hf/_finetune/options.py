@@ -149,6 +149,7 @@ def _check(options: Options, given: dict[str, Any]) -> None:
 def _defaults(options: Options, given: dict[str, Any]) -> dict[str, Any]:
     """Ours, where they differ from those of `TrainingArguments`."""
     defaults: dict[str, Any] = {"logging_steps": 10, "ddp_find_unused_parameters": True}
+    defaults["logging_nan_inf_filter"] = False  # it would log a diverged run's last good loss
     if options.method == "lora":
         defaults["learning_rate"] = _LORA_LEARNING_RATE
     if options.eval_data or options.eval_split or options.eval_fraction:

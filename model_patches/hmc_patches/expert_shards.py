@@ -31,7 +31,7 @@ def shard_adapters(wrapper: Any) -> None:
     from torch.distributed.tensor import DTensor, Replicate, Shard
     from torch.distributed.tensor.placement_types import _StridedShard
 
-    if stack.ndim != 3:
+    if stack.ndim < 3:
         raise ValueError(f"under expert parallelism only stacks take adapters, not {wrapper.parameter_name}")
     mesh, ranks = stack.device_mesh, implementation.ep_mesh
     vars(base)[_BATCHES] = mesh.size() // implementation.tp_mesh.size()

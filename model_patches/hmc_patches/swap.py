@@ -77,6 +77,13 @@ def is_hooked(module: nn.Module) -> bool:
     return any(len(group) > 0 for group in hooks)
 
 
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook may look at its inputs or outputs. FSDP's hooks only need it to be called."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    own = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("torch.distributed.")]
+    return len(own) + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+
+
 def kernel_obstacle(module: nn.Module, names: Sequence[str], tensors: Sequence[Tensor]) -> str | None:
     """Why one kernel, reading these tensors, cannot do the work of the module and its children."""
     for name, tensor in zip(names, tensors, strict=True):

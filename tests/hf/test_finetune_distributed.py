@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+import torch
 import transformers
 from transformers.distributed.utils import is_dtensor
 
@@ -22,6 +23,7 @@ from tests.finetuning import (
     save_model,
     weights,
 )
+from tests.parity import assert_near
 from tests.quantized_models import quietly
 from tests.tiny_tokenizer import tiny_tokenizer
 
@@ -138,6 +140,17 @@ def test_a_death_in_the_middle_of_a_transfer_ends_the_others(tmp_path):
     death = (die_in, Transfer, "launch", 45, 1)
     codes, _ = launch(2, None, death, output_dir=tmp_path / "out", expert_parallel=2, **options)
     assert codes == [1, -signal.SIGKILL]
+
+
+def test_deepseek_v4_in_bfloat16_stays_fused_where_its_float32_modules_are_sharded_apart(tmp_path):
+    options = {"model": save_model(tmp_path / "model", "deepseek_v4", torch.bfloat16), "max_steps": 2}
+    options["data"] = save_chats(tmp_path / "chats.jsonl")
+    finetune(output_dir=tmp_path / "one", gradient_accumulation_steps=2, **options)
+    assert "FallbackWarning" not in finetune(2, output_dir=tmp_path / "two", expert_parallel=2, **options)
+    assert_near(history(tmp_path / "two", "loss"), history(tmp_path / "one", "loss"), 0.01)
+    for environment, flags in ((FSDP, {}), (None, {"expert_parallel": 2})):
+        codes, output = launch(2, environment, output_dir=tmp_path / "full", method="full", **options | flags)
+        assert codes == [1, 1] and "which FSDP cannot: add --" in output
 
 
 def test_every_process_hears_a_refusal(tmp_path):

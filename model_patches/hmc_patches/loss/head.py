@@ -10,18 +10,12 @@ from hmc_patches.loss.deferred import Deferred
 from hmc_patches.packed.weights import packing_of
 from hmc_patches.sharded import is_fsdp
 from hmc_patches.state import patch_of, unreadable, warn
-from hmc_patches.swap import is_foreign
+from hmc_patches.swap import is_foreign, is_watched
 
 
 def _head_name(model: Any) -> str | None:
     head = model.get_output_embeddings()
     return next((name for name, child in model._modules.items() if child is head and head is not None), None)
-
-
-def _has_foreign_hook(head: nn.Module) -> bool:
-    hooks = (*head._forward_pre_hooks.values(), *head._forward_hooks.values())
-    own = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("torch.distributed.")]
-    return bool(own or head._backward_hooks or head._backward_pre_hooks)
 
 
 def obstacle(model: Any) -> str | None:
@@ -34,7 +28,7 @@ def obstacle(model: Any) -> str | None:
         return f"{name} is packed"
     if vars(cls).get("_hmc_stock", cls) is not nn.Linear:
         return f"{name} is a {cls.__module__}.{cls.__name__}, not a plain Linear"
-    if is_foreign(head) or _has_foreign_hook(head):
+    if is_foreign(head) or is_watched(head):
         return f"{name} has a hook or a wrapper, which the fused loss would skip"
     if (patch := patch_of(head)) and patch.mxfp8:
         return f"{name} trains in MXFP8"

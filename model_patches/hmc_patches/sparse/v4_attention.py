@@ -17,7 +17,7 @@ from hmc_patches.sparse.common import unserved
 from hmc_patches.sparse.v4_compression import WANTS_PICKS, entry_mask, visible_entries
 from hmc_patches.sparse.v4_model import is_window
 from hmc_patches.state import Patch, warn_stock
-from hmc_patches.swap import can_skip, is_hooked
+from hmc_patches.swap import can_skip, is_watched
 
 
 def _queries(attention: Any, q_residual: Tensor, tables: tuple[Tensor, Tensor], backend: str) -> Tensor:
@@ -103,7 +103,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
             "backend": backend,
         }
         if self.compressor is not None:
-            counts, ask = attention_mask["compression"], {WANTS_PICKS: not is_hooked(self.compressor)}
+            counts, ask = attention_mask["compression"], {WANTS_PICKS: not is_watched(self.compressor)}
             options["layout"] = visible_entries(counts, q.shape[1], self.compressor.compress_rate, kwargs)
             entries, picks = self.compressor(
                 hidden_states, q_residual, position_ids, counts, cache, **kwargs, **ask
