@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import sys
 
@@ -22,6 +23,12 @@ settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise walk all that torch and transformers have imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def forget_choices():

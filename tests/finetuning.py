@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from hmc_hf._cli import main
+from hmc_hf._finetune import plot
 from tests import ranks, tiny_models
 from tests.tiny_tokenizer import tiny_tokenizer
 
@@ -52,7 +53,13 @@ def flags(**options):
     return ["finetune", *(f"--{name}={value}" for name, value in (usual | options).items())]
 
 
+def skip_plot(history, load, path):
+    """Drawing takes a third of a tiny run."""
+    path.touch()
+
+
 def _command(words, prepare):
+    plot.draw = skip_plot
     if prepare:
         prepare[0](*prepare[1:])
     return main(words)

@@ -4,6 +4,7 @@ They fork from a server that has done the slow imports once.
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import socket
@@ -31,6 +32,8 @@ def free_port():
 def _enter(environment, log, timeout, function, args):
     import torch
 
+    gc.freeze()  # or it would walk, and so copy, all that the server has imported
+    gc.set_threshold(20_000)
     os.environ.update(environment)
     torch.set_num_threads(1)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
