@@ -57,8 +57,14 @@ def _read_data(settings: Settings, tokenizer: Any, record: folder.Record) -> tup
     if on_first(lambda: record.data) != record.data:
         raise ValueError("this process read other training data than the first: give all the same files")
     if options.eval_data or options.eval_split:
-        sources = options.eval_data or options.data
-        return rows, read("Held-out data:", sources, options.eval_split or "test").dataset
+        held_out = read("Held-out data:", options.eval_data or options.data, options.eval_split or "test")
+        if held_out.fingerprint == record.data and not options.eval_data:
+            raise ValueError(
+                f"--data has no separate split {options.eval_split!r}: give --eval-data or --eval-fraction"
+            )
+        if held_out.fingerprint == record.data:
+            say("That is the training data, so eval_loss says nothing of unseen text.")
+        return rows, held_out.dataset
     if not options.eval_fraction:
         return rows, None
     count = max(1, round(options.eval_fraction * len(rows)))

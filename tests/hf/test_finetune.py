@@ -186,6 +186,7 @@ def test_a_yaml_file_dashes_and_underscores_say_the_same(tmp_path):
         ({"lora_r": 0}, "--lora-r must be at least 1"),
         ({"method": "full", "quantize": True}, "--quantize needs --method lora"),
         ({"eval_strategy": "epoch"}, "nothing to evaluate on"),
+        ({"eval_split": "test"}, "--data has no separate split 'test'"),
         ({"eval_fraction": 0.99}, "would hold out all 9 examples"),
         ({"expert_parallel": 2}, "must divide the number of processes, which is 1"),
         ({"use_liger_kernel": True}, "does not take --use-liger-kernel"),
