@@ -11,13 +11,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 import transformers
 
-from hmc_hf._bench.models import GRANITE
+from hmc_hf._bench.models import GRANITE, manual_tokens
 from hmc_hf._machine import peak_bytes
 
 TOKENS = 512
@@ -28,7 +27,7 @@ QUESTIONS = ("What does Python's with statement do?", "What is a generator?", "W
 def write_data(model: str, folder: Path) -> None:
     """Each example is a little too long, so that all are cut to the same length."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    ids = torch.tensor(tokenizer("\n".join(topics[key] for key in sorted(topics))).input_ids)
+    ids = manual_tokens(tokenizer)
     texts = [tokenizer.decode(chunk) for chunk in ids.split(TOKENS + 16)[:-1]]
     lines = [json.dumps({"text": text}) + "\n" for text in texts]
     (folder / "train.jsonl").write_text("".join(line for at, line in enumerate(lines) if at % 32))

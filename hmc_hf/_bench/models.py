@@ -36,6 +36,11 @@ _V4_MINI_FIELDS = {
 }
 
 
+def manual_tokens(tokenizer: Any) -> Tensor:
+    """Python's own manual: real text that needs no download."""
+    return torch.tensor(tokenizer("\n".join(topics[key] for key in sorted(topics))).input_ids)
+
+
 def config_of(name: str) -> Any:
     return transformers.DeepseekV4Config(**_V4_MINI_FIELDS) if name == V4_MINI else read_config(name)
 
@@ -58,7 +63,7 @@ def load(name: str, dtype: torch.dtype, random_weights: bool) -> tuple[Any, Tens
         return _random_model(config, dtype), torch.randint(config.get_text_config().vocab_size, (1 << 18,))
     model = auto_class(config).from_pretrained(name, dtype=dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    text = torch.tensor(tokenizer("\n".join(topics[key] for key in sorted(topics))).input_ids)
+    text = manual_tokens(tokenizer)
     if len(text.unique()) < 2:
         raise ValueError(f"{name} has no usable tokenizer: add one, or pass --random-weights")
     return model, text

@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, Sampler
 
-IGNORED = -100
+from hmc_hf._finetune.data.encoding import NO_LOSS
+
 #: The key of a batch's mask of tokens that are neither padding nor filler. The model never sees it.
 REAL = "real_tokens"
 _FILLER = -1
@@ -68,7 +69,7 @@ class Collator:
         def padded(column: str, value: int) -> Tensor:
             return pad_sequence([torch.tensor(row[column]) for row in rows], True, value)
 
-        batch = {"input_ids": padded("input_ids", self._pad_id), "labels": padded("labels", IGNORED)}
+        batch = {"input_ids": padded("input_ids", self._pad_id), "labels": padded("labels", NO_LOSS)}
         lengths = torch.tensor([len(row["input_ids"]) for row in rows])[:, None]
         past_end = torch.arange(batch["input_ids"].shape[1]) - lengths
         mask = past_end < 0
@@ -87,4 +88,4 @@ class Batches(NamedTuple):
 
 
 def count_targets(batch: dict[str, Tensor]) -> Tensor:
-    return ((batch["labels"] != IGNORED) & batch[REAL])[:, 1:].sum()
+    return ((batch["labels"] != NO_LOSS) & batch[REAL])[:, 1:].sum()

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from transformers.trainer import SCHEDULER_NAME
 
+from hmc_hf._durable import settle, sync
 from hmc_hf._finetune.options import Settings, dashed
 
 RECORD, PLOT, LOAD = "run.json", "training.png", "expert_load.json"
@@ -52,9 +53,9 @@ class Record:
     def write(self, folder: Path) -> None:
         draft = folder / f".{RECORD}"
         draft.write_text(json.dumps({"format_version": FORMAT_VERSION} | vars(self), indent=2) + "\n")
-        _sync(draft)
+        sync(draft)
         draft.replace(folder / RECORD)
-        _sync(folder)
+        sync(folder)
 
     @classmethod
     def read(cls, folder: Path) -> "Record | None":
@@ -88,14 +89,6 @@ class Start(NamedTuple):
     checkpoint: str | None
     continues: bool
     note: str | None = None
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _step(checkpoint: Path) -> int:
@@ -210,22 +203,15 @@ def stage(folder: Path) -> Path:
     return folder / _PARTIAL
 
 
-def _settle(staged: Path) -> None:
-    for path in staged.rglob("*"):
-        if path.is_file():
-            path.chmod(staged.stat().st_mode & 0o666)  # safetensors ignores the umask
-        _sync(path)
-
-
 def publish_checkpoint(
     staged: Path, target: Path, record: Record, limit: int | None, best: str | None
 ) -> None:
     record.write(staged)
-    _settle(staged)
+    settle(staged)
     if target.exists():
         discard(target)
     staged.rename(target)
-    _sync(target.parent)
+    sync(target.parent)
     saved = checkpoints(target.parent)
     spare = [path for path in saved if path != target and not (best and path.name == Path(best).name)]
     for path in spare[: max(0, len(saved) - limit) if limit else 0]:
@@ -234,7 +220,7 @@ def publish_checkpoint(
 
 def finish(staged: Path, record: Record) -> None:
     """A loader finds no config in the folder until the weights are there."""
-    _settle(staged)
+    settle(staged)
     for path in sorted(
         staged.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")
     ):

@@ -14,6 +14,7 @@ from hmc_hf._finetune import folder, plot
 from hmc_hf._finetune.adapter_names import make_loadable
 from hmc_hf._finetune.monitor import Monitor
 from hmc_hf._finetune.ranks import on_first, say
+from hmc_patches.sharded import is_fsdp
 
 _WEIGHTS = "*model*.safetensors*"
 
@@ -72,7 +73,7 @@ class SavingTrainer(Trainer):
             return
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         for module in model.modules():
-            if hasattr(module, "reshard"):  # evaluating leaves some weights gathered
+            if is_fsdp(module):  # evaluating leaves some weights gathered
                 module.reshard()
         if isinstance(model, peft.PeftModel):
             model.save_pretrained(output_dir, is_main_process=first)

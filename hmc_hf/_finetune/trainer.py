@@ -32,7 +32,8 @@ class FineTuner(SavingTrainer):
             getattr(getattr(patch_of(m), "detail", None), "fused", False) for m in model.modules()
         )
         # Trainer refuses to checkpoint a model that was sharded as it loaded, because it could not resume it.
-        only_model, args.save_only_model = args.save_only_model, args.save_only_model or _is_sharded(model)
+        only_model = args.save_only_model
+        args.save_only_model = only_model or getattr(model, "is_distributed_loading_by_transformers", False)
         use_cache = getattr(model.config, "use_cache", None)
         super().__init__(
             model,
@@ -141,9 +142,8 @@ class FineTuner(SavingTrainer):
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         """The loss is the mean over all targets, so it does not depend on how they fall into batches."""
         self._held_out.zero_()
-        with torch.random.fork_rng(
-            devices=[]
-        ):  # a data loader draws a seed, which would change later dropout
+        # A data loader draws a seed, which would change later dropout.
+        with torch.random.fork_rng(devices=[]):
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         total, count = ranks.combined(self._held_out).tolist()
         output.metrics[f"{metric_key_prefix}_loss"] = total / count if count else math.nan
@@ -155,7 +155,3 @@ class FineTuner(SavingTrainer):
             if "expert_load" not in logs and not self.state.log_history:
                 ranks.say("There is no expert load to log: no block of this model is given expert ids.")
         super().log(logs, *args)
-
-
-def _is_sharded(model: Any) -> bool:
-    return getattr(model, "is_distributed_loading_by_transformers", False)

@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
+from hmc_hf._durable import settle
+
 WEIGHTS = "model.safetensors"
 INDEX = ".index.json"
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -121,13 +123,9 @@ def staged(folder: Path) -> Iterator[Path]:
         stage = home / "files"
         stage.mkdir()
         yield stage
-        files = sorted(stage.iterdir(), key=lambda path: path.name == "config.json")
-        for path in filter(Path.is_file, files):
-            path.chmod(stage.stat().st_mode & 0o666)  # safetensors ignores the umask
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+        settle(stage)
         if existed:
-            for path in files:
+            for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
                 path.rename(folder / path.name)
         else:
             stage.rename(folder)

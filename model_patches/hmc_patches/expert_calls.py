@@ -125,9 +125,8 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         raise RuntimeError(
             f"select the {IMPLEMENTATION!r} experts implementation with hmc_hf.patch_model(model)"
         )
-    tensors = [
-        getattr(self, name) for name in names_of(self)
-    ]  # once: a parametrization builds them on each read
+    # Read once: a parametrization builds them on each read.
+    tensors = [getattr(self, name) for name in names_of(self)]
     if reason := kernel_obstacle(self, names_of(self), tensors):
         warn_stock(self, reason)
         eager = inspect.unwrap(type(self).forward)

@@ -136,9 +136,8 @@ class Overlapped(AllToAllEP):
         order = (stage_of[ids % count] * ranks * count + ids).argsort(stable=True)
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
         places = places.view(indices.shape)
-        counts = (
-            torch.stack((sent, received)).cpu().split(self._sizes, 2)
-        )  # the layer's one wait for the device
+        # The layer's one wait for the device.
+        counts = torch.stack((sent, received)).cpu().split(self._sizes, 2)
         sizes = [part.sum(2).tolist() for part in counts]
 
         rows = _Spread.apply(x, order // indices.shape[1], places).split([sum(out) for out, _ in sizes])

@@ -18,9 +18,11 @@ _BATCHES = "_hmc_batches"  # on the experts: how many ranks hold distinct batche
 def implementation_of(module: nn.Module) -> Any:
     """transformers' `EPImplementation` for these experts, which it keeps only in their forward's closure."""
     forward = vars(module).get("forward")
-    if not inspect.isfunction(forward):
+    if not inspect.isfunction(forward) or forward.__closure__ is None:
         return None
-    return inspect.getclosurevars(forward).nonlocals.get("implementation")
+    # Not inspect.getclosurevars, which also resolves every global: each call of an adapter asks this.
+    cell = dict(zip(forward.__code__.co_freevars, forward.__closure__, strict=True)).get("implementation")
+    return None if cell is None else cell.cell_contents
 
 
 def shard_adapters(wrapper: Any) -> None:

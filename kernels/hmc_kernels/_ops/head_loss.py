@@ -16,6 +16,7 @@ from hmc_kernels._backends import check_backend, choose, select
 from hmc_kernels._ops.checks import INTEGERS, check, check_rank
 from hmc_kernels._ops.operator import Operator, needs_gradient
 from hmc_kernels._options import Scoring
+from hmc_kernels._packed import count_blocks
 
 #: The most logits held at once on a CPU. Elsewhere there are eight times as many, to fill the device.
 BLOCK_LOGITS = 1 << 24
@@ -69,7 +70,7 @@ def _multiplier(backend: str, x: Tensor) -> ModuleType:
 def _block(x: Tensor, count: int, other: int) -> int:
     """How many of `count` rows or columns of logits to take at a time. Blocks are of like size."""
     most = max(_LEAST_ROWS, BLOCK_LOGITS * (1 if x.is_cpu else 8) // max(1, other))
-    return max(1, -(-count // max(1, -(-count // most))))
+    return max(1, count_blocks(count, max(1, count_blocks(count, most))))
 
 
 def _empty(x: Tensor, keep: bool) -> list[Tensor]:
