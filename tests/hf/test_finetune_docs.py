@@ -73,7 +73,15 @@ def test_the_readmes_command_runs_under_accelerate_launch(home):
     assert re.search(r"(\d+) of \1 modules patched", output)
     assert ("CPU threads in each: 1." in output) == (psutil.cpu_count(logical=False) == 1)
     losses = history(home / "granite-tuned", "loss")
-    assert losses[-1] < losses[0] - 0.1
+    assert len(losses) == 15 and losses[-1] < losses[0] - 0.1
+
+
+def test_full_training_learns_the_demo_chats(home):
+    options = {"model": GRANITE, "data": ROOT / "scripts" / "demo_chats.jsonl", "output_dir": "full"}
+    options |= {"per_device_train_batch_size": 4, "max_steps": 12, "learning_rate": 1e-2, "logging_steps": 1}
+    finetune(method="full", **options)
+    losses = history(home / "full", "loss")
+    assert len(losses) == 12 and losses[-1] < losses[0] - 0.5
 
 
 def test_the_yaml_example(home):
@@ -88,10 +96,8 @@ def test_the_configs_for_fsdp2_and_for_several_nodes(home):
     nodes = example("docs/distributed.md", "sh", "several_nodes.yaml").replace("parallel 8", "parallel 2")
     place = ("--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", ranks.free_port())
     wait(*(shell(nodes, *place, "--machine_rank", rank) for rank in (0, 1)))
-    for run in (
-        "sharded",
-        "granite-tuned",
-    ):  # only a sharded run has a part of the optimizer for each process
+    # Only a sharded run has a part of the optimizer for each process.
+    for run in ("sharded", "granite-tuned"):
         assert (home / run / "checkpoint-3" / "rank1-of-2-optimizer.pt").is_file()
     torch.testing.assert_close(weights(home / "sharded"), weights(home / "granite-tuned"), rtol=0, atol=1e-4)
 

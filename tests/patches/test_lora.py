@@ -69,6 +69,20 @@ def test_gradients_with_adapters_on_routed_and_shared_experts_and_gates(
     assert model.state_dict().keys() == stock.state_dict().keys()
 
 
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_no_fused_path_skips_an_adapter(patch_first, launches):
+    options = {"stacks": [*STACKS, "gate.weight"], "modules": ["q_proj", "v_proj"]}
+    stock, model = adapt(tiny_models.build("qwen3_moe"), **options), tiny_models.build("qwen3_moe")
+    if patch_first:
+        model = adapt(patch(model, backend="cpu"), **options)
+    else:
+        model = patch(adapt(model, **options), backend="cpu")
+    got = train_step(model)
+    assert_same(got, train_step(stock))
+    assert len(got) == 2 + 4 * 10 and all(t.any() for t in got.values())
+    assert launches["moe"] == launches["route"] == 4
+
+
 def test_experts_without_a_gate():
     stock, model = twins("nemotron_h", stacks=["experts.up_proj", "experts.down_proj"])
     assert_same(train_step(model), train_step(stock))
