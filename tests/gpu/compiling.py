@@ -1,0 +1,119 @@
+"""Compiles the Triton kernels ahead of time, with no GPU, as calls at real sizes would.
+
+    python -m tests.gpu.compiling cases_experts [--targets 80 90 100] [--match TEXT] [--resources]
+
+A module of cases has `CASES`, which maps a name to a function of one argument, `kernels`. That has the
+backend's functions as attributes: `kernels.route(logits, ...)`. A case runs once for each target with "meta"
+as the default device, so `torch.empty(8192, 4096)` costs nothing, and a function that reads a value on the
+host fails. `launch.properties` describes the target, and so does `kernels.properties`, for a case that is
+only worth its time on some. Each distinct launch is compiled as Triton's JIT would specialise it, and must
+fit the target's shared memory. A call that its kernel's `limit` refuses is an error.
+
+Each kernel that a module of cases reaches is listed on a line of the output, which starts with its name.
+"""
+
+import argparse
+import functools
+import importlib
+import os
+import re
+import subprocess
+import tempfile
+import time
+import types
+
+import torch
+
+#: Shared memory for one program, and processors: A100, RTX 3090, H100 and B200.
+TARGETS = {80: (166912, 108), 86: (101376, 82), 90: (232448, 132), 100: (232448, 148)}
+USUAL_TARGETS = (80, 90, 100)
+TENSOR_MEMORY_COLUMNS = 512
+
+
+def name_of(kernel):
+    return f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
+
+
+def resources(compiled):
+    """Registers for each thread, and the bytes of stack to which they spill."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return re.search(r"REG:\d+ STACK:\d+", subprocess.check_output(command, text=True))[0]
+
+
+class Compiler:
+    """Stands in for one GPU. `compiled` holds what Triton made of each distinct launch."""
+
+    def __init__(self, capability, show_resources=False):
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import make_backend
+
+        from hmc_kernels._triton.launch import Properties
+
+        self.target, self.show_resources = GPUTarget("cuda", capability, 32), show_resources
+        self.backend = make_backend(self.target)
+        self.properties = Properties(*TARGETS[capability], capability)
+        self.compiled = {}
+
+    def launch(self, kernel, grid, *args, **constants):
+        import triton
+        from triton.runtime.jit import create_function_from_signature
+
+        from hmc_kernels._triton.launch import GRID_LIMITS
+
+        name = name_of(kernel)
+        assert all(size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=False)), (name, grid)
+        if 0 in grid:
+            return
+        # As JITFunction.run does. A meta tensor's address is its offset, so its alignment is a real one's.
+        constants.setdefault("debug", kernel.debug or False)
+        bind = create_function_from_signature(kernel.signature, kernel.params, self.backend)
+        bound, specialization, options = bind(*args, **constants)
+        if (key := (name, str(specialization), str(options))) in self.compiled:
+            return
+        options, *source = kernel._pack_args(self.backend, constants, bound, specialization, options)
+        start = time.perf_counter()
+        compiled = triton.compile(triton.compiler.ASTSource(kernel, *source), self.target, vars(options))
+        self.compiled[key], shared = compiled, compiled.metadata.shared
+        usage = resources(compiled) if self.show_resources else ""
+        print(f"{name} sm_{self.target.arch} shared:{shared} {usage} {time.perf_counter() - start:.1f}s")
+        assert shared <= self.properties.shared_memory, f"{name} needs {shared} bytes of shared memory"
+        assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, f"{name} exceeds tensor memory"
+
+    def run(self, case):
+        from hmc_kernels import _triton
+        from hmc_kernels._triton import launch
+
+        def call(kernel, *args, **kwargs):
+            assert not (reason := kernel.limit(*args, **kwargs)), reason
+            return kernel.run(*args, **kwargs)
+
+        functions = {name: functools.partial(call, kernel) for name, kernel in _triton.all_kernels().items()}
+        launch.launch, launch.properties = self.launch, lambda device: self.properties
+        with torch.device("meta"):
+            case(types.SimpleNamespace(**functions, properties=self.properties))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("modules", nargs="+")
+    parser.add_argument("--targets", nargs="+", type=int, choices=TARGETS, default=USUAL_TARGETS)
+    parser.add_argument("--match", default="", help="only the cases with this in their names")
+    parser.add_argument("--resources", action="store_true", help="show registers and spills")
+    options = parser.parse_args()
+    os.environ.pop("TRITON_INTERPRET", None)  # Triton reads it at import
+    for capability in options.targets:
+        compiler = Compiler(capability, options.resources)
+        for module in options.modules:
+            for name, case in importlib.import_module(f"tests.gpu.{module}").CASES.items():
+                if options.match in name:
+                    print(f"# {name}", flush=True)
+                    compiler.run(case)
+
+
+if __name__ == "__main__":
+    main()
