@@ -247,6 +247,24 @@ struct IndexerArgs {
   float *grad_weights, *loss;
 };
 
+// One stage of one task, or with a `team` of 0 a whole call. Times are nanoseconds of the monotonic clock.
+struct Record {
+  const char *kernel, *stage;  // no stage: all that the worker did in a parallel region
+  i64 call, task, owner, team;
+  i64 start, end, wait, trigger;  // it waited before its start, and signalled after its end
+  double flop, bytes;
+  Dtype dtype;  // of the arithmetic
+};
+
+constexpr i64 kCountStride = 8;  // a cache line for each worker's count
+
+struct Recording {
+  i64 workers, capacity;
+  Record* records;      // [workers, capacity]
+  i64* counts;          // [workers, kCountStride]: a count goes on beyond the capacity, though its records are dropped
+  i64 calls, homeless;  // the second counts the records of workers that have no buffer
+};
+
 }  // namespace hmc
 
 // An entry point takes the size of its struct, so that a stale build is an error and not a wild read.
@@ -275,6 +293,8 @@ HMC_KERNEL(hmc_mla_backward, MlaArgs);
 HMC_KERNEL(hmc_indexer, IndexerArgs);
 HMC_KERNEL(hmc_indexer_kl, IndexerArgs);
 
+// Records every kernel from now on. Null ends that, and returns once no call is writing records.
+HMC_EXPORT hmc::Status hmc_record(hmc::Recording* to, hmc::i64 record_size);
 // Why the calling thread's last kernel did not return Status::ok.
 HMC_EXPORT const char* hmc_last_error();
 // Whether this processor runs the named build. Ask the portable build, which runs anywhere.

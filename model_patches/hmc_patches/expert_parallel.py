@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.distributed.expert_parallel import AllToAllEP, EPImplementationInterface
 
+from hmc_kernels._profile import session
+from hmc_kernels._profile.flights import Flight
 from hmc_patches import expert_calls
 from hmc_patches.state import warn
 
@@ -22,21 +24,42 @@ IMPLEMENTATION = "hmc_hf"
 STAGES = 4
 
 
-class Transfer:
-    """One all-to-all, and in backward its opposite. `start` and `finish` swap roles between the passes."""
+def _flight(group: Any, like: Tensor, name: str, backward: bool = False, stage: int = 0) -> Flight | None:
+    """Only while a profile is recorded. Gradients of the outputs travel as the inputs did, and so on."""
+    if session.active is None:
+        return None
+    if backward:
+        name = "dispatch_grad" if name == "combine" else "combine_grad"
+    return Flight(session.active.timeline, like.device, str(dist.get_backend(group)), name, backward, stage)
 
-    def __init__(self, group: Any, sent: list[int], received: list[int]) -> None:
-        self._group, self._sizes = group, (sent, received)
+
+class Transfer:
+    """One all-to-all, and in backward its opposite. `start` and `finish` swap roles between the passes.
+
+    A profile shows it under `name`, on the track of its `stage`.
+    """
+
+    def __init__(self, group: Any, sent: list[int], received: list[int], name: str, stage: int) -> None:
+        self._group, self._sizes, self._name, self._stage = group, (sent, received), name, stage
         self._pending: Any = None
 
     def launch(self, rows: Tensor, backward: bool) -> None:
         sent, received = self._sizes[::-1] if backward else self._sizes
         rows, out = rows.detach().contiguous(), rows.new_empty(sum(received), rows.shape[1])
-        self._pending = dist.all_to_all_single(out, rows, received, sent, self._group, async_op=True), out
+        flight = _flight(self._group, rows, self._name, backward, self._stage)
+        work = dist.all_to_all_single(out, rows, received, sent, self._group, async_op=True)
+        if flight:
+            flight.launched()
+        self._pending = work, out, flight
 
     def wait(self) -> Tensor:
-        (work, out), self._pending = self._pending, None
+        (work, out, flight), self._pending = self._pending, None
+        if flight:
+            flight.waiting()
         work.wait()
+        if flight:
+            crossing = sum(sum(sizes) - sizes[self._group.rank()] for sizes in self._sizes)
+            flight.arrived(crossing * out.shape[1] * out.element_size())
         return out
 
     def start(self, rows: Tensor) -> Tensor:
@@ -125,12 +148,16 @@ class Overlapped(AllToAllEP):
             stages = "they share their tokens under tensor parallelism"
         if isinstance(stages, str):
             warn(f"the transfers of {type(self._module).__name__} do not overlap its products: {stages}")
+            session.note(f"Transfers that are transformers' own count as time outside the kernels: {stages}.")
             return super().__call__(x, indices, weights)
 
         group, ranks, count = self.ep_mesh.get_group(), self.ep_mesh.size(), self.num_local_experts
         ids = indices.flatten().long()
         sent = ids.new_zeros(ranks * count).scatter_add_(0, ids, torch.ones_like(ids)).view(ranks, count)
+        flight = _flight(group, sent, "counts")
         dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
+        if flight:
+            flight.arrived(2 * (ranks - 1) * sent[0].nbytes)
         # Rows are sent by stage, then by rank, then by expert.
         stage_of = ids.new_tensor([stage for stage, size in enumerate(self._sizes) for _ in range(size)])
         order = (stage_of[ids % count] * ranks * count + ids).argsort(stable=True)
@@ -141,8 +168,8 @@ class Overlapped(AllToAllEP):
         sizes = [part.sum(2).tolist() for part in counts]
 
         rows = _Spread.apply(x, order // indices.shape[1], places).split([sum(out) for out, _ in sizes])
-        there = [Transfer(group, out, into) for out, into in sizes]
-        back = [Transfer(group, into, out) for out, into in sizes]
+        there = [Transfer(group, out, into, "dispatch", stage) for stage, (out, into) in enumerate(sizes)]
+        back = [Transfer(group, into, out, "combine", stage) for stage, (out, into) in enumerate(sizes)]
         coming = list(itertools.starmap(Transfer.start, zip(there, rows, strict=True)))
         going = []
         for stage, run in enumerate(stages):

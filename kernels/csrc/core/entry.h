@@ -5,7 +5,7 @@
 #include <new>
 #include <stdexcept>
 
-#include "api.h"
+#include "core/profile.h"
 
 namespace hmc {
 
@@ -13,10 +13,11 @@ Status fail(Status status, const char* message);
 
 // Runs kernel(args, threads). A kernel throws std::invalid_argument for bad data.
 template <class Args, class Kernel>
-Status enter(const Args* args, i64 size, int threads, Kernel&& kernel) {
+Status enter(const Args* args, i64 size, int threads, Kernel&& kernel, const char* name = __builtin_FUNCTION()) {
   if (size != sizeof(Args))
     return fail(Status::internal, "the compiled kernels do not match the Python package: reinstall hmc_hf");
   try {
+    profile::Call call(name);
     kernel(*args, std::max(threads, 1));
     return Status::ok;
   } catch (const std::invalid_argument& error) {

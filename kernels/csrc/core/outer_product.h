@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/blocks.h"
+#include "core/profile.h"
 #include "core/scratch.h"
 #include "core/tile.h"
 
@@ -19,6 +20,9 @@ class OuterProduct {
 
   // Writes rows begin..end of `out`, whose `columns` columns are contiguous.
   void multiply(GatheredRows left, GatheredRows right, i64 rows, const View& out, i64 begin, i64 end, i64 columns) {
+    const i64 read = rows * ((end - begin) * size_of(left.view.dtype) + columns * size_of(right.view.dtype));
+    profile::count(2 * rows * (end - begin) * columns, read + (end - begin) * columns * size_of(out.dtype),
+                   Words::kDtype);
     if (rows == 0) {
       for (i64 m = begin; m < end; ++m) Row(out, m, columns).clear();
       return;

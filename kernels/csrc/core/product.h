@@ -5,6 +5,7 @@
 
 #include "core/blocks.h"
 #include "core/code_stream.h"
+#include "core/profile.h"
 #include "core/scratch.h"
 #include "core/tile.h"
 
@@ -44,6 +45,7 @@ class Product {
   template <class RowOf>
   void gather(const View& x, i64 rows, i64 depth, RowOf row_of, bool rounds = false) {
     rows_ = rows, depth_ = depth, stride_ = row_words<Words>(depth), rank_ = 0;
+    profile::count(0, rows * depth * size_of(x.dtype));
     if (!rounds) return gather_words<Words>(x, rows, depth, row_of, x_);
     for (i64 r = 0; r < rows; ++r)
       round_along({offset(x, 0, row_of(r), 0), nullptr}, 1, depth, {x_ + r * stride_, Words::kDtype, 0, 0, 1});
@@ -68,6 +70,7 @@ class Product {
   Totals multiply(const Weight& weight, i64 column, i64 columns, i64 next, int buffer = 0) {
     const i64 stride = block(weight) + kLanes;
     const Totals out{totals_ + buffer * rows_ * stride, stride};
+    profile::count(2 * rows_ * columns * (depth_ + rank_), weight.bytes(columns * depth_), Words::kDtype);
     if (!streams(weight))
       multiply_blocks(weight, column, columns, next, out);
     else if (weight.has_codes())
@@ -314,6 +317,7 @@ template <class Words, class RowOf>
 void project(Product<Words>& product, i64 rows, const Weight& weight, Row bias, i64 begin, i64 end, const View& out,
              RowOf row_of) {
   const i64 block = product.block(weight);
+  profile::count(0, rows * (end - begin) * size_of(out.dtype));
   for (i64 column = begin; column < end; column += block) {
     const i64 columns = std::min(block, end - column);
     const auto totals = product.multiply(weight, column, columns, column + block < end ? column + block : -1);

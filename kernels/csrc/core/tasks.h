@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/profile.h"
 #include "core/simd.h"
 
 namespace hmc {
@@ -22,12 +23,14 @@ inline int workers_for(i64 work, int threads) { return work < kParallelWork ? 1 
 template <class Body>
 void parallel_for(i64 count, int workers, Body&& body) {
   std::atomic<i64> next{0};
-  auto work = [&](int worker) {
-    for (i64 i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) body(i, worker);
+  const profile::Call* call = profile::Call::current();
+  auto work = [&](int worker, int team) {
+    const profile::Shift shift(call, worker, team);
+    for (i64 i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) shift.begin_task(i), body(i, worker);
   };
-  if (workers == 1 || count <= 1) return work(0);
+  if (workers == 1 || count <= 1) return work(0, 1);
 #pragma omp parallel num_threads(workers)
-  work(omp_get_thread_num());
+  work(omp_get_thread_num(), omp_get_num_threads());
 }
 
 constexpr i64 kNoEvent = -1;
@@ -57,16 +60,21 @@ class TaskGraph {
     }
   }
 
-  // Calls body(task, worker) for every task.
+  // Calls body(task, worker) for every task. `names` has each stage's name in a profile, or null where the body
+  // goes through several and names them itself.
   template <class Body>
-  void run(Body&& body) {
+  void run(std::initializer_list<const char*> names, Body&& body) {
     parallel_for(tasks_.size(), workers_, [&](i64 i, int worker) {
       const Task<Stage>& task = tasks_[i];
       if (task.waits != kNoEvent)
-        for (i64 spins = 0; pending_[task.waits].load(std::memory_order_acquire) > 0; ++spins)
+        for (i64 spins = 0; pending_[task.waits].load(std::memory_order_acquire) > 0; ++spins) {
+          if (spins == 0) profile::wait();
           if (spins > kSpinsBeforeYield) std::this_thread::yield();
+        }
+      profile::stage(names.begin()[int(task.stage)], task.owner);
       body(task, worker);
-      if (task.signals != kNoEvent) pending_[task.signals].fetch_sub(1, std::memory_order_acq_rel);
+      if (task.signals != kNoEvent)
+        profile::trigger([&] { pending_[task.signals].fetch_sub(1, std::memory_order_acq_rel); });
     });
   }
 

@@ -36,7 +36,7 @@ class Backward {
       graph.add({Stage::head_grad, h, h / group_, key_heads + h / group_}, 1, 1, 0);
     for (i64 h = 0; h < key_heads; ++h)
       graph.add({Stage::reduce, h, key_heads + h, kNoEvent}, args_.keys, 1, 1.0 / key_heads);
-    graph.run([&](const Task<Stage>& task, int worker) {
+    graph.run({"pack", "head_grad", "reduce"}, [&](const Task<Stage>& task, int worker) {
       if (task.stage == Stage::pack) {
         for (i64 key = task.begin; key < task.end; key += kKeyBlock)
           for (const Packed* packed : {&keys_, &values_, &key_rows_}) packed->pack(task.owner, key);
@@ -109,6 +109,7 @@ class Backward {
     for (i64 key = 0; key < args_.keys; key += kKeyBlock) {
       const Span span = visible.span(row, count, key);
       if (span.begin >= span.end) continue;
+      profile::count(2 * count * (span.end - span.begin) * (3 * args_.width + 2 * args_.value_width), 0, Words::kDtype);
       for (i64 top = 0, rows; top < count; top += rows) {
         rows = even_piece(count - top, kTileRows);
         keys_.scores(key_head, key, span, buffers.queries.left + top * buffers.queries.stride, buffers.queries.stride,

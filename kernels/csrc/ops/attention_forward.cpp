@@ -28,7 +28,7 @@ class Forward {
     // Later queries see more keys, so the pieces are unequal: ask for more of them.
     for (i64 h = 0; h < heads; ++h)
       graph.add({Stage::attend, h, h / (heads / key_heads), kNoEvent}, args_.queries, kQueryBlock, 4.0 / heads);
-    graph.run([&](const Task<Stage>& task, int worker) {
+    graph.run({"pack", "attend"}, [&](const Task<Stage>& task, int worker) {
       if (task.stage == Stage::pack)
         for (i64 key = task.begin; key < task.end; key += kKeyBlock)
           keys_.pack(task.owner, key), values_.pack(task.owner, key);
@@ -58,12 +58,14 @@ class Forward {
     std::fill_n(buffers.totals, count * stride, 0.0f);
     float largest[kQueryBlock], mass[kQueryBlock] = {};
     std::fill_n(largest, count, -INFINITY);
+    i64 pairs = 0;
 
     for (i64 key = 0; key < args_.keys; key += kKeyBlock)
       for (i64 top = 0, rows; top < count; top += rows) {
         rows = even_piece(count - top, kTileRows);
         const Span span = visible.span(row + top, rows, key);
         if (span.begin >= span.end) continue;
+        pairs += rows * (span.end - span.begin);
         keys_.scores(key_head, key, span, buffers.queries + top * query_stride, query_stride, rows, buffers.scores);
         // Each step runs over all the rows before the next, so that their latencies overlap.
         Vec shrink = splat(0);
@@ -95,6 +97,7 @@ class Forward {
         }
         values_.accumulate(key_head, key, span, buffers.shares, rows, buffers.totals + top * stride);
       }
+    profile::count(2 * pairs * (args_.width + args_.value_width), 0, Words::kDtype);
 
     for (i64 r = 0; r < count; ++r) {
       const Row out(head_of(args_.out, head, args_.heads), row + r, args_.value_width);

@@ -12,6 +12,7 @@ namespace {
 void cross_entropy_row(const CrossEntropyArgs& args, i64 r) {
   const Row logits(args.logits, r, args.columns);
   const float scale = args.scale, cap = args.cap;
+  profile::count(0, (args.weights ? 2 : 1) * args.columns * size_of(args.logits.dtype));
   const i64 label = args.labels[r];
   auto score = [&](i64 c) __attribute__((always_inline)) {
     const Vec scaled = logits.get(c) * scale, value = cap ? cap * tanh(scaled / cap) : scaled;

@@ -18,6 +18,7 @@ class Dispatch {
  public:
   Dispatch(const MoeArgs& args, Scratch& scratch) : starts_(args.experts + 2), top_k_(args.top_k) {
     const i64 slots = args.tokens * args.top_k;
+    profile::count(0, slots * (4 * sizeof(i64) + sizeof(float)));
     slot = scratch.take<i64>(slots), token = scratch.take<i64>(slots), row = scratch.take<i64>(slots);
     for (i64 s = 0; s < slots; ++s) {
       const i64 expert = row[s] = args.indices[s];
@@ -57,6 +58,7 @@ class Dispatch {
 
   // out[t] = the sum of the token's rows of `by_slot`, in slot order, each times its weight if `weighted`.
   void combine(const View& by_slot, i64 t, i64 width, bool weighted, const View& out) const {
+    profile::count((1 + weighted) * top_k_ * width, (top_k_ + 1) * width * size_of(out.dtype));
     with_type(out.dtype, [&](auto type) {
       using T = decltype(type);
       const T* from = static_cast<const T*>(by_slot.data);

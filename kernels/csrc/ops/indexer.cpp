@@ -53,6 +53,7 @@ class Indexer {
     for (i64 t = 0; t < count; ++t) {
       const float* scores = scores_ + t * stride_ + kStrip;
       const i64 visible = std::max<i64>(spans[t].end - spans[t].begin, 0);
+      profile::count(2 * visible * args_.heads * args_.width, 0, Words::kDtype);
       if (args_.largest) softmax(first + t, scores, visible);
       if (args_.picks) top_k(first + t, scores, visible, spans[t].begin);
     }
@@ -144,7 +145,7 @@ void index(const IndexerArgs& args, int threads) {
   TaskGraph<Stage> graph(1, workers);
   graph.add({Stage::pack, 0, kNoEvent, 0}, keys.count, kStrip, 1);
   graph.add({Stage::score, 0, 0, kNoEvent}, args.queries, run, 16);  // later queries see more, so cut finely
-  graph.run([&](const Task<Stage>& task, int worker) {
+  graph.run({"pack", "score+topk"}, [&](const Task<Stage>& task, int worker) {
     if (task.stage == Stage::score) {
       for (i64 t = task.begin; t < task.end; t += run) indexers[worker].run(t, std::min(run, task.end - t));
       return;

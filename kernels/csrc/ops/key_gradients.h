@@ -65,7 +65,7 @@ class KeyGradients {
       graph.add({Stage::key_grad, c, 2 * c + 1, 2 * c + 2}, strips_ * classes, 1, 4);
     }
     graph.add({Stage::write, 0, 2 * chunks, kNoEvent}, keys_, 1, 1);
-    graph.run([&](const Task<Stage>& task, int worker) {
+    graph.run({"clear", "query_grad", "key_grad", "write"}, [&](const Task<Stage>& task, int worker) {
       for (i64 i = task.begin; i < task.end; ++i) {
         if (task.stage == Stage::clear) {
           std::fill_n(totals_ + i * kStrip, kStrip, 0.0f);
@@ -94,6 +94,8 @@ class KeyGradients {
     const float* left[kTileRows];
     float* out[kTileRows];
     int rows = 0;
+    profile::count(2 * terms.count * depth_ * std::min<i64>(kStrip, width_ - strip * kStrip) / classes, 0,
+                   Words::kDtype);
     for (i64 i = 0; i < terms.count; ++i) {
       if (classes == 1 || std::uint32_t(terms.rows[i]) % std::uint32_t(classes) == owned) {
         left[rows] = reinterpret_cast<const float*>(terms.coefficients) + i * words;

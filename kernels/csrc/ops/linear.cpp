@@ -110,7 +110,7 @@ void forward(const LinearArgs& args, int threads) {
   else
     matmul.add_tasks(graph, args.rows,
                      std::min(round_up(ceil_div(args.outputs, workers), kColumnUnit), 16 * kColumnUnit));
-  graph.run([&](const Task<Stage>& task, int worker) {
+  graph.run({"matmul"}, [&](const Task<Stage>& task, int worker) {
     multipliers[worker].run(matmul.tiles[task.owner], task.begin, task.end);
   });
 }
@@ -129,7 +129,7 @@ void backward(const LinearArgs& args, int threads) {
   const i64 groups = args.grad_weight.data ? count_of(args.groups) : 0;
   for (i64 g = 0; g < groups; ++g)
     graph.add({Stage::weight_grad, g, kNoEvent, kNoEvent}, args.outputs, 4 * kColumnUnit, 1.0 / groups);
-  graph.run([&](const Task<Stage>& task, int worker) {
+  graph.run({"input_grad", "weight_grad"}, [&](const Task<Stage>& task, int worker) {
     if (task.stage == Stage::matmul) return multipliers[worker].run(matmul.tiles[task.owner], task.begin, task.end);
     const i64 row = start_of(args.groups, task.owner, args.rows),
               end = start_of(args.groups, task.owner + 1, args.rows);

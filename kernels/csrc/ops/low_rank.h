@@ -30,6 +30,7 @@ class Factor {
     if (from.data == to.data) return;
     const bool reads = to.column_stride == 1;
     parallel_for(ceil_div(length_, kStep), workers, [&](i64 step, int) {
+      profile::stage("turn_factors");
       for (i64 j = 0; j < rank_; ++j)
         for (i64 e = 0; e < experts_; e += kLanes)
           for (i64 c = step * kStep; c < std::min(length_, (step + 1) * kStep); c += kLanes) {

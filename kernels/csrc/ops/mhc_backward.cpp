@@ -44,14 +44,18 @@ class Tokens {
         grad_v_(scratch.take<float>(args_.mixes ? kMhcTokens * args_.streams * kStride : 0)) {}
 
   void run(i64 group) {
+    group_ = group;
+    profile::stage("output_init", group);
     float* grad_gain = args_.gain ? shared_.grad_gains + group * shared_.gain_stride : nullptr;
     if (grad_gain) std::fill_n(grad_gain, shared_.gain_stride, 0.0f);
     const i64 last = std::min(args_.tokens, (group + 1) * kGainTokens), n = args_.streams;
-    for (i64 begin = group * kGainTokens; begin < last; begin += kMhcTokens) {
+    const i64 first = group * kGainTokens;
+    if (args_.y.data) std::fill_n(args_.grad_last_post + first * n, (last - first) * n, 0.0f);
+    if (args_.last_comb) std::fill_n(args_.grad_last_comb + first * n * n, (last - first) * n * n, 0.0f);
+    for (i64 begin = first; begin < last; begin += kMhcTokens) {
       const i64 count = std::min(kMhcTokens, last - begin);
-      if (args_.y.data) std::fill_n(args_.grad_last_post + begin * n, count * n, 0.0f);
-      if (args_.last_comb) std::fill_n(args_.grad_last_comb + begin * n * n, count * n * n, 0.0f);
       if (!args_.mixes) {
+        begin_streams_and_post(count * args_.hidden);
         for (i64 i = 0; i < count; ++i) streams_and_post<false>(begin + i, i, 0, args_.hidden);
         continue;
       }
@@ -59,6 +63,7 @@ class Tokens {
       for (i64 column = 0; column < args_.hidden; column += kColumns) {
         const i64 end = std::min(column + kColumns, args_.hidden);
         through_phi(begin, count, column, end);
+        begin_streams_and_post(count * (end - column));
         for (i64 i = 0; i < count; ++i) streams_and_post<true>(begin + i, i, column, end);
       }
     }
@@ -68,17 +73,31 @@ class Tokens {
   static constexpr i64 kStride = kColumns + kLanes;
   static constexpr int kStreams = N ? N : kMostStreams;
 
+  void begin_streams_and_post(i64 values) const {
+    const i64 n = args_.streams, posted = args_.y.data != nullptr, combined = args_.last_comb != nullptr;
+    const i64 streams = 1 + (args_.grad_x_out.data != nullptr) + (args_.mixes > 0) + combined;
+    profile::stage("streams_and_post", group_);
+    profile::count(4 * n * ((args_.mixes > 0) + posted + combined * n) * values,
+                   (streams * n + 2 * posted) * values * sizeof(T));
+  }
+
   // For tokens `first` to `first + count` of the block at `begin`.
   void pre_and_mapping(i64 begin, i64 first, i64 count, float* grad_gain) {
     const i64 n = args_.streams, mixes = args_.mixes, token = begin + first;
     float *weights = weights_ + first * n, grad_weights[kLanes * kMostStreams];
+    profile::stage("pre_and_mapping", group_);
     mixer_.forward(token, count);
     if (args_.last_pre)
       std::copy_n(args_.last_pre + token * n, count * n, weights);
     else
       mixer_.write_pre(weights);
+    profile::stage("rms_norm_grad", group_);
+    profile::count((args_.gain ? 4 * n + 11 : 2 * n) * count * args_.hidden,
+                   (n + 1) * count * args_.hidden * sizeof(T));
     for (i64 i = 0; i < count; ++i)
       rms_norm_grad(token + i, weights + i * n, grad_h_ + (first + i) * stride_, grad_weights + i * n, grad_gain);
+    profile::stage("pre_and_mapping", group_);
+    profile::count(0, 4 * count * mixes * sizeof(float));
     if (args_.last_pre) std::copy_n(grad_weights, count * n, args_.grad_last_pre + token * n);
     mixer_.backward(args_.last_pre ? nullptr : grad_weights, shared_.grad_logits + token * mixes);
     for (i64 t = token; t < token + count; ++t) {
@@ -125,6 +144,8 @@ class Tokens {
   // grad_v_[token, stream, column] = the projections' gradients times phi.
   void through_phi(i64 begin, i64 count, i64 column, i64 end) const {
     const i64 n = args_.streams, mixes = args_.mixes;
+    profile::stage("phi_rms", group_);
+    profile::count(2 * count * mixes * n * (end - column), 0);
     Prefetch none;
     for (i64 stream = 0; stream < n; ++stream)
       for (i64 c = column; c < end; c += kStrip)
@@ -187,7 +208,7 @@ class Tokens {
   const Shared& shared_;
   const MhcArgs& args_;
   Mixer mixer_;
-  i64 stride_;
+  i64 stride_, group_ = 0;
   float *grad_h_, *grad_v_;
   float weights_[kMhcTokens * kMostStreams];  // of the collapse
   float shrink_[kMhcTokens];                  // how much of each stream the RMS takes back from its gradient
@@ -229,7 +250,8 @@ void backward(const MhcArgs& args, int threads) {
   graph.add({Stage::tokens, 0, packed, tokens_done}, shared.groups, 1, 4);
   if (args.mixes) graph.add({Stage::reduce, 0, tokens_done, kNoEvent}, 1, 1, 0);
   if (args.grad_phi) graph.add({Stage::phi_rms, 0, tokens_done, kNoEvent}, width, 512, 1);
-  graph.run([&](const Task<Stage>& task, int worker) {
+  graph.run({"pack", nullptr, "phi_rms", "reduce"}, [&](const Task<Stage>& task, int worker) {
+    profile::own(profile::kNoOwner);
     if (task.stage == Stage::pack) {
       for (i64 i = task.begin; i < task.end; ++i)
         pack_across<Widened>([&](i64 m) { return args.phi + m * width + i * args.hidden; }, args.hidden, args.mixes,

@@ -16,17 +16,26 @@ class Forward {
         h_(scratch.take<float>(args->hidden + kLanes)) {}
 
   void run(i64 begin, i64 end) {
-    const i64 n = args_.streams;
-    if (args_.y.data)
+    const i64 n = args_.streams, shard = begin / kMhcTokens, values = (end - begin) * args_.hidden;
+    if (args_.y.data) {
+      profile::stage("post", shard);
+      profile::count(2 * n * (args_.last_comb ? n + 1 : 1) * values, (2 * n + 1) * values * sizeof(T));
       for (i64 t = begin; t < end; ++t) post(t);
+    }
     if (!args_.mixes) return;
+    profile::stage("phi_rms", shard);
+    profile::count(2 * (args_.mixes + 1) * n * values, n * values * sizeof(T));
     project(begin, end);
+    profile::stage("mapping+sinkhorn", shard);
+    profile::count(0, 2 * (end - begin) * args_.mixes * sizeof(float));
     for (i64 t = begin; t < end; t += kLanes) {
       mixer_.forward(t, std::min<i64>(kLanes, end - t));
       mixer_.write_pre(args_.pre + t * n);
       if (args_.mixes > n) mixer_.write_post(args_.post + t * n);
       if (args_.mixes > 2 * n) mixer_.write_comb(args_.comb + t * n * n);
     }
+    profile::stage(args_.gain ? "pre+rms_norm" : "pre", shard);
+    profile::count((2 * n + 4) * values, (n + 1) * values * sizeof(T));
     for (i64 t = begin; t < end; ++t) collapse_and_norm(t);
   }
 

@@ -31,6 +31,7 @@ class Backward {
       log_sums_[h] = h < heads ? args_.log_sums[query * heads + h] : INFINITY;  // spare lanes get no share
       means[h] = h < heads ? dot(Row(offset(args_.out, query, 0, 0), h, args_.width), Row(grad, h, args_.width)) : 0;
     }
+    profile::count(6 * terms.count * heads * args_.width, 0, Words::kDtype);
     if (terms.count) {
       columns_.pack(q, heads), columns_.pack(grad, heads, padded_);
       gradients.set_basis(terms, {q, grad}, heads);

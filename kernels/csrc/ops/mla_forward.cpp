@@ -23,6 +23,7 @@ class Forward {
     i64 count = 0;
     each_selected(args_.original, query, [&](i64 row, i64) { rows_[count++] = row; });
     each_selected(args_.compressed, query, [&](i64 row, i64) { rows_[count++] = args_.original.count + row; });
+    profile::count(4 * count * heads * args_.width, 0, Words::kDtype);
     const i64 padded = round_up(heads, kLanes);
     for (i64 h = 0; h < padded; ++h) {
       largest_[h] = args_.sinks && h < heads ? args_.sinks[head + h] : -INFINITY;

@@ -72,7 +72,12 @@ class Backward {
       for (i64 e = 0; e < args_.experts; ++e) graph.add({Stage::bias_grad, e, e, kNoEvent}, 1, 1, 0);
     graph.add({Stage::combine_grad, 0, all_inputs, kNoEvent}, args_.tokens, 1, 1);
 
-    graph.run([&](const Task<Stage>& task, int worker) {
+    const auto names = {"restore", "shrink2", "act_grad+swiglu_grad", "shrink1",   "gate_grad",
+                        "w1_grad", "w2_grad", "factor_grad",          "bias_grad", "combine_grad"};
+    graph.run(names, [&](const Task<Stage>& task, int worker) {
+      if (task.stage <= Stage::gate_grad)
+        profile::own(task.stage == Stage::restore ? profile::kNoOwner : tiles[task.owner].expert);
+      if (task.stage == Stage::combine_grad) profile::own(profile::kNoOwner);
       switch (task.stage) {
         case Stage::restore: return restore(task.begin, task.end);
         case Stage::shrink2: return shrink2(products_[worker], tiles[task.owner]);
@@ -264,6 +269,7 @@ class Backward {
 
 HMC_KERNEL(hmc_moe_backward, MoeArgs) {
   return hmc::enter(args, size, threads, [](const hmc::MoeArgs& moe, int count) {
+    hmc::profile::stage("dispatch_grad");
     hmc::with_words(hmc::product_dtype(moe.x, moe.down_packing),
                     [&](auto words) { hmc::Backward<decltype(words)>(moe, count).run(); });
   });

@@ -50,8 +50,10 @@ class Forward {
                 tiles[i].share);
     if (args_.projected_codes) graph.add({Stage::keep, 0, all_outputs, kNoEvent}, slots, 1, 1);
     graph.add({Stage::combine, 0, all_outputs, kNoEvent}, args_.tokens, 1, 1);
-    graph.run([&](const Task<Stage>& task, int worker) {
+    const auto names = {"shrink1", "gmm1+swiglu", "shrink2", "gmm2", "keep", "combine"};
+    graph.run(names, [&](const Task<Stage>& task, int worker) {
       Product<Words>& product = products_[worker];
+      profile::own(task.stage < Stage::keep ? tiles[task.owner].expert : profile::kNoOwner);
       switch (task.stage) {
         case Stage::shrink1:
           gather_inputs(product, tiles[task.owner], false);
@@ -154,6 +156,7 @@ class Forward {
 
 HMC_KERNEL(hmc_moe_forward, MoeArgs) {
   return hmc::enter(args, size, threads, [](const hmc::MoeArgs& moe, int count) {
+    hmc::profile::stage("dispatch");
     hmc::with_words(hmc::product_dtype(moe.x, moe.down_packing),
                     [&](auto words) { hmc::Forward<decltype(words)>(moe, count).run(); });
   });

@@ -22,6 +22,7 @@ class Rotation {
 
   void run(i64 token) {
     const i64 batch = token / args_.positions, position = token % args_.positions;
+    profile::count(0, (args_.grad_x.data && args_.normalize ? 3 : 2) * args_.heads * args_.width * sizeof(T));
     Row(offset(args_.cos, batch, 0, 0), position, args_.rotated).read(cos_);
     const Row sin(offset(args_.sin, batch, 0, 0), position, args_.rotated);
     const Vec sign = (lane_numbers() & 1) == std::int32_t(args_.inverse) ? splat(-1) : splat(1);

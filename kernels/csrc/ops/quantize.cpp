@@ -31,6 +31,7 @@ void for_each_tile(const QuantizeArgs& args, int threads, Body&& body) {
       Tile tile = bands[i % each / across];
       tile.batch = i / each, tile.column = i % across * kTileColumns;
       tile.columns = std::min(kTileColumns, args.columns - tile.column);
+      profile::count(0, tile.rows * tile.columns * (size_of(args.values.dtype) + 1));
       body(tile);
     }
   });

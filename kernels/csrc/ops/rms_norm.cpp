@@ -18,6 +18,8 @@ template <class Body>
 void for_each_row(const RmsNormArgs& args, int threads, Body&& body) {
   const i64 step = shard_rows(args);
   parallel_for(ceil_div(args.rows, step), workers_for(args.rows * args.width, threads), [&](i64 shard, int) {
+    const i64 bytes = size_of(args.y.dtype) + (args.grad_x.data ? 2 : 1) * size_of(args.x.dtype);
+    profile::count(0, std::min(step, args.rows - shard * step) * args.width * bytes);
     for (i64 r = shard * step; r < std::min(args.rows, (shard + 1) * step); ++r) body(r, shard);
   });
 }

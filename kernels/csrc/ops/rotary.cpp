@@ -31,6 +31,8 @@ void rotary(const RotaryArgs& args, int threads) {
   const i64 count = args.batch * args.positions;
   parallel_for(
       ceil_div(count, kPositionsPerTask), workers_for(count * args.heads * args.width, threads), [&](i64 task, int) {
+        const i64 rows = std::min(kPositionsPerTask, count - task * kPositionsPerTask) * (args.heads + args.key_heads);
+        profile::count(0, 2 * rows * args.width * size_of(args.q.view.dtype));
         with_type(args.q.view.dtype, [&](auto type) {
           for (i64 i = task * kPositionsPerTask; i < std::min(count, (task + 1) * kPositionsPerTask); ++i) {
             rotate<decltype(type)>(args, args.q, args.q_out, args.heads, i / args.positions, i % args.positions);

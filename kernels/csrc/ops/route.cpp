@@ -1,4 +1,4 @@
-// The gate megakernel. Tokens are independent, so each worker runs every stage on its own rows.
+// The gate megakernel. Tokens are independent, so each worker runs every stage on its own shard of rows.
 #include <cmath>
 #include <string>
 
@@ -36,27 +36,68 @@ void top_k(const float* values, i64 count, i64 k, i64* best) {
 
 class Router {
  public:
-  Router(Scratch& scratch, const RouteArgs* args) : args_(*args) {
-    for (float** row : {&logits_, &scores_, &choice_, &slots_, &ratings_})
-      *row = scratch.take<float>(round_up(args_.experts, kLanes));
+  Router(Scratch& scratch, const RouteArgs* args) : args_(*args), stride_(round_up(args->experts, kLanes)) {
+    for (float** rows : {&all_logits_, &all_scores_, &all_choices_})
+      *rows = scratch.take<float>(kTokensPerTask * stride_);
+    for (float** row : {&slots_, &ratings_}) *row = scratch.take<float>(stride_);
     kept_ = scratch.take<i64>(args_.experts);
   }
 
-  void forward(i64 token) {
-    i64* picked = args_.indices + token * args_.top_k;
-    score(token);
-    if (args_.token_ids)
-      std::copy_n(args_.hash_table + args_.token_ids[token] * args_.top_k, args_.top_k, picked);
-    else
-      select(token, picked);
-    const float divisor = args_.normalize ? std::max(picked_sum(picked), float(args_.min_sum)) : 1;
-    for (i64 j = 0; j < args_.top_k; ++j) slots_[j] = scores_[picked[j]] / divisor * float(args_.scale);
-    Row(args_.weights, token, args_.top_k).write(slots_);
+  void forward(i64 shard) {
+    const i64 k = args_.top_k, scores = args_.experts * sizeof(float);
+    score_shard(shard);
+    if (args_.token_ids) {
+      run("hash", shard, 2 * k * sizeof(i64),
+          [&](i64 t) { std::copy_n(args_.hash_table + args_.token_ids[t] * k, k, args_.indices + t * k); });
+    } else {
+      run("add_bias", shard, 2 * scores, [&](i64 t) { add_bias(t); });
+      run("topk+cast_index", shard, scores + k * sizeof(i64), [&](i64 t) {
+        if (args_.top_groups < args_.groups) limit_to_groups();
+        top_k(choice_, args_.experts, k, args_.indices + t * k);
+      });
+    }
+    float divisors[kTokensPerTask];
+    if (args_.normalize)
+      run("gather+reduce_sum+add_epsilon", shard, k * (sizeof(i64) + sizeof(float)), [&](i64 t) {
+        divisors[t % kTokensPerTask] = std::max(picked_sum(args_.indices + t * k), float(args_.min_sum));
+      });
+    run(args_.normalize ? "div+mul_scale" : "gather+mul_scale", shard, k * (sizeof(i64) + 2 * sizeof(float)),
+        [&](i64 t) {
+          const float divisor = args_.normalize ? divisors[t % kTokensPerTask] : 1;
+          for (i64 j = 0; j < k; ++j) slots_[j] = scores_[args_.indices[t * k + j]] / divisor * float(args_.scale);
+          Row(args_.weights, t, k).write(slots_);
+        });
   }
 
-  void backward(i64 token) {
+  void backward(i64 shard) {
+    const i64 scores = args_.experts * sizeof(float);
+    float means[kTokensPerTask];
+    score_shard(shard);
+    run("normalize_grad+scatter", shard, scores, [&](i64 t) { means[t % kTokensPerTask] = scatter(t); });
+    run("score_grad", shard, 4 * scores, [&](i64 t) { score_grad(t, means[t % kTokensPerTask]); });
+  }
+
+ private:
+  // Calls body(token) for each token of the shard, with that token's rows at hand.
+  template <class Body>
+  void run(const char* stage, i64 shard, i64 token_bytes, Body&& body) {
+    const i64 first = shard * kTokensPerTask, count = std::min(kTokensPerTask, args_.tokens - first);
+    profile::stage(stage, shard), profile::count(0, count * token_bytes);
+    for (i64 i = 0; i < count; ++i) {
+      logits_ = all_logits_ + i * stride_, scores_ = all_scores_ + i * stride_, choice_ = all_choices_ + i * stride_;
+      body(first + i);
+    }
+  }
+
+  void score_shard(i64 shard) {
+    constexpr const char* kNames[] = {"softmax", "sigmoid", "softplus+sqrt"};
+    const i64 bytes = args_.experts * (size_of(args_.logits.dtype) + sizeof(float));
+    run(kNames[int(args_.score)], shard, bytes, [&](i64 t) { score(t); });
+  }
+
+  // Puts the scores' gradients in `choice_`, and returns their dot product with the scores.
+  float scatter(i64 token) {
     const i64* picked = args_.indices + token * args_.top_k;
-    score(token);
     Row(args_.weights, token, args_.top_k).read(slots_);
     float divisor = 1, shared = 0;
     if (args_.normalize) {
@@ -73,9 +114,13 @@ class Router {
       grad_scores[picked[j]] += grad;  // a hash table may repeat an expert
       mean += grad * scores_[picked[j]];
     }
+    return mean;
+  }
+
+  void score_grad(i64 token, float mean) {
     const Row out(args_.grad_logits, token, args_.experts);
     for (i64 e = 0; e < args_.experts; e += kLanes) {
-      const Vec z = load(logits_ + e), s = load(scores_ + e), grad = load(grad_scores + e);
+      const Vec z = load(logits_ + e), s = load(scores_ + e), grad = load(choice_ + e);
       if (args_.score == Score::softmax)
         out.set(e, s * (grad - mean));
       else if (args_.score == Score::sigmoid)
@@ -85,7 +130,6 @@ class Router {
     }
   }
 
- private:
   void score(i64 token) {
     const i64 count = args_.experts;
     Row(args_.logits, token, count).read(logits_);
@@ -107,7 +151,7 @@ class Router {
     for (i64 e = 0; e < count; e += kLanes) store(scores_ + e, load(scores_ + e) / total);
   }
 
-  void select(i64 token, i64* picked) {
+  void add_bias(i64 token) {
     const bool vision = args_.vision_bias.data && args_.vision_mask && args_.vision_mask[token];
     const Row bias(vision ? args_.vision_bias : args_.bias, 0, args_.experts);
     const Dtype precision = args_.score_precision;
@@ -118,8 +162,6 @@ class Router {
       value = round_to(precision, value);
       store(choice_ + e, bias ? round_to(args_.choice_precision, value + bias.get(e)) : value);
     }
-    if (args_.top_groups < args_.groups) limit_to_groups();
-    top_k(choice_, args_.experts, args_.top_k, picked);
   }
 
   void limit_to_groups() {
@@ -144,7 +186,9 @@ class Router {
   }
 
   const RouteArgs& args_;
-  float *logits_, *scores_, *choice_, *slots_, *ratings_;
+  const i64 stride_;
+  float *all_logits_, *all_scores_, *all_choices_, *slots_, *ratings_;
+  float *logits_ = nullptr, *scores_ = nullptr, *choice_ = nullptr;
   i64* kept_;
 };
 
@@ -154,14 +198,12 @@ void check_range(const char* what, i64 id, i64 token, i64 count) {
                                 " is out of range: ids run from 0 to " + std::to_string(count - 1));
 }
 
-void for_each_token(const RouteArgs& args, int threads, void (Router::*stages)(i64)) {
+void for_each_shard(const RouteArgs& args, int threads, void (Router::*stages)(i64)) {
   const int workers = workers_for(args.tokens * args.experts * kWorkPerScore, threads);
   Scratch scratch;
   auto routers = scratch.each<Router>(workers, &args);
-  parallel_for(ceil_div(args.tokens, kTokensPerTask), workers, [&](i64 task, int worker) {
-    for (i64 t = task * kTokensPerTask; t < std::min(args.tokens, (task + 1) * kTokensPerTask); ++t)
-      (routers[worker].*stages)(t);
-  });
+  parallel_for(ceil_div(args.tokens, kTokensPerTask), workers,
+               [&](i64 shard, int worker) { (routers[worker].*stages)(shard); });
 }
 
 void forward(const RouteArgs& args, int threads) {
@@ -170,13 +212,13 @@ void forward(const RouteArgs& args, int threads) {
     for (i64 j = 0; j < args.top_k; ++j)
       check_range("hash_table's expert id", args.hash_table[args.token_ids[t] * args.top_k + j], t, args.experts);
   }
-  for_each_token(args, threads, &Router::forward);
+  for_each_shard(args, threads, &Router::forward);
 }
 
 void backward(const RouteArgs& args, int threads) {
   for (i64 s = 0; s < args.tokens * args.top_k; ++s)
     check_range("expert id", args.indices[s], s / args.top_k, args.experts);
-  for_each_token(args, threads, &Router::backward);
+  for_each_shard(args, threads, &Router::backward);
 }
 
 }  // namespace

@@ -1,0 +1,117 @@
+"""Profile a step of a patched model: a table by stage, a Chrome trace, and the experts' load."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+
+from hmc_hf import _machine, patch_model, quantize_model
+from hmc_hf._bench import models
+from hmc_hf._bench.workloads import NEW_TOKENS, WORKLOADS
+from hmc_hf._cli.arguments import positive
+from hmc_hf._cli.bench import _device
+from hmc_hf._profile import MAX_RECORDS, profile, write
+from hmc_hf._profiling import files
+from hmc_kernels._backends import BACKENDS, choose
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        default=models.GRANITE,
+        help=f"a hub name, a folder, or {models.V4_MINI}, a small random DeepSeek-V4 (default: %(default)s)",
+    )
+    add("--output-dir", type=Path, required=True, metavar="FOLDER", help="where the three files go")
+    add(
+        "--workload",
+        choices=("train", "prefill", "decode"),
+        help="(default: train, or prefill under --quantize)",
+    )
+    add("--tokens", type=positive, help=f"tokens in a step (default: 512, or 2048 for {models.V4_MINI})")
+    add("--steps", type=positive, default=1, help="profiled steps, after one to warm up (default: 1)")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: bfloat16)")
+    add("--device", help="(default: the accelerator if there is one, or else the CPU)")
+    add("--backend", choices=("auto", *BACKENDS), default="auto", help="passed to patch_model")
+    precision = parser.add_mutually_exclusive_group().add_argument
+    precision("--quantize", action="store_true", help="freeze the weights in MXFP8")
+    precision("--mxfp8", action="store_true", help="train in MXFP8")
+    add("--random-weights", action="store_true", help="load no weights; MODEL may then be a config.json")
+    add(
+        "--max-records",
+        type=positive,
+        default=MAX_RECORDS,
+        metavar="N",
+        help="the room in each worker's buffer (default: %(default)s)",
+    )
+
+
+def _check(args: argparse.Namespace, workload: str, ranks: int) -> None:
+    if args.quantize and workload == "train":
+        raise ValueError("--quantize freezes the weights: use --workload prefill or decode")
+    if args.tokens and workload == "decode":
+        raise ValueError(f"a decoding step is always {NEW_TOKENS} tokens: use --steps in place of --tokens")
+    if ranks > 1 and (args.device or args.quantize):
+        raise ValueError("several processes take neither --device nor --quantize")
+
+
+def _spread(model: Any, text: Tensor, ranks: int) -> tuple[Any, Tensor]:
+    """Each process gets its share of the experts, and text of its own."""
+    from transformers.distributed import DistributedConfig
+
+    from hmc_patches.expert_parallel import IMPLEMENTATION
+
+    sharding = DistributedConfig(fsdp_size=ranks, ep_size=ranks, ep_implementation=IMPLEMENTATION)
+    weights = {"config": model.config, "state_dict": model.state_dict(), "dtype": model.dtype}
+    model = model.from_pretrained(None, distributed_config=sharding, **weights)
+    return model, text.roll(dist.get_rank() * (len(text) // ranks))
+
+
+def run(args: argparse.Namespace) -> int:
+    workload = args.workload or ("prefill" if args.quantize else "train")
+    ranks, built_in = int(os.environ.get("WORLD_SIZE", "1")), args.model == models.V4_MINI
+    _check(args, workload, ranks)
+    device, dtype = _device(args.device), getattr(torch, args.dtype)
+    choose(args.backend, device.type, dtype)
+    models.config_of(args.model)
+    paths = files.claim(args.output_dir)  # before the work, not after it
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    model, text = models.load(args.model, dtype, args.random_weights or built_in)
+    model, text = _spread(model, text, ranks) if ranks > 1 else (model.to(device), text)
+    patch_model(quantize_model(model) if args.quantize else model, mxfp8=args.mxfp8, backend=args.backend)
+    work = WORKLOADS[workload](
+        model.eval(), text.to(model.device), args.tokens or (2048 if built_in else 512)
+    )
+    work.step()
+    if ranks > 1:
+        dist.barrier()
+    with profile(model, max_records=args.max_records) as found:
+        for _ in range(args.steps):
+            work.step()
+
+    steps = f"{args.steps} steps" if args.steps > 1 else "one step"
+    where = f" on {_machine.device_name(model.device)}" if model.device.type != "cpu" else ""
+    title = f"{args.model} in {args.dtype}{where}: {workload}, {steps} of {work.tokens:,} tokens"
+    del model, work  # measuring the limits takes memory
+    heading, _, rest = found._table().partition("\n")
+    results: list[Any] = [(found, f"{heading}\n{title}\n{rest}")]
+    if ranks > 1:
+        own, first, results = results[0], dist.get_rank() == 0, [None] * ranks
+        dist.gather_object(own, results if first else None)
+        dist.destroy_process_group()
+        if not first:
+            return 0
+    report, written = write([one for one, _ in results], [table for _, table in results], paths)
+    print(report)
+    print(f"\nWrote {', '.join(map(str, written))}.", file=sys.stderr)
+    return 0

@@ -1,0 +1,1 @@
+"""Records which worker ran which stage of which kernel when."""
