@@ -7,8 +7,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from hmc_kernels import _backends
+from hmc_kernels import _backends, _fallback
 from hmc_kernels._cpu import library, repeats
+from tests.gpu.backend import triton_backend
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it at import
 
 settings.register_profile(
     "quick",
@@ -32,7 +36,7 @@ def pytest_collection_finish():
 
 
 def forget_choices():
-    for cached in (library.active, _backends.choose, _backends.warn_once):
+    for cached in (library.active, _backends.choose, _fallback.warn_once):
         cached.cache_clear()
     repeats.known.clear()
 
@@ -69,10 +73,29 @@ def cpu_build(request, monkeypatch):
     return _use_build(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["reference", *library.BUILDS])
+#: The modules of tests whose operators have kernels for accelerators.
+_ON_DEVICES = (
+    *("route", "moe_ffn", "low_rank", "mhc", "indexer", "mla"),
+    *("quantize", "packed", "mxfp8_matmul", "mxfp8_training"),
+)
+
+
+def pytest_generate_tests(metafunc):
+    own = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "backend" in metafunc.fixturenames and not any("backend" in names for names in own):
+        on_devices = metafunc.module.__name__.removeprefix("tests.kernels.test_") in _ON_DEVICES
+        devices = ["triton"] if on_devices else []
+        metafunc.parametrize("backend", ["reference", *library.BUILDS, *devices], indirect=True)
+
+
+@pytest.fixture
 def backend(request, monkeypatch):
-    """The `backend` argument for the reference, and for each C++ build."""
-    return "reference" if request.param == "reference" else _use_build(request.param, monkeypatch)
+    """The `backend` argument for the reference, each C++ build, and the backends for accelerators."""
+    if request.param == "triton":
+        with triton_backend(monkeypatch):
+            yield "triton"
+    else:
+        yield "reference" if request.param == "reference" else _use_build(request.param, monkeypatch)
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])

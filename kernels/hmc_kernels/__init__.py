@@ -3,7 +3,7 @@
 Shapes use these letters: T tokens, H hidden size, I expert width, E experts, K experts for each token.
 """
 
-from hmc_kernels._backends import FallbackWarning
+from hmc_kernels._fallback import FallbackWarning
 from hmc_kernels._modules import Experts, Gate, HyperBoundary
 from hmc_kernels._mxfp8_tensor import MXFP8Tensor, mxfp8_quantize
 from hmc_kernels._ops.indexer import dense_lightning_indexer_softmax_lse, lightning_indexer

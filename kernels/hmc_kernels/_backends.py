@@ -1,28 +1,33 @@
 """Which backend runs a call. It is chosen on each call, because models move after they are patched.
 
-A backend is a module with one function for each operator and direction, and `refusal`, which says why it
-cannot run a call.
+A backend has one function for each operator and direction, and `refusal`, which says why it cannot run calls
+on a device or in a dtype. It is a module, or a `DeviceBackend`.
 """
 
 import functools
-import warnings
-from types import ModuleType
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hmc_kernels import _cpu, _reference
+from hmc_kernels import _ascend, _cpu, _reference, _triton
+from hmc_kernels._device.backend import DeviceBackend
+from hmc_kernels._fallback import warn_once
 
-BACKENDS: dict[str, ModuleType] = {"reference": _reference, "cpu": _cpu}
-_FOR_DEVICE = {"cpu": "cpu"}
+BACKENDS: dict[str, Any] = {
+    "reference": _reference,
+    "cpu": _cpu,
+    "ascend": DeviceBackend("ascend", _ascend.load),
+    "triton": DeviceBackend("triton", _triton.load),
+}
+FOR_DEVICE = {"cpu": "cpu", "npu": "ascend", "cuda": "triton"}
+
+#: While diagnostics are on: each takes a backend's name and the backend, and returns what is to stand for it.
+interceptors: list[Callable[[str, Any], Any]] = []
 
 #: What an operator's matrix products are like: so few rows that reading the weights takes all the time, many
 #: rows inside a fused operator, or one large product that torch could do just as well by itself.
 Matmul = Literal["few", "many", "dense"]
-
-
-class FallbackWarning(UserWarning):
-    """A call ran on a slower path than was asked for. The result is the same."""
 
 
 class Choice(NamedTuple):
@@ -46,23 +51,21 @@ def choose(backend: str, device_type: str, dtype: torch.dtype, matmul: Matmul | 
         if refusal := BACKENDS[backend].refusal(device_type, dtype):
             raise ValueError(f"backend {backend!r} cannot run this call: {refusal}. Use backend='auto'.")
         return Choice(backend, None)
-    if device_type not in _FOR_DEVICE:
+    if device_type not in FOR_DEVICE:
         return Choice("reference", f"there are no fused kernels for {device_type} tensors")
-    name = _FOR_DEVICE[device_type]
+    name = FOR_DEVICE[device_type]
     reason = BACKENDS[name].refusal(device_type, dtype) or (matmul and BACKENDS[name].slower(dtype, matmul))
     return Choice("reference", reason) if reason else Choice(name, None)
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, FallbackWarning, stacklevel=2)
-
-
-def select(backend: str, like: torch.Tensor, matmul: Matmul | None = None) -> ModuleType:
+def select(backend: str, like: torch.Tensor, matmul: Matmul | None = None) -> Any:
     name, reason = choose(backend, "cpu" if like.is_cpu else like.device.type, like.dtype, matmul)
     if reason:
         warn_once(f"hmc_kernels is running on its reference backend: {reason}")
-    return BACKENDS[name]
+    chosen = BACKENDS[name]
+    for intercept in interceptors:
+        chosen = intercept(name, chosen)
+    return chosen
 
 
 def matmul_size(rows: int, matrices: int = 1) -> Matmul:

@@ -1,6 +1,7 @@
 """Reduces padded and packed batches, windows and compression to one form: a span of rows for each query.
 
-Everything that only the data can tell is checked here, once for all backends.
+Everything that only the data can tell is checked here, once for all backends. On an accelerator the checks do
+not wait for their answer, so spans are clamped to the rows, and kernels read no index outside its span.
 """
 
 import functools
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hmc_kernels._deferred import refuse_later
 from hmc_kernels._options import Layout, require
 
 
@@ -19,6 +21,17 @@ class Keys(NamedTuple):
     rows: Tensor  # [N, width], for the whole batch
     spans: Tensor  # [T, 3] int64: base, begin, end
     indices: Tensor | None  # [T, K]
+    longest: int  # no span has more rows
+    sequences: "Sequences | None" = None
+    values: int | None = None  # attention's caller reads only this many leading columns of its output
+
+
+class Sequences(NamedTuple):
+    """Says, without a look at the spans, that each query reads all of its sequence, or all up to itself."""
+
+    causal: bool
+    count: int
+    offsets: tuple[Tensor, Tensor] | None  # of the queries and the rows, if they are packed
 
 
 class MainAttention(NamedTuple):
@@ -33,6 +46,11 @@ class MainAttention(NamedTuple):
 
 def check_offsets(name: str, offsets: Tensor, total: int | None) -> Tensor:
     """Returns cumulative lengths as int64, or raises unless they rise from 0 to `total`."""
+    if not offsets.is_cpu and len(offsets):
+        ends = offsets[-1:] != (offsets[-1:] if total is None else total)
+        bad = torch.cat((offsets[:1] != 0, offsets.diff() < 0, ends))
+        refuse_later(bad, f"{name} must start at 0, never fall, and end at the number of rows")
+        return offsets.long()
     values = offsets.tolist()
     rising = bool(values) and values[0] == 0 and values == sorted(values)
     if not rising or total not in (None, values[-1]):
@@ -59,7 +77,7 @@ class Queries:
     def _sequence(self) -> Tensor:
         if self.offsets is None:
             return self._numbers // max(self.shape[1], 1)
-        return torch.searchsorted(self.offsets[1:], self._numbers, right=True)
+        return torch.searchsorted(self.offsets[1:-1], self._numbers, right=True)
 
     def _tokens_so_far(self, tokens: Tensor) -> Tensor:
         """Up to and including the query, in sequences of this many tokens."""
@@ -88,7 +106,9 @@ class Queries:
             begin = (self._tokens_so_far(length) - 1 - left).clamp(min=0)
         if indices is None and right >= 0:
             end = (self._tokens_so_far(length) + right).clamp(begin, length)
-        return _keys("ori_sparse_indices", kv, (base, begin, end), length, indices)
+        keys = _keys("ori_sparse_indices", kv, (base, begin, end), length, indices)
+        windowed = indices is None and min(left, right) >= 0
+        return keys._replace(longest=min(keys.longest, left + right + 1)) if windowed else keys
 
     def compressed(
         self, entries: Tensor, name: str, indices: Tensor | None, tokens: int | None = None
@@ -112,7 +132,20 @@ class Queries:
             end = (self._tokens_so_far(count) // layout.ratio).clamp(min=0).minimum(length)
         else:
             end = length
-        return _keys(name, entries, (base, begin, end.maximum(begin)), length, indices)
+        keys = _keys(name, entries, (base, begin, end.maximum(begin)), length, indices)
+        return keys._replace(sequences=self._sequences(entries, offsets, tokens))
+
+    def _sequences(self, entries: Tensor, offsets: Tensor | None, tokens: int | None) -> Sequences | None:
+        layout = self.layout
+        if layout.first is not None or layout.visible is not None:
+            return None
+        if self.offsets is None or offsets is None:
+            plain = not layout.causal or self._padded_tokens(entries.shape[1], tokens) == entries.shape[1]
+            sequences = Sequences(layout.causal, self.shape[0], None)
+        else:
+            plain = not layout.causal or layout.cu_seq_lens_cmp is None
+            sequences = Sequences(layout.causal, len(offsets) - 1, (self.offsets, offsets))
+        return sequences if plain and (layout.ratio == 1 or not layout.causal) else None
 
     def _padded_tokens(self, entries: int, tokens: int | None) -> int:
         ratio, queries = self.layout.ratio, self.shape[1]
@@ -133,7 +166,9 @@ def _within(name: str, values: Tensor, least: int, most: Tensor) -> Tensor:
     """`values` as int64 with a row for each query, once all lie between `least` and that query's `most`."""
     values = values.flatten(0, values.ndim - most.ndim)
     bad = (values < least) | (values > most)
-    if bad.any():
+    if not bad.is_cpu:
+        refuse_later(bad, f"{name} holds a value that is out of range for its query's sequence")
+    elif bad.any():
         place = tuple(bad.nonzero()[0].tolist())
         raise ValueError(
             f"{name} holds {int(values[place])} for query {place[0]}, which is out of range: "
@@ -143,11 +178,16 @@ def _within(name: str, values: Tensor, least: int, most: Tensor) -> Tensor:
 
 
 def _keys(name: str, rows: Tensor, span: tuple[Tensor, ...], length: Tensor, indices: Tensor | None) -> Keys:
-    spans = torch.stack(span, dim=1)
+    spans, longest, rows = torch.stack(span, dim=1), rows.shape[-2], rows.flatten(0, -2)
+    if not spans.is_cpu:
+        spans[:, 0].clamp_(0, len(rows))
+        spans[:, 1:] = spans[:, 1:].minimum(len(rows) - spans[:, :1]).clamp_(0, longest)
     if indices is not None and not indices.shape[-1]:
         spans, indices = torch.zeros_like(spans), None
     if indices is not None:
         indices = indices.flatten(0, -2)
-        if len(indices) and (indices.min() < -1 or (indices.amax(1) >= length).any()):
+        if len(indices) and not indices.is_cpu:
+            _within(name, torch.stack(indices.aminmax(dim=1), 1), -1, length[:, None] - 1)
+        elif len(indices) and (indices.min() < -1 or (indices.amax(1) >= length).any()):
             _within(name, indices, -1, length[:, None] - 1)
-    return Keys(rows.flatten(0, -2), spans, indices)
+    return Keys(rows, spans, indices, longest)

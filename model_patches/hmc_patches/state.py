@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
-from hmc_kernels._backends import Matmul, choose, warn_once
+from hmc_kernels._backends import Matmul, choose
+from hmc_kernels._fallback import warn_once
 from hmc_kernels._observers import PLAIN_TENSORS
 from hmc_kernels._ops.checks import FLOATS
 from hmc_patches.packed.weights import Packing
@@ -70,13 +71,13 @@ def unreadable(name: str, tensor: Tensor) -> str | None:
 @torch.compiler.assume_constant_result
 def _has_kernel(backend: str, device_type: str, dtype: torch.dtype, matmul: Matmul | None) -> bool:
     return (
-        backend != "reference"
-        and choose("auto", device_type, dtype, matmul if backend == "auto" else None).reason is None
+        backend in ("auto", "cpu")
+        and choose("auto", device_type, dtype, matmul if backend == "auto" else None).name == "cpu"
     )
 
 
 def is_fused(backend: str, x: Tensor, matmul: Matmul | None = None) -> bool:
-    """Whether a dense layer has a fused kernel for `x`. Without one, the stock layer runs."""
+    """Whether a dense layer has a fused kernel for `x`. Only the CPU has any. Without one, stock's runs."""
     return _has_kernel(backend, "cpu" if x.is_cpu else x.device.type, x.dtype, matmul)
 
 

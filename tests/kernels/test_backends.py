@@ -51,9 +51,9 @@ def test_auto_leaves_large_products_to_a_matrix_unit(monkeypatch):
 
 
 def test_other_devices_run_the_reference():
-    assert choose("auto", "cuda", torch.bfloat16) == (
+    assert choose("auto", "mps", torch.bfloat16) == (
         "reference",
-        "there are no fused kernels for cuda tensors",
+        "there are no fused kernels for mps tensors",
     )
 
 

@@ -16,7 +16,7 @@ def keys_args(
 ) -> Any:
     if keys is None:
         return KeysArgs()
-    rows, spans, indices = keys
+    rows, spans, indices = keys[:3]
     selection = (operands.array(indices, torch.int32), 0 if indices is None else indices.shape[1])
     outputs = (operands.floats(shares), operands.view(grad))
     return KeysArgs(operands.view(rows), len(rows), operands.array(spans), *selection, *outputs)

@@ -47,6 +47,17 @@ def sparse_flash_mla(
     return out, lse
 
 
+def latent_attention(
+    q: Tensor, kv: Tensor, indices: Tensor, values: int, *, sinks: Tensor | None, scale: float, backend: str
+) -> tuple[Tensor, Tensor]:
+    """`sparse_flash_mla` in which only the first `values` columns of a key are its value."""
+    q, kv = same_under_autocast(q, kv)
+    operands = (q, kv, None, sinks, indices, None)
+    _check(operands, CAUSAL, backend)
+    out, lse = _forward(*operands, *_switches(q, (-1, 0), scale, values), backend, CAUSAL)
+    return out[..., :values], lse
+
+
 def sparse_flash_mla_backward(
     grad: Tensor,
     out: Tensor,
@@ -91,20 +102,22 @@ def _check(operands: tuple[Any, ...], layout: Layout, backend: str) -> Batch:
     return batch
 
 
-def _switches(q: Tensor, window: tuple[int, int], scale: float | None) -> tuple[int, int, float]:
+def _switches(
+    q: Tensor, window: tuple[int, int], scale: float | None, values: int | None = None
+) -> tuple[int | None, int, int, float]:
     valid = isinstance(window, tuple | list) and len(window) == 2
     if not valid or not all(isinstance(side, int) and side >= -1 for side in window):
         raise ValueError(f"window must be two integers of at least -1, not {window!r}")
     if scale is not None and not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, not {scale}")
-    return *window, q.shape[-1] ** -0.5 if scale is None else scale
+    return values, *window, q.shape[-1] ** -0.5 if scale is None else scale
 
 
 def _select(q: Tensor, *args: Any) -> tuple[Keys | None, Keys | None]:
-    ori_kv, cmp_kv, _, ori_indices, cmp_indices, left, right, _, _, layout = args
+    ori_kv, cmp_kv, _, ori_indices, cmp_indices, values, left, right, _, _, layout = args
     queries, original, compressed = Queries(q, layout), None, None
     if ori_kv is not None:
-        original = queries.original(ori_kv, ori_indices, left, right)
+        original = queries.original(ori_kv, ori_indices, left, right)._replace(values=values)
     if cmp_kv is not None:
         tokens = None if ori_kv is None else ori_kv.shape[-2]
         compressed = queries.compressed(cmp_kv, "cmp_sparse_indices", cmp_indices, tokens)
@@ -161,7 +174,7 @@ def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ..
 
 _INPUTS = (
     "Tensor q, Tensor? ori_kv, Tensor? cmp_kv, Tensor? sinks, Tensor? ori_indices, Tensor? cmp_indices, "
-    "int left, int right, float scale, str backend"
+    "int? values, int left, int right, float scale, str backend"
 )
 _forward = Operator("sparse_flash_mla", _INPUTS, Layout, "(Tensor, Tensor)", _run, _fake)
 _backward = Operator(

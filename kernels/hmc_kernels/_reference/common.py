@@ -7,6 +7,8 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from hmc_kernels._deferred import refuse_later
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -31,7 +33,9 @@ def widened(tensor: Tensor) -> Tensor:
 def check_ids(what: str, ids: Tensor, count: int, unused: bool = False) -> None:
     """Raises unless all `ids` [T, ...] are below `count`, or equal to it where that means `unused`."""
     bad = (ids < 0) | (ids >= count + unused)
-    if bad.any():
+    if not ids.is_cpu:
+        refuse_later(bad, f"{what} is out of range: ids run from 0 to {count - 1}")
+    elif bad.any():
         place = tuple(bad.nonzero()[0].tolist())
         hint = f", and {count} marks an unused slot" if unused else ""
         raise ValueError(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hmc_kernels import Layout, sparse_flash_mla
+from hmc_kernels._ops.mla import latent_attention
 from hmc_patches import probe
 from hmc_patches.namespaces import globals_of, parameters_of, require_names, with_names
 from hmc_patches.packed.weights import packing_of, values_of
@@ -101,8 +102,10 @@ class _Interface:
             kv = torch.cat((latent, rotated.to(latent.dtype)), dim=-1)[:, 0]
         if absorbs:
             absorbed, for_values = _absorb(module, q, values_of(module.kv_b_proj, "weight", q.dtype))
-            out, lse = sparse_flash_mla(absorbed, kv.to(absorbed.dtype), ori_sparse_indices=picks, **options)
-            out = torch.einsum("bshl,hvl->bshv", out[..., : module.kv_lora_rank], for_values)
+            out, lse = latent_attention(
+                absorbed, kv.to(absorbed.dtype), picks, module.kv_lora_rank, **options
+            )
+            out = torch.einsum("bshl,hvl->bshv", out, for_values)
         else:
             if reason:
                 warn_stock(module, reason)
@@ -138,7 +141,7 @@ def _target(
         layout = Layout(first=pupil.seen[0], visible=pupil.seen[1])
         _, lse = sparse_flash_mla(absorbed, None, keys, layout=layout, **options)
     elif lse is None:
-        _, lse = sparse_flash_mla(absorbed, kv, ori_sparse_indices=picks, **options)
+        _, lse = latent_attention(absorbed, kv, picks, module.kv_lora_rank, **options)
     return absorbed, keys, lse
 
 
