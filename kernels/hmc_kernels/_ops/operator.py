@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmc_kernels._observers import PLAIN_TENSORS, is_observed
+from hmc_kernels._observers import PLAIN_TENSORS, is_observed, recorders, running_modules
 
 _SCHEMA_TYPES = {
     int: "int",
@@ -78,6 +78,8 @@ class Operator:
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             save(ctx, output, *self._fold(inputs))
+            if recorders:
+                ctx.hmc_callers = running_modules()
 
         def padded(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
             result = backward(ctx, *grads)

@@ -1,0 +1,259 @@
+import json
+import math
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+import hmc_hf
+import hmc_kernels as hk
+from hmc_hf._cli import main
+from hmc_kernels import _backends, _cpu, _reference
+from hmc_kernels._device.backend import DeviceBackend
+from hmc_kernels._device.kernels import Kernel, Toolkit
+from hmc_kernels._dumps import files, replay
+from hmc_kernels._dumps.forms import FORMS
+from hmc_kernels._dumps.values import movable, parts
+from tests.diagnostics.kernel_calls import blocks, every_kernel, opened, step
+
+SAMPLES = Path(__file__).parents[1] / "dumps"
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words):
+        status = main(["replay", *map(str, words)])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def record(folder, work, **choices):
+    with hmc_hf.dump(None, folder, **choices) as dumped:
+        work()
+    return dumped.paths
+
+
+def experts_dump(folder, **choices):
+    return record(folder, lambda: step(blocks(1)), kernel="moe_ffn", direction="forward", **choices)[0]
+
+
+def verdicts(text, output):
+    """Whether the recorded and the replayed values of an output differ."""
+    header, row = (
+        next(line for line in text.splitlines() if line.startswith(f"{w} ")) for w in ("output", output)
+    )
+    cut = header.index("replayed")
+    return "DIFFERS" in row[:cut], "DIFFERS" in row[cut:]
+
+
+@pytest.mark.parametrize("folder", sorted(SAMPLES.iterdir()), ids=lambda folder: folder.name)
+def test_what_each_release_wrote_still_replays(folder, command):
+    whole = sorted(folder.glob("L0/*"))
+    status, text = command(*whole, "--backend", "cpu")
+    assert status == 0 and f"agree: {len(whole)}," in text, text
+    for path in folder.glob("L1/*"):
+        manifest, call = files.read(path)
+        assert len(call.inputs["x"]) == manifest["rows"][1] - manifest["rows"][0]
+
+
+def test_the_current_version_has_a_sample_of_every_function():
+    paths = (SAMPLES / f"v{files.VERSION}" / "L0").iterdir()
+    assert {files.read(path)[1].form.function for path in paths} == set(FORMS)
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("cpu", torch.bfloat16), ("reference", torch.float32)])
+def test_every_kernel_replays_to_the_bits_that_it_recorded(tmp_path, command, backend, dtype):
+    paths = record(tmp_path, lambda: every_kernel(backend, dtype))
+    assert command(tmp_path, "--backend", "cpu")[0] == 0
+    for path in paths:
+        _, recorded = files.read(path)
+        again, _ = replay.rerun(recorded, backend, CPU)
+        for name in set(recorded.outputs) - {"projected", "gate_up_narrow", "down_narrow", "by_column"}:
+            for got, want in zip(*(parts(c.outputs[name]).values() for c in (again, recorded)), strict=True):
+                if not recorded.options.get("original_values"):
+                    assert torch.equal(movable(got), movable(want)), (path.name, name)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda t: t.T.contiguous().T, lambda t: t.repeat(1, 3)[:, 2:8], lambda t: t[:1].expand(4, 6)]
+)
+def test_a_view_is_replayed_with_its_strides(tmp_path, view):
+    logits = view(torch.randn(4, 6))
+    (path,) = record(tmp_path, lambda: hk.route(logits, hk.Routing(top_k=2)))
+    replayed = replay.rerun(files.read(path)[1], "cpu", CPU)[0].inputs["logits"]
+    assert replayed.stride() == logits.stride() and torch.equal(replayed, logits)
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y * 1.01, lambda y: y.index_fill(0, torch.tensor(2), math.nan)])
+def test_a_wrong_recording_shows_on_a_machine_that_is_right_and_the_reverse(
+    tmp_path, monkeypatch, command, spoil
+):
+    right, kernel = experts_dump(tmp_path), _cpu.moe_ffn
+    with monkeypatch.context() as broken:
+        broken.setattr(_cpu, "moe_ffn", lambda *args: spoil(kernel(*args)))
+        wrong = experts_dump(tmp_path)
+        status, text = command(right)
+    assert (status, verdicts(text, "y"), verdicts(text, "projected")) == (3, (False, True), (False, False))
+    status, text = command(wrong)
+    assert (status, verdicts(text, "y")) == (3, (True, False))
+    assert "1.0e-02" in text or "8 non-finite on one side" in text
+
+
+def test_one_wrong_row_among_thousands_shows(tmp_path, monkeypatch, command):
+    x, kernel = torch.randn(8192, 1, 16).bfloat16(), _cpu.mhc
+    (path,) = record(tmp_path, lambda: hk.mhc_post(x, None, x[:, 0], torch.ones(8192, 1)))
+    monkeypatch.setattr(_cpu, "mhc", lambda *args: kernel(*args) or args[3].x_out[-1].zero_())
+    assert verdicts(command(path)[1], "x_out") == (False, True)
+
+
+def test_an_output_that_the_kernel_leaves_unwritten_shows(tmp_path, monkeypatch, command):
+    path, kernel = experts_dump(tmp_path), _cpu.moe_ffn
+    monkeypatch.setattr(_cpu, "moe_ffn", lambda *args: kernel(*args[:9], None, args[10]))
+    assert verdicts(command(path)[1], "projected") == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("picks", "cell"),
+    [([1, 0], "0"), ([0, 2], "1 near ties"), ([0, 3], "1 of 1 rows"), ([0, 0], "1 of 1 rows")],
+)
+@pytest.mark.parametrize("kernel", ["route", "indexer"])
+def test_choices_count_in_any_order_and_ties_either_way(tmp_path, monkeypatch, command, kernel, picks, cell):
+    scores, picks = torch.tensor([[3.0, 2.0, 2.0, 1.0]]), torch.tensor([picks])
+    if kernel == "route":
+        (path,) = record(tmp_path, lambda: hk.route(scores, hk.Routing(top_k=2)))
+        monkeypatch.setattr(_cpu, "route", lambda *_: (scores.gather(1, picks).softmax(1), picks))
+    else:
+        operands = (torch.ones(1, 1, 1, 1), scores[..., None], torch.ones(1, 1, 1))
+        (path,) = record(tmp_path, lambda: hk.lightning_indexer(*operands, 2))
+        monkeypatch.setattr(_cpu, "indexer", lambda *_, given=picks, picks: picks.copy_(given))
+    status, text = command(path)
+    row = next(line for line in text.splitlines() if line.startswith(("indices", "picks")))
+    assert row.split("]")[1].split(maxsplit=1)[1].startswith(cell) and status == (3 if "rows" in cell else 0)
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Makes "ascend" a backend on the CPU with this kernel for the experts."""
+
+    def use(kernel):
+        backend = DeviceBackend("ascend", lambda: Toolkit({"moe_ffn": kernel}, ("cpu",), ()))
+        monkeypatch.setitem(_backends.BACKENDS, "ascend", backend)
+        return backend
+
+    return use
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        ("this chip has none", "this chip has none"),
+        (Kernel(_reference.moe_ffn, lambda *_: "too narrow"), "too narrow"),
+        (Kernel(lambda *args: 2 * _reference.moe_ffn(*args)), "its kernel failed the self-check"),
+    ],
+)
+def test_a_fallback_is_not_passed_off_as_no_error(tmp_path, command, accelerator, kernel, reason):
+    path, backend = experts_dump(tmp_path), accelerator(kernel)
+    for _ in range(2):
+        status, text = command(path, "--backend", "ascend")
+        assert status == 1 and f"NOT RUN: the ascend backend fell back to the reference: {reason}" in text
+        assert "recorded\n" in text
+    assert len(backend.fallbacks["moe_ffn"]) == 1
+
+
+@pytest.mark.filterwarnings("ignore::hmc_kernels.FallbackWarning")
+def test_each_call_on_a_device_says_whether_its_own_kernel_ran(tmp_path, command, accelerator):
+    accelerator(Kernel(_reference.moe_ffn, lambda x, *_: "one token" if len(x) == 1 else None))
+    experts = hk.Experts(8, 4, 3, backend="ascend")
+    calls = [(torch.randn(count, 8), torch.randint(3, (count, 2)), torch.rand(count, 2)) for count in (1, 2)]
+    paths = record(tmp_path, lambda: [experts(*call) for call in calls])
+    assert [opened(path)[0]["fallback"] for path in paths] == ["one token", None]
+    assert "it fell back to the reference: one token" in command(paths[0])[1]
+    status, text = command(paths[1], "--backend", "ascend", "--device", "cpu")
+    assert status == 0 and "replayed: ascend backend on cpu" in text
+
+
+def test_a_backend_or_device_that_is_not_here(tmp_path, command, monkeypatch):
+    path = experts_dump(tmp_path)
+    monkeypatch.setattr(_cpu, "refusal", lambda *_: "it is not built")
+    status, text = command(path, "--backend", "cpu")
+    assert status == 1 and "NOT RUN" in text and "it is not built" in text
+    status, text = command(path)
+    assert status == 0 and "the reference itself, since it is not built" in text and "recorded\n" in text
+    for device in ("cuda:99", "nonsense", "meta"):
+        status, text = command(path, "--device", device)
+        assert status == 1 and f"--device {device}" in text
+
+
+def test_only_a_whole_call_replays(tmp_path, command):
+    for choices, message in (({"level": "L1"}, "use level='L0'"), ({"stage": "combine"}, "without `stage`")):
+        status, text = command(experts_dump(tmp_path, **choices))
+        assert status == 1 and message in text
+
+
+def rewrite(path, change=lambda manifest: None, **metadata):
+    with safe_open(path, "pt") as file:
+        earlier = file.metadata()
+    manifest, tensors = opened(path)
+    change(manifest)
+    text = json.dumps(manifest)
+    new = earlier | {"manifest": text, "crc32": str(zlib.crc32(text.encode()))} | metadata
+    save_file(
+        {key: tensor.clone() for key, tensor in tensors.items()}, other := path.with_suffix(".new"), new
+    )
+    other.replace(path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda p: p.write_bytes(p.read_bytes()[:-1]), "cut short"),
+        (lambda p: p.write_bytes(b""), "cut short"),
+        (lambda p: torch.save({"x": 1}, p), "not a safetensors file"),
+        (lambda p: save_file({"x": torch.ones(1)}, p), "is not a dump"),
+        (lambda p: p.unlink(), "No such file"),
+        (lambda p: p.write_bytes(p.read_bytes().replace(b"silu", b"relu")), "fails its checksum"),
+        (
+            lambda p: rewrite(p, version="2", manifest="?"),
+            "format version 2, which this release does not know",
+        ),
+        (lambda p: rewrite(p, version="one"), "is damaged"),
+        (lambda p: rewrite(p, lambda m: m.pop("level")), "has no level"),
+        (lambda p: rewrite(p, lambda m: m.update(kernel="scan")), "the kernel 'scan', which this release"),
+        (
+            lambda p: rewrite(p, lambda m: m["options"].update(beta=1)),
+            "the option 'beta', which this release",
+        ),
+        (lambda p: rewrite(p, lambda m: m["operands"].pop(0)), "the reference cannot run"),
+    ],
+)
+def test_a_bad_file_gets_a_clear_error_and_the_others_still_replay(tmp_path, command, damage, message):
+    bad, good = experts_dump(tmp_path), experts_dump(tmp_path)
+    damage(bad)
+    status, text = command(bad, good)
+    assert status == 1 and message in text and bad.name in text and "agree: 1," in text
+
+
+@given(place=st.floats(0, 1, exclude_max=True), bit=st.integers(0, 7))
+def test_no_flipped_bit_goes_unnoticed(tmp_path_factory, place, bit):
+    data = bytearray(min(SAMPLES.glob("v1/L0/*moe_ffn-forward*")).read_bytes())
+    data[int(place * len(data))] ^= 1 << bit
+    (path := tmp_path_factory.mktemp("flipped") / "dump").write_bytes(data)
+    with pytest.raises(files.DumpError):
+        files.read(path)
+
+
+def test_an_option_that_is_younger_than_the_dump_takes_its_default(tmp_path, command):
+    rewrite(path := experts_dump(tmp_path), lambda manifest: manifest["options"].pop("up_cap"))
+    assert command(path)[0] == 0
+
+
+def test_an_empty_folder(tmp_path, command):
+    status, text = command(tmp_path)
+    assert status == 1 and "holds no dumps" in text
