@@ -78,15 +78,6 @@ def test_an_input_that_the_kernel_overwrites_is_saved_as_it_was(tmp_path):
     assert not torch.equal(loss["output.logits"], linear["output.y"])
 
 
-def test_memory_that_no_kernel_wrote_is_not_saved(tmp_path, monkeypatch):
-    new_empty = torch.Tensor.new_empty
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: new_empty(*a, **k).fill_(7))
-    with hmc_hf.dump(None, tmp_path, operand="projected") as dumped:
-        hk.Experts(8, 4, 3)(torch.randn(2, 8), torch.tensor([[0, 3], [3, 1]]), torch.rand(2, 2))
-    projected = opened(dumped.paths[0])[1]["output.projected"]
-    assert projected[:2].all() and not projected[2:].any()
-
-
 def test_choosing_by_layer_kernel_direction_and_invocation(tmp_path):
     dumped = dump_steps(tmp_path, 3, layer=1, kernel="moe_ffn", direction="backward", invocation=[0, 2])
     assert places(dumped) == [

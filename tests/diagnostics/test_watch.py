@@ -119,6 +119,33 @@ def test_empty_rows_masks_and_unwritten_memory_are_no_alarm(tmp_path, monkeypatc
     assert not list(tmp_path.iterdir())
 
 
+def test_what_a_backend_may_leave_undefined_is_no_alarm_no_error_and_not_saved(tmp_path, monkeypatch):
+    experts, attend = _cpu.moe_ffn, _cpu.mla
+
+    def careless_experts(*args):
+        y, kept, used = experts(*args), args[9], int((args[1] < 2).sum())
+        narrow = [update.narrow for update in args[7] if update]
+        for rows in (kept if isinstance(kept, torch.Tensor) else kept.codes, *narrow):
+            rows[used:] = math.nan
+        return y
+
+    def careless_attention(*args):
+        attend(*args)
+        if args[1].values:
+            args[5][..., args[1].values :] = math.nan
+
+    monkeypatch.setattr(_cpu, "moe_ffn", careless_experts)
+    monkeypatch.setattr(_cpu, "mla", careless_attention)
+    choices = {"kernel": ["moe_ffn", "mla"], "direction": "forward"}
+    with (
+        hmc_hf.watch_non_finite(None, tmp_path, direction="forward"),
+        hmc_hf.dump(None, tmp_path, **choices) as dumped,
+    ):
+        every_kernel("cpu")
+    assert not any(t.float().isnan().any() for path in dumped.paths for t in opened(path)[1].values())
+    assert main(["replay", str(tmp_path)]) == 0
+
+
 def test_a_call_beyond_the_cap_is_still_named(tmp_path):
     error = alarm(model := overflowing(), tmp_path, lambda: step(model), max_bytes=100)
     assert error.layer == "1.experts" and error.path is None and "raise max_bytes" in str(error)
