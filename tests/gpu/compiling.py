@@ -46,45 +46,47 @@ def resources(compiled):
 
 
 class Compiler:
-    """Stands in for one GPU. `compiled` holds what Triton made of each distinct launch."""
+    """Stands in for one GPU and its driver. `compiled` holds what Triton made of each distinct launch."""
 
     def __init__(self, capability, show_resources=False):
         from triton.backends.compiler import GPUTarget
-        from triton.compiler import make_backend
 
         from hmc_kernels._triton.launch import Properties
 
         self.target, self.show_resources = GPUTarget("cuda", capability, 32), show_resources
-        self.backend = make_backend(self.target)
         self.properties = Properties(*TARGETS[capability], capability)
         self.compiled = {}
 
-    def launch(self, kernel, grid, *args, **constants):
-        import triton
-        from triton.runtime.jit import create_function_from_signature
+    def get_current_target(self):
+        return self.target
 
+    def get_current_device(self):
+        return self.target.arch
+
+    def get_current_stream(self, device):
+        return 0
+
+    def launch(self, kernel, grid, *args, **constants):
         from hmc_kernels._triton.launch import GRID_LIMITS
 
         name = name_of(kernel)
         assert all(size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=False)), (name, grid)
         if 0 in grid:
             return
-        # As JITFunction.run does. A meta tensor's address is its offset, so its alignment is a real one's.
-        constants.setdefault("debug", kernel.debug or False)
-        bind = create_function_from_signature(kernel.signature, kernel.params, self.backend)
-        bound, specialization, options = bind(*args, **constants)
-        if (key := (name, str(specialization), str(options))) in self.compiled:
-            return
-        options, *source = kernel._pack_args(self.backend, constants, bound, specialization, options)
         start = time.perf_counter()
-        compiled = triton.compile(triton.compiler.ASTSource(kernel, *source), self.target, vars(options))
-        self.compiled[key], shared = compiled, compiled.metadata.shared
+        # A meta tensor's address is its offset, so its alignment is a real one's.
+        compiled = kernel.run(*args, grid=grid, warmup=True, **constants)
+        if compiled.hash in self.compiled:
+            return
+        self.compiled[compiled.hash], shared = compiled, compiled.metadata.shared
         usage = resources(compiled) if self.show_resources else ""
         print(f"{name} sm_{self.target.arch} shared:{shared} {usage} {time.perf_counter() - start:.1f}s")
         assert shared <= self.properties.shared_memory, f"{name} needs {shared} bytes of shared memory"
         assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, f"{name} exceeds tensor memory"
 
     def run(self, case):
+        import triton
+
         from hmc_kernels import _triton
         from hmc_kernels._triton import launch
 
@@ -93,6 +95,7 @@ class Compiler:
             return kernel.run(*args, **kwargs)
 
         functions = {name: functools.partial(call, kernel) for name, kernel in _triton.all_kernels().items()}
+        triton.runtime.driver.set_active(self)
         launch.launch, launch.properties = self.launch, lambda device: self.properties
         with torch.device("meta"):
             case(types.SimpleNamespace(**functions, properties=self.properties))

@@ -5,26 +5,31 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from hmc_kernels import _triton
-from tests.gpu.compiling import USUAL_TARGETS
+from tests.gpu.compiling import USUAL_TARGETS, Compiler
 
 ATTENTION = ("mhc", "indexer", "mla", "keys")
 
 
 def launched_kernels(cases):
     """The Triton functions that no other one calls, in the modules that `cases` is to cover."""
-    kernels, called = {}, set()
+    calls = {}
     for path in Path(_triton.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if any("triton.jit" in ast.unparse(mark) for mark in getattr(node, "decorator_list", ())):
-                calls = (ast.unparse(call.func) for call in ast.walk(node) if isinstance(call, ast.Call))
-                called |= {name.rpartition(".")[2] for name in calls if not name.startswith("tl.")}
-                if path.stem != "numbers" and path.stem.startswith(ATTENTION) == (cases == "cases_attention"):
-                    kernels[f"{path.stem}.{node.name}"] = node.name
-    return {full_name for full_name, name in kernels.items() if name not in called}
+                names = (ast.unparse(call.func) for call in ast.walk(node) if isinstance(call, ast.Call))
+                calls[path.stem, node.name] = {n.rpartition(".")[2] for n in names if not n.startswith("tl.")}
+
+    def is_called(module, name):
+        meant = (names for (own, _), names in calls.items() if own == module or (own, name) not in calls)
+        return any(name in names for names in meant)
+
+    covered = (key for key in calls if key[0].startswith(ATTENTION) == (cases == "cases_attention"))
+    return {".".join(key) for key in covered if key[0] != "numbers" and not is_called(*key)}
 
 
 @pytest.mark.slow
@@ -43,3 +48,12 @@ def test_every_kernel_compiles(cases, target, tmp_path):
     expected = launched_kernels(cases)
     assert expected
     assert not expected - {line.split()[0] for line in done.stdout.splitlines() if line}, "never compiled"
+
+
+def test_a_kernel_that_overfills_shared_memory_is_an_error():
+    pytest.importorskip("triton")
+    compiled = SimpleNamespace(hash="", metadata=SimpleNamespace(shared=200_000, tmem_size=0))
+    kernel = SimpleNamespace(fn=launched_kernels, run=lambda **options: compiled)
+    Compiler(90).launch(kernel, (1,))
+    with pytest.raises(AssertionError, match="needs 200000 bytes of shared memory"):
+        Compiler(80).launch(kernel, (1,))

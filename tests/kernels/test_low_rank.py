@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from hmc_kernels import Activation
 from hmc_kernels._low_rank import LowRank
 from hmc_kernels._ops.moe_ffn import run_experts
+from tests.gpu.interpreter import NO_FALLBACK, interpret_one_in, interpret_only_if
 from tests.kernels.test_moe_ffn import ACTIVATIONS, draw, plain, swiglu, transpose_stacks
 from tests.packed_oracle import decode, draw_packed
 from tests.parity import assert_matches, assert_same_on_any_threads, relative_error, with_gradients
 
+pytestmark = NO_FALLBACK
 SCALES = {"gate_up": 0.75, "down": 2.0}
 
 
@@ -55,11 +57,13 @@ def added(formula=swiglu, **inputs):
     ],
 )
 def test_shapes(backend, dtype, sizes, ranks):
+    interpret_only_if(backend, dtype == torch.float32 and sizes[3] < 19)
     inputs = with_factors(draw(*sizes, dtype, bias=True), ranks)
     assert_matches(partial(fused, backend), added, inputs, dtype, floor=0.1)
 
 
 @given(*(st.integers(1, most) for most in (60, 150, 90, 20, 3, 20)), st.booleans(), st.booleans())
+@interpret_one_in(10)
 def test_any_size_and_layout(backend, tokens, hidden, width, experts, top_k, rank, as_peft, narrow):
     torch.manual_seed(tokens)
     dtype = torch.bfloat16 if narrow else torch.float32
@@ -81,6 +85,7 @@ def test_other_activations(backend, name):
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize("kind", ["mxfp8", "fp8", "fp4"])
 def test_packed_stacks(backend, kind, tokens):
+    interpret_only_if(backend, (kind, tokens) == ("fp8", 40))
     inputs = with_factors(draw(tokens, 160, 64, dtype=torch.bfloat16))
     packed = {name: draw_packed(kind, *inputs.pop(name).shape) for name in SCALES}
     values = {name: decode(stack.codes, stack.scales, stack.block) for name, stack in packed.items()}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from hmc_kernels import Activation, moe_ffn
+from tests.gpu.interpreter import NO_FALLBACK, interpret_one_in, interpret_only_if
 from tests.parity import (
     TOLERANCE,
     assert_matches,
@@ -17,6 +18,8 @@ from tests.parity import (
     relative_error,
     with_gradients,
 )
+
+pytestmark = NO_FALLBACK
 
 
 def swiglu(projected):
@@ -90,6 +93,7 @@ def transpose_stacks(inputs):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("tokens", [2, 61])
 def test_activations_and_biases(backend, dtype, name, tokens):
+    interpret_only_if(backend, tokens == 61 if dtype == torch.float32 else (tokens, name) == (2, "gpt_oss"))
     activation, formula = ACTIVATIONS[name]
     inputs = draw(tokens, dtype=dtype, gated=name != "relu2", bias=True)
     # On a coarse grid the projections are exact in every dtype, so all agree on which side of a limit they
@@ -115,6 +119,11 @@ def test_activations_and_biases(backend, dtype, name, tokens):
     ],
 )
 def test_shapes_and_layouts(backend, dtype, transposed, tokens, hidden, width, experts, top_k):
+    interpret_only_if(
+        backend,
+        dtype == (torch.bfloat16 if transposed else torch.float32)
+        and (experts < 8 or tokens == 1 + 8 * transposed),
+    )
     inputs = draw(tokens, hidden, width, experts, top_k, dtype)
     inputs = transpose_stacks(inputs) if transposed else inputs
     got = assert_matches(partial(moe_ffn, backend=backend), plain, inputs, dtype)
@@ -122,6 +131,7 @@ def test_shapes_and_layouts(backend, dtype, transposed, tokens, hidden, width, e
 
 
 @given(*(st.integers(1, most) for most in (80, 150, 90, 9, 4)), st.booleans(), st.booleans(), st.booleans())
+@interpret_one_in(6)
 def test_any_size(backend, tokens, hidden, width, experts, top_k, bias, transposed, narrow):
     torch.manual_seed(tokens)
     dtype = torch.bfloat16 if narrow else torch.float32
@@ -137,6 +147,7 @@ def test_strided_operands(backend):
 
 
 def test_error_is_no_larger_than_plain_torchs(backend, dtype):
+    interpret_only_if(backend, dtype == torch.bfloat16)
     inputs = draw(256, 256, 128, 8, 4, dtype)
     want = with_gradients(plain, inputs, widen=True)
     ours, stock = with_gradients(partial(moe_ffn, backend=backend), inputs), with_gradients(plain, inputs)
@@ -156,6 +167,7 @@ def nan_filled_buffers():
 
 @pytest.mark.parametrize("tokens", [3, 50])
 def test_unused_slots_and_idle_experts_get_exact_zeros(backend, dtype, tokens, nan_filled_buffers):
+    interpret_only_if(backend, (dtype, tokens) == (torch.bfloat16, 50))
     for _step in range(3):
         inputs = draw(tokens, experts=4, dtype=dtype, bias=True)
         unused = torch.rand(tokens, 2) < 0.5
@@ -217,7 +229,7 @@ def test_the_reference_on_torchs_grouped_matmul(monkeypatch):
     """The path that it takes on a GPU."""
     calls, grouped_mm = [], functional.grouped_mm
     monkeypatch.setitem(
-        sys.modules["hmc_kernels._reference.moe_ffn"].__dict__, "_has_grouped_kernel", lambda _: True
+        sys.modules["hmc_kernels._reference.rows"].__dict__, "_has_grouped_kernel", lambda _: True
     )
     monkeypatch.setattr(functional, "grouped_mm", lambda *a, **k: calls.append(1) or grouped_mm(*a, **k))
     inputs = draw(dtype=torch.bfloat16, bias=True)

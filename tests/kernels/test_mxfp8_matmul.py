@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hmc_kernels import mxfp8_grouped_matmul, mxfp8_matmul, mxfp8_quantize
+from tests.gpu.interpreter import NO_FALLBACK, interpret_one_in, interpret_only_if
 from tests.packed_oracle import E5M2, rounded
 from tests.parity import assert_near
 
+pytestmark = NO_FALLBACK
 both = partial(mxfp8_quantize, columnwise=True)
 #: One rounding of the result, beside float32 sums.
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 2**-11 + 2e-6, torch.bfloat16: 2**-8 + 2e-6}
@@ -23,6 +25,7 @@ def operands(layout, m, k, n, dtype=torch.float32):
 
 @pytest.mark.parametrize("layout", ["NN", "NT", "TN"])
 @given(sizes, sizes, sizes, st.sampled_from(list(TOLERANCE)))
+@interpret_one_in(3)
 def test_layouts(backend, layout, m, k, n, dtype):
     left, right, want = operands(layout, m, k, n, dtype)
     got = mxfp8_matmul(both(left), both(right), layout, backend=backend)
@@ -33,6 +36,7 @@ def test_layouts(backend, layout, m, k, n, dtype):
 @pytest.mark.parametrize("layout", ["NN", "NT", "TN"])
 @pytest.mark.parametrize("m", [2, 290])
 def test_transposed_views_mixed_elements_and_long_sums(backend, layout, m):
+    interpret_only_if(backend, m == 2)
     left, right, _ = operands(layout, m, 4200, 70, torch.bfloat16)
     one, other = both(left.T, element_dtype=E5M2).mT, both(right.T, scale_rounding="floor").mT
     a = one.dequantize(torch.float64, direction="columnwise" if layout == "TN" else "rowwise")
@@ -60,6 +64,7 @@ def listed(counts, as_counts):
 
 
 @given(groups, st.booleans(), st.sampled_from(["NN", "NT"]), st.booleans(), st.sampled_from(list(TOLERANCE)))
+@interpret_one_in(3)
 def test_groups_of_rows(backend, counts, as_counts, layout, biased, dtype):
     x, stack = torch.randn(sum(counts), 72).to(dtype), torch.randn(len(counts), 72, 90).to(dtype)
     bias = torch.randn(len(counts), 90) * biased
@@ -72,6 +77,7 @@ def test_groups_of_rows(backend, counts, as_counts, layout, biased, dtype):
 
 
 @given(groups, st.booleans(), st.sampled_from(list(TOLERANCE)))
+@interpret_one_in(3)
 def test_groups_of_the_contracted_axis(backend, counts, as_counts, dtype):
     sides, options = (
         [torch.randn(sum(counts), width).to(dtype) for width in (70, 33)],

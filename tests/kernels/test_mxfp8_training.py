@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from hmc_kernels import moe_ffn, mxfp8_linear
+from tests.gpu.interpreter import NO_FALLBACK, interpret_only_if
 from tests.kernels.test_moe_ffn import ACTIVATIONS, draw, plain, transpose_stacks
 from tests.packed_oracle import rounded
 from tests.parity import assert_matches, assert_same_on_any_threads, relative_error, with_gradients
+
+pytestmark = NO_FALLBACK
 
 
 class Product(torch.autograd.Function):
@@ -32,6 +35,7 @@ def linear_oracle(x, weight, bias):
     [((), 1, 1), ((0,), 32, 8), ((3,), 70, 33), ((2, 151), 130, 290), ((290,), 2100, 40)],
 )
 def test_linear(backend, dtype, leading, inputs, outputs):
+    interpret_only_if(backend, (dtype == torch.float32 and inputs < 2100) or inputs == 70)
     shapes = {"x": (*leading, inputs), "weight": (outputs, inputs), "bias": (outputs,)}
     tensors = {name: torch.randn(shape).to(dtype) for name, shape in shapes.items()}
     got = assert_matches(partial(mxfp8_linear, backend=backend), linear_oracle, tensors, dtype)
@@ -109,6 +113,7 @@ def experts_oracle(x, indices, weights, gate_up, down, gate_up_bias, down_bias, 
     ],
 )
 def test_experts(backend, dtype, name, transposed, sizes):
+    interpret_only_if(backend, dtype == torch.float32 and sizes[0] == 61)
     activation, formula = ACTIVATIONS[name]
     inputs = draw(*sizes, dtype=dtype, gated=name != "relu2", bias=True)
     inputs["indices"][0, 0] = sizes[3]  # an unused slot

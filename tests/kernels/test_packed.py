@@ -8,10 +8,12 @@ import torch
 from hmc_kernels._ops.moe_ffn import run_experts
 from hmc_kernels._ops.packed_linear import packed_linear
 from hmc_kernels._packed import Packed
+from tests.gpu.interpreter import NO_FALLBACK, interpret_only_if
 from tests.kernels.test_moe_ffn import ACTIVATIONS, draw, plain
 from tests.packed_oracle import KINDS, draw_packed, values_of
 from tests.parity import assert_matches, assert_same_on_any_threads
 
+pytestmark = NO_FALLBACK
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 
 
@@ -24,6 +26,7 @@ def check_linear(weight, rows, dtype, backend):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_linear(backend, dtype, kind):
+    interpret_only_if(backend, dtype == torch.float32 or (dtype, kind) == (torch.bfloat16, "fp4"))
     ragged = 0 if kind == "fp4" else 5
     for rows, outputs, inputs in (
         (0, 3, 32),
@@ -68,6 +71,9 @@ def test_streaming_reads_every_code_exactly(backend, dtype, kind):
     ],
 )
 def test_experts(backend, dtype, tokens, kind, name):
+    interpret_only_if(
+        backend, (dtype, tokens) == ((torch.bfloat16, 1) if kind == "fp8" else (torch.float32, 40))
+    )
     activation, formula = ACTIVATIONS[name]
     inputs = draw(tokens, 288, 160, 3, dtype=dtype, gated=name != "relu2", bias=True)
     shapes = {stack: inputs.pop(stack).shape for stack in ("gate_up", "down")}

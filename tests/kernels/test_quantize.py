@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from hmc_kernels import MXFP8Tensor, mxfp8_quantize
 from hmc_kernels._ops.quantize import dequantize
 from hmc_kernels._packed import Packed
+from tests.gpu.interpreter import NO_FALLBACK, interpret_one_in, interpret_only_if
 from tests.packed_oracle import E4M3, E5M2, KINDS, decode, draw_packed, rounded, values_of
 
+pytestmark = NO_FALLBACK
 elements = pytest.mark.parametrize("element", [E4M3, E5M2], ids=["e4m3", "e5m2"])
 roundings = pytest.mark.parametrize("rounding", ["ceil", "floor"])
 
@@ -137,6 +139,7 @@ def test_every_16_bit_value_quantizes_alike_on_every_build(cpu_build):
 @given(
     st.sampled_from([(), (2,), (0,), (2, 3)]), st.integers(0, 70), st.sampled_from([0, 1, 31, 33, 100, 2100])
 )
+@interpret_one_in(4)
 def test_any_shape_matches_the_definition_in_both_directions(backend, batch, rows, columns):
     for dtype in (torch.float32, torch.bfloat16):
         x = torch.randn(*batch, rows, columns + 3).to(dtype)[..., 3:]
@@ -154,6 +157,7 @@ def test_any_shape_matches_the_definition_in_both_directions(backend, batch, row
 
 
 @given(st.lists(st.sampled_from([0, 1, 31, 32, 33, 70]), min_size=1, max_size=5), st.booleans())
+@interpret_one_in(3)
 def test_grouped_blocks_restart_at_each_group(backend, counts, as_counts):
     x = torch.cat([torch.randn(count, 40) * 1e3**group for group, count in enumerate(counts)])
     group_list = torch.tensor(counts, dtype=torch.int32) if as_counts else torch.tensor(counts).cumsum(0)
@@ -167,6 +171,7 @@ def test_grouped_blocks_restart_at_each_group(backend, counts, as_counts):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_dequantizing_every_code(backend, dtype, kind):
+    interpret_only_if(backend, dtype == torch.float32 or kind == "mxfp8")
     packed = draw_packed(kind, 2, 130, 1056 if kind == "fp4" else 1061)
     raw(packed.codes).view(-1)[:256] = torch.arange(256)
     want = values_of(packed).float().to(dtype)

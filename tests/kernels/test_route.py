@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from hmc_kernels import Routing, route
+from tests.gpu.interpreter import NO_FALLBACK, interpret_only_if
 from tests.parity import assert_matches, assert_same_on_any_threads
 
+pytestmark = NO_FALLBACK
 SCORES = {
     "softmax": lambda z: z.softmax(-1),
     "sigmoid": torch.sigmoid,
@@ -67,6 +69,7 @@ ROUTINGS = {
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_matches_float64(backend, dtype, score, name):
+    interpret_only_if(backend, dtype == torch.float32 or name in ("normalized", "groups"))
     routing = Routing(score=score, **ROUTINGS[name])
     logits = (2 * torch.randn(67, 24)).to(dtype)
     bias = 7 + 0.2 * torch.rand(24)  # a narrow band far from zero exposes a cast to bf16

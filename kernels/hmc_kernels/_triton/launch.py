@@ -14,6 +14,8 @@ from hmc_kernels._device.operands import tensors_in
 
 #: The most programs on each axis of a grid.
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
+#: Options of a launch that keep its `tl.device_assert`s, without Triton's own on every integer operation.
+WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
 
 
 class LaunchError(Exception):
@@ -32,7 +34,7 @@ def properties(device: torch.device) -> Properties:
     """The interpreter passes for an H100 with few processors, since each program costs it time."""
     if triton.knobs.runtime.interpret:
         return Properties(232448, 2, 90, interpreted=True)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     shared_memory = found.shared_memory_per_block_optin
     return Properties(shared_memory, found.multi_processor_count, 10 * found.major + found.minor)
 
@@ -47,7 +49,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     """Runs `kernel` on the device of its first tensor, in that device's current stream."""
     if 0 in grid:
         return
-    first = args[0] if isinstance(args[0], Tensor) else tensors_in(args)[0]
+    first = args[0][0] if isinstance(args[0], tuple) else args[0]
+    first = first if isinstance(first, Tensor) else tensors_in(args)[0]
     try:
         if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
             raise ValueError(f"a grid of {grid} programs is more than CUDA allows")

@@ -52,9 +52,17 @@ def store(pointers, x, mask):
 
 
 @triton.jit
+def _as_tf32(x):
+    """A tensor core ignores the last 13 bits."""
+    return (widen(x).to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def dot(left, right, total, PRECISION: tl.constexpr):
     """left times right, which have one dtype, plus float32 `total` or None. See `launch.precision`."""
-    if INTERPRETED:
+    if INTERPRETED and PRECISION == "tf32":
+        return tl.dot(_as_tf32(left), _as_tf32(right), total)
+    elif INTERPRETED:
         return tl.dot(widen(left), widen(right), total)
     else:
         return tl.dot(left, right, total, input_precision=PRECISION)

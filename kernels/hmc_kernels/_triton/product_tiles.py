@@ -1,0 +1,145 @@
+"""How a product is cut into tiles, and how a program finds its own."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hmc_kernels._packed import BLOCK, Packed
+from hmc_kernels._triton import launch
+from hmc_kernels._triton.matrices import DTYPES
+
+_NEIGHBOURS = tl.constexpr(8)  # row tiles that pass over the columns together, and so share them in the cache
+_MARGIN = 4096  # bytes of shared memory for barriers, reductions and indices
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """
+    Attributes:
+        dtype: Operands are multiplied in this.
+        swapped: Compute the transposed product. From sm_90 on only the left operand can come from registers,
+            where a weight is once it has been decoded.
+        registers: The most for each thread.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    dtype: Any
+    precision: str
+    swapped: bool
+    warps: int
+    stages: int
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"TILES": self, "num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+
+
+def choose_tiles(
+    left: Tensor | Packed,
+    right: Tensor | Packed,
+    dtype: torch.dtype,
+    rows: int,
+    columns: int,
+    depth: int,
+    widest: int = 256,
+) -> Tiles:
+    """For `rows` in a typical group. They fall into three classes, so few token counts compile anew.
+
+    Only tensor cores that take MXFP8 are given a packed `left`.
+    """
+    if isinstance(left, Packed):
+        return Tiles(128, 128, 128, tl.bfloat16, "ieee", swapped=False, warps=8, stages=4)
+    sizes = (16 if rows <= 16 else 64 if rows <= 64 else 128, min(columns, widest), depth)
+    stored = (left.dtype, right.dtype if isinstance(right, Tensor) else torch.uint8)
+    return _tiles(launch.properties(left.device), stored, dtype, launch.precision(dtype), *sizes)
+
+
+def _fit(size: int, most: int, least: int) -> int:
+    return max(least, min(most, triton.next_power_of_2(size)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _tiles(
+    gpu: launch.Properties,
+    stored: tuple[torch.dtype, torch.dtype],
+    dtype: torch.dtype,
+    precision: str,
+    rows: int,
+    columns: int,
+    depth: int,
+) -> Tiles:
+    converted, large = [own != dtype for own in stored], gpu.shared_memory > 200_000
+    scalar = dtype == torch.float32 and precision == "ieee"  # no tensor core is exact enough
+    swapped = converted == [False, True] and gpu.capability >= 90 and not scalar
+    if gpu.interpreted:
+        most = (256, 512)
+    elif scalar:
+        rows, most = min(rows, 64), (64, 32)
+    elif rows == 16:  # reading the weights takes all the time, so many programs each keep much in flight
+        most = (64, 256 // dtype.itemsize)
+    else:
+        most = (256 if large and rows == 128 and not any(converted) else 128, 128 // dtype.itemsize)
+    least = BLOCK if torch.uint8 in stored else 16
+    columns, depth = (
+        _fit(columns, most[0], 2 * least if least == BLOCK else least),
+        _fit(depth, most[1], least),
+    )
+    areas = (rows * depth, columns * depth)
+    stage = sum(area * own.itemsize for area, own in zip(areas, stored, strict=True))
+    staged = sum(2 * area * dtype.itemsize for area, own in zip(areas, converted, strict=True) if own)
+    # Two such programs share a processor, so that one multiplies while the other starts or ends.
+    paired = large and (rows, columns) == (128, 128) and not (stored[1] == torch.float32 and converted[1])
+    stages = max(1, min(3 if paired else 4, (gpu.shared_memory - _MARGIN - staged) // stage))
+    warps = 8 if rows * columns >= 128 * 128 else 4
+    swapped = swapped and columns >= 64
+    return Tiles(
+        rows, columns, depth, DTYPES[dtype], precision, swapped, warps, stages, 128 if paired else None
+    )
+
+
+def count_row_tiles(rows: int, groups: int, size: int) -> int:
+    """The most that any grouping of the rows needs, since the host must not wait to learn the real one."""
+    busy = min(rows, groups)
+    return (rows - busy) // size + busy
+
+
+@triton.jit
+def place(program, row_tiles, COLUMN_TILES: tl.constexpr):
+    """A program's row tile and column tile."""
+    if COLUMN_TILES == 1:
+        return program, 0
+    else:
+        first = program // (_NEIGHBOURS * COLUMN_TILES) * _NEIGHBOURS
+        height, within = tl.minimum(row_tiles - first, _NEIGHBOURS), program - first * COLUMN_TILES
+        return first + within % height, within // height
+
+
+@triton.jit
+def locate(tile, ends, rows, GROUPS: tl.constexpr, SIZE: tl.constexpr, REST: tl.constexpr):
+    """The group of a tile of SIZE rows, its first row and the group's end, which is 0 for a spare tile.
+
+    Tiles restart at each group. With REST, the rows after the last end are one more. No ends, however wrong,
+    lead outside the rows.
+    """
+    if ends is None:
+        return tl.full((), 0, tl.int64), tile.to(tl.int64) * SIZE, rows
+    else:
+        group = tl.arange(0, triton.next_power_of_2(GROUPS + REST))
+        start = tl.load(ends + group - 1, (group > 0) & (group <= GROUPS), 0).to(tl.int32)
+        end = tl.load(ends + group, group < GROUPS, 0).to(tl.int32)
+        if REST:
+            end = tl.where(group == GROUPS, rows, end)
+        start, end = tl.maximum(start, 0), tl.minimum(end, rows)
+        tiles = (tl.maximum(end - start, 0) + (SIZE - 1)) // SIZE
+        within = tile + tiles - tl.cumsum(tiles, 0)
+        own = (within >= 0) & (within < tiles)
+        first = tl.sum(tl.where(own, start + within * SIZE, 0)).to(tl.int64)
+        return tl.sum(tl.where(own, group, 0)).to(tl.int64), first, tl.sum(tl.where(own, end, 0))

@@ -1,0 +1,173 @@
+"""Values to MXFP8, and packed codes back to values. Codes are rounded by integer steps, alike on any GPU."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hmc_kernels._layout import is_transposed
+from hmc_kernels._packed import ROWWISE, Packed, grouped_scale_rows, scales_shape, values_shape
+from hmc_kernels._triton import launch
+from hmc_kernels._triton.matrices import describe, read, span, write
+from hmc_kernels._triton.product_tiles import count_row_tiles, locate
+
+#: Row numbers are 32-bit, and a tile may reach past the last. Offsets are 64-bit.
+MOST_ROWS = 2**31 - 2**16
+
+
+@triton.jit
+def _encode(blocks, AXIS: tl.constexpr, E5M2: tl.constexpr, CEIL: tl.constexpr):
+    """Codes and scales as bytes, for float32 blocks of 32 along AXIS."""
+    TOP: tl.constexpr = 15 if E5M2 else 8
+    DROPPED: tl.constexpr = 21 if E5M2 else 20  # bits of the fraction
+    SMALLEST_NORMAL: tl.constexpr = (127 - (14 if E5M2 else 6)) << 23
+    bits = blocks.to(tl.int32, bitcast=True)
+    amax = tl.max(bits & 0x7FFFFFFF, AXIS, keep_dims=True)
+    broken = amax >= 0x7F800000
+    # Both formats end at 1.75 times a power of two: above that, the sum carries into the exponent.
+    scales = tl.maximum(((tl.minimum(amax, 0x7F800000) + (0x1FFFFF if CEIL else 0)) >> 23) - TOP, 0)
+    size = tl.abs(blocks) * ((254 - scales) << 23).to(tl.float32, bitcast=True)
+    size = tl.minimum(size, 57344.0 if E5M2 else 448.0)
+    # The last bit of `large` is worth one step of the code, so the sum rounds to steps, with ties to even.
+    power = tl.maximum(size.to(tl.int32, bitcast=True) & 0x7F800000, SMALLEST_NORMAL)
+    large = power + (DROPPED << 23)
+    steps = (size + large.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - large
+    codes = (((power - SMALLEST_NORMAL) >> DROPPED) + steps) | ((bits >> 24) & 0x80)
+    return tl.where(broken, 0x7F, codes).to(tl.uint8), tl.where(broken, 255, scales).to(tl.uint8)
+
+
+@triton.jit
+def _write_bytes(matrix, batch, rows, row_mask, columns, column_mask, tile):
+    data = matrix.data + batch * matrix.stack_stride + rows[:, None] * matrix.row_stride
+    tl.store(data + columns[None, :] * matrix.column_stride, tile, row_mask[:, None] & column_mask[None, :])
+
+
+@triton.jit(do_not_specialize=["row_tiles"])
+def _quantize(
+    x, row_codes, row_scales, column_codes, column_scales, ends, height, width, row_tiles,
+    GROUPS: tl.constexpr, E5M2: tl.constexpr, CEIL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    column_tiles = (width + (COLUMNS - 1)) // COLUMNS
+    tile, first = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * COLUMNS
+    batch = (tile // row_tiles).to(tl.int64)
+    group, top, end = locate(tile % row_tiles, ends, height, GROUPS, ROWS, False)
+    rows = top + tl.arange(0, ROWS)
+    row_mask = rows < end
+    columns, mask = span(first, width, None, COLUMNS, 1)
+    values = read(x, batch, None, rows, row_mask, first, width, None, COLUMNS, tl.float32)
+    if row_codes is not None:
+        codes, scales = _encode(values.reshape(ROWS, COLUMNS // 32, 32), 2, E5M2, CEIL)
+        blocks, block_mask = span(first, width, None, COLUMNS, 32)
+        _write_bytes(row_codes, batch, rows, row_mask, columns, mask, codes.reshape(ROWS, COLUMNS))
+        _write_bytes(
+            row_scales, batch, rows, row_mask, blocks, block_mask, scales.reshape(ROWS, COLUMNS // 32)
+        )
+    if column_codes is not None:
+        codes, scales = _encode(values.reshape(ROWS // 32, 32, COLUMNS), 1, E5M2, CEIL)
+        starts = top + 32 * tl.arange(0, ROWS // 32)
+        scales = scales.reshape(ROWS // 32, COLUMNS)
+        _write_bytes(column_codes, batch, rows, row_mask, columns, mask, codes.reshape(ROWS, COLUMNS))
+        _write_bytes(column_scales, batch, starts // 32 + group, starts < end, columns, mask, scales)
+
+
+@triton.jit(do_not_specialize=["column_tiles"])
+def _dequantize(
+    out, packed, ends, height, width, column_tiles,
+    GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The blocks run along the rows, so groups are runs of columns."""
+    row_tiles = (height + (ROWS - 1)) // ROWS
+    tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
+    batch = (tile // row_tiles).to(tl.int64)
+    rows, row_mask = span(tile % row_tiles * ROWS, height, None, ROWS, 1)
+    group, first, end = locate(column_tile, ends, width, GROUPS, COLUMNS, False)
+    if ends is None:
+        values = read(packed, batch, None, rows, row_mask, first, end, None, COLUMNS, tl.float32)
+    else:
+        values = read(packed, group, first, rows, row_mask, 0, end - first, None, COLUMNS, tl.float32)
+    columns, mask = span(first, end, None, COLUMNS, 1)
+    write(out, batch, rows, row_mask, columns, mask, values)
+
+
+def _stacked(tensor: Tensor) -> Tensor:
+    """With at most one leading axis. Outputs with more are dense, so this is a view of them."""
+    return tensor.flatten(0, -3) if tensor.ndim > 3 else tensor
+
+
+def _tile(like: Tensor) -> dict[str, int]:
+    """Long in the direction in which `like` lies."""
+    short, long = (128, 256) if launch.properties(like.device).interpreted else (32, 128)
+    return {"ROWS": long, "COLUMNS": short} if is_transposed(like) else {"ROWS": short, "COLUMNS": long}
+
+
+def quantize(
+    x: Tensor, ends: Tensor | None, ceil: bool, by_row: Packed | None, by_column: Packed | None
+) -> None:
+    (*batch, height, width), tile, groups = x.shape, _tile(x), 1 if ends is None else len(ends)
+    parts = [t for p in (by_row, by_column) for t in ((None, None) if p is None else (p.codes, p.scales))]
+    outputs = [part if part is None else describe(_stacked(part).view(torch.uint8)) for part in parts]
+    e5m2 = any(part is not None and part.dtype == torch.float8_e5m2 for part in parts)
+    row_tiles = count_row_tiles(height, groups, tile["ROWS"])
+    launch.launch(
+        _quantize,
+        (math.prod(batch) * row_tiles * triton.cdiv(width, tile["COLUMNS"]),),
+        *(
+            describe(_stacked(x)),
+            *outputs,
+            ends if ends is None else ends.contiguous(),
+            height,
+            width,
+            row_tiles,
+        ),
+        **{"GROUPS": groups, "E5M2": e5m2, "CEIL": ceil, **tile},
+    )
+
+
+def dequantize(packed: Packed, ends: Tensor | None, out: Tensor) -> None:
+    """`out` is shaped as the codes are stored."""
+    matrix, out = (
+        describe(Packed(_stacked(packed.codes), _stacked(packed.scales), packed.block)),
+        _stacked(out),
+    )
+    out = out.mT if packed.block[1] == 1 else out
+    (*batch, height, width), tile, groups = out.shape, _tile(out), 1 if ends is None else len(ends)
+    column_tiles = count_row_tiles(width, groups, tile["COLUMNS"])
+    launch.launch(
+        _dequantize,
+        (math.prod(batch) * triton.cdiv(height, tile["ROWS"]) * column_tiles,),
+        *(describe(out), matrix, ends if ends is None else ends.contiguous(), height, width, column_tiles),
+        **{"GROUPS": groups, **tile},
+    )
+
+
+def _empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, turned: bool) -> Tensor:
+    if turned:
+        return like.new_empty((*shape[:-2], shape[-1], shape[-2]), dtype=dtype).mT
+    return like.new_empty(shape, dtype=dtype)
+
+
+def empty_packed(
+    x: Tensor, block: tuple[int, int], ends: Tensor | None = None, turned: bool = False
+) -> Packed:
+    """Room for x in E4M3. With `turned`, the codes lie column by column."""
+    codes = _empty(x, x.shape, torch.float8_e4m3fn, turned)
+    shape = (
+        scales_shape(x.shape, block) if ends is None else (grouped_scale_rows(len(x), len(ends)), x.shape[1])
+    )
+    return Packed(codes, x.new_empty(shape, dtype=torch.uint8), block)
+
+
+def quantized(x: Tensor, block: tuple[int, int] = ROWWISE, ends: Tensor | None = None) -> Packed:
+    """E4M3 under ceil scales, as training has it. The codes lie as x does."""
+    packed = empty_packed(x, block, ends, is_transposed(x))
+    quantize(x, ends, True, *((packed, None) if block == ROWWISE else (None, packed)))
+    return packed
+
+
+def dequantized(packed: Packed, dtype: torch.dtype, ends: Tensor | None = None) -> Tensor:
+    """The values lie as the codes do."""
+    out = _empty(packed.codes, values_shape(packed.codes), dtype, is_transposed(packed.codes))
+    dequantize(packed, ends, out)
+    return out.mT if packed.transposed else out
