@@ -14,6 +14,8 @@ from torch.nn import functional
 from hmc_kernels._deferred import refuse_later
 from hmc_kernels._options import Layout, require
 
+_FEW_QUERIES = 16
+
 
 class Keys(NamedTuple):
     """Query t reads rows base + begin up to base + end: all of them, or those among base + `indices[t]`."""
@@ -99,7 +101,27 @@ class Queries:
             return check_offsets("cu_seq_lens_q, which stands in for cu_seq_lens_k,", self.offsets, total)
         return check_offsets("cu_seq_lens_k", self.layout.cu_seq_lens_k, total)
 
+    def _few(self, rows: Tensor, visible: Tensor | None, indices: Tensor | None) -> Keys | None:
+        """Decoding's spans, from Python's integers, where tensors would take longer than the kernel.
+
+        None for any other call, and for one with a value out of range, which the general way then names.
+        """
+        count, length = self.shape.numel(), rows.shape[-2]
+        if self.offsets is not None or not rows.is_cpu or not 0 < count <= _FEW_QUERIES:
+            return None
+        ends = [length] * count if visible is None else visible.flatten().tolist()
+        if min(ends) < 0 or max(ends) > length:
+            return None
+        if indices is not None:
+            indices = indices.flatten(0, -2)
+            if not indices.numel() or int(indices.min()) < -1 or int(indices.max()) >= length:
+                return None
+        spans = [(query // self.shape[1] * length, 0, end) for query, end in enumerate(ends)]
+        return Keys(rows.flatten(0, -2), torch.tensor(spans, device=self.device), indices, length)
+
     def original(self, kv: Tensor, indices: Tensor | None, left: int, right: int) -> Keys:
+        if indices is not None and (keys := self._few(kv, None, indices)):
+            return keys
         base, length = self._extent(kv, self._token_offsets(len(kv)))
         begin, end = torch.zeros_like(base), length
         if indices is None and left >= 0:
@@ -115,6 +137,9 @@ class Queries:
     ) -> Keys:
         """`tokens` is the length of a padded batch's sequences, where the operator can tell."""
         layout, offsets, token_offsets = self.layout, None, self._token_offsets(None)
+        bounded = layout.visible is not None and layout.first is None
+        if bounded and (keys := self._few(entries, layout.visible, indices)):
+            return keys
         if layout.cu_seq_lens_cmp is not None:
             offsets = check_offsets("cu_seq_lens_cmp", layout.cu_seq_lens_cmp, len(entries))
         elif token_offsets is not None:

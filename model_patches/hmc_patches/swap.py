@@ -68,13 +68,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return any(len(group) > 0 for group in hooks)
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -97,9 +92,13 @@ def kernel_obstacle(module: nn.Module, names: Sequence[str], tensors: Sequence[T
 
 def can_skip(child: nn.Module, x: Tensor) -> bool:
     """Whether a parent may do a child's work on `x`: nothing watches it, and its weights are at hand."""
-    if any(is_hooked(module) or is_foreign(module) for module in child.modules()):
+    if is_hooked(child) or is_foreign(child):
         return False
-    return all(is_readable(weight) and weight.device == x.device for weight in child.parameters())
+    # Not `parameters` and `modules`, which cost a decoding step more than some of its kernels do.
+    for weight in child._parameters.values():
+        if weight is not None and not (is_readable(weight) and weight.device == x.device):
+            return False
+    return all(inner is None or can_skip(inner, x) for inner in child._modules.values())
 
 
 def check_swappable(module: nn.Module) -> None:

@@ -102,3 +102,14 @@ def test_threads_do_not_share_arguments():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(torch.no_grad()(lambda x: run(x, weight)), inputs))
     assert all(torch.equal(got, product(x, weight)) for got, x in zip(results, inputs, strict=True))
+
+
+def test_absent_outputs_stay_absent_and_bad_settings_reach_the_function():
+    run, weight = counted(lambda x, weight, *_: (None, product(x, weight))), torch.randn(24, 40)
+    for x in torch.randn(2, 2, 40):
+        absent, y = run(x, weight)
+        assert absent is None
+        assert torch.equal(y, product(x, weight))
+    assert run.calls == 1
+    run(x, weight, ["a list has no hash"])
+    assert run.calls == 2

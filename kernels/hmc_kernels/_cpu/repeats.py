@@ -21,14 +21,21 @@ from hmc_kernels._observers import PLAIN_TENSORS, is_observed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _MOST_KEPT = 1024  # attention has a new shape for every token
-_CPU = torch.device("cpu")
+
+
+def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+#: Compiled models allocate with this, which skips the dispatcher.
+_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
 
 
 class _Launch(NamedTuple):
     kernel: str
     words: Any  # the arguments, as an array
     slots: tuple[tuple[int, int], ...]  # a word, and whose address goes in it: the inputs count first
-    outputs: tuple[tuple[Any, ...], ...]  # shape, strides and dtype
+    outputs: tuple[tuple[Any, ...] | None, ...]  # shape, strides and dtype
     single: bool
 
 
@@ -52,7 +59,8 @@ def _pointer_words(struct: Any) -> tuple[int, ...]:
 
 def _learn(launches: list[tuple[str, Any]], inputs: list[int], result: Any) -> _Launch | None:
     """A cast or a copy on either side of the kernel shows as an address that is not accounted for."""
-    outputs = result if isinstance(result, tuple) else (result,)
+    results = result if isinstance(result, tuple) else (result,)
+    outputs = [output for output in results if output is not None]
     if len(launches) != 1 or not isinstance(launches[0][1], ctypes.Structure):
         return None
     if not all(isinstance(t, Tensor) and t.nbytes == t.untyped_storage().nbytes() for t in outputs):
@@ -64,8 +72,8 @@ def _learn(launches: list[tuple[str, Any]], inputs: list[int], result: Any) -> _
     if len(set(addresses)) < len(addresses) or set(pointers.values()) != set(addresses):
         return None
     slots = tuple((word, addresses.index(address)) for word, address in pointers.items())
-    shapes = tuple((tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in outputs)
-    return _Launch(kernel, words, slots, shapes, outputs is not result)
+    shapes = tuple(t if t is None else (tuple(t.shape), t.stride(), t.dtype) for t in results)
+    return _Launch(kernel, words, slots, shapes, results is not result)
 
 
 def repeatable(function: Function) -> Function:
@@ -82,7 +90,9 @@ def repeatable(function: Function) -> Function:
         ]
         addresses = []
         for arg in args:
-            if type(arg) in PLAIN_TENSORS:
+            if arg is None:
+                parts.append(None)
+            elif type(arg) in PLAIN_TENSORS:
                 if not arg.is_cpu or arg.is_nested or arg.layout is not torch.strided:
                     return function(*args)
                 addresses.append(address := arg.data_ptr())
@@ -94,7 +104,10 @@ def repeatable(function: Function) -> Function:
             else:
                 parts.append(arg)
         key = tuple(parts)
-        found: Any = known.get(key, False)
+        try:
+            found: Any = known.get(key, False)
+        except TypeError:  # a setting that cannot be hashed, which the function will refuse in its own words
+            found = None
         if found is False:
             with library.watching() as launches:
                 result = function(*args)
@@ -106,9 +119,10 @@ def repeatable(function: Function) -> Function:
             return function(*args)
         kernel, template, slots, shapes, single = found
         words, outputs = type(template).from_buffer_copy(template), []
-        for shape, strides, dtype in shapes:
-            outputs.append(output := torch.empty_strided(shape, strides, dtype=dtype, device=_CPU))
-            addresses.append(output.data_ptr())
+        for shape in shapes:
+            outputs.append(output := shape and _allocate(*shape))
+            if shape:
+                addresses.append(output.data_ptr())
         for word, index in slots:
             words[word] = addresses[index]
         launch(kernel, words)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hmc_kernels._backends import check_backend, select
+from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.checks import check, check_type
 from hmc_kernels._ops.operator import Operator
 from hmc_kernels._options import Mixing, require
@@ -80,6 +81,15 @@ def _apply(
     inputs: Inputs, parts: tuple[int, ...], mixing: Mixing, backend: str, posts: bool = False
 ) -> Outputs:
     """`parts` says how many of pre, post and comb phi may have rows for."""
+    gain = inputs.gain
+    if isinstance(gain, Tensor) and gain.dtype in (torch.bfloat16, torch.float16):
+        gain = gain.float()  # here, because a call that casts cannot be repeated
+    return Outputs(*_mix(*inputs[:-1], gain, parts, mixing, backend, posts)[:5])
+
+
+@repeatable
+def _mix(*args: Any) -> tuple[Tensor | None, ...]:
+    inputs, (parts, mixing, backend, posts) = Inputs(*args[:9]), args[9:]
     check_backend(backend)
     check_type("mixing", mixing, Mixing)
     x = inputs.x
@@ -96,7 +106,7 @@ def _apply(
     rest = [t if t is None else t.to(wide) for t in (*by_token[2:], *inputs[5:])]
     results = _forward(*by_token[:2], *rest, backend, mixing)
     shapes = _output_shapes(inputs, tuple(leading))
-    return Outputs(*(None if s is None else t.view(s) for t, s in zip(results[:5], shapes, strict=False)))
+    return tuple(None if shape is None else t.view(shape) for t, shape in zip(results, shapes, strict=True))
 
 
 def _check(inputs: Inputs, parts: tuple[int, ...], posts: bool) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from hmc_kernels._backends import select
+from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.checks import check, check_rank
 from hmc_kernels._ops.operator import Operator
 from hmc_kernels._options import require
@@ -23,7 +24,12 @@ def pair_rotary(
 
     x [B, S, N, D], cos and sin [B or 1, S, R]. Gradients reach x only, which is kept only for the norm.
     """
-    return _forward(x, cos, sin, inverse, epsilon, backend)
+    return _turn(x, cos, sin, inverse, epsilon, backend)
+
+
+@repeatable
+def _turn(*args: Any) -> Tensor:
+    return _forward(*args)
 
 
 def _run(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool, epsilon: float | None, backend: str) -> Tensor:

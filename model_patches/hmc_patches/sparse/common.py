@@ -14,11 +14,16 @@ from hmc_kernels._keys import check_offsets
 _PLAIN_ATTENTION = ("eager", "sdpa")
 
 
+def tokens_up_to(counts: Tensor, queries: int) -> Tensor:
+    """For each query [B, S]: the tokens up to it, which are 0 for padding."""
+    counts = (counts if counts.ndim > 1 else counts[None])[:, -(queries + 1) :]
+    seen = counts[:, 1:]
+    return seen * (seen != counts[:, :-1])
+
+
 def tokens_seen(counts: Tensor, queries: int) -> tuple[Tensor, Tensor]:
-    """For each query [B, S]: its example's first token, and the tokens up to it, which are 0 for padding."""
-    counts = torch.atleast_2d(counts)[:, -(queries + 1) :]
-    steps = counts.diff(dim=1)
-    seen = counts[:, 1:].masked_fill(steps == 0, 0)
+    """For each query [B, S]: its example's first token, and `tokens_up_to`."""
+    seen, steps = tokens_up_to(counts, queries), torch.atleast_2d(counts)[:, -(queries + 1) :].diff(dim=1)
     return torch.where(steps > 1, seen - 1, 0).cummax(dim=1).values, seen
 
 

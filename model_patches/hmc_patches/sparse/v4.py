@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import DynamicCache
 
 from hmc_patches import probe
 from hmc_patches.architectures import SPARSE
@@ -49,6 +50,18 @@ def _patched_twin(module: nn.Module) -> nn.Module:
     return twin
 
 
+@torch.no_grad()
+def _decoded(compressor: Any, config: Any, x: torch.Tensor) -> torch.Tensor:
+    """The entries after a prompt and two more tokens, of which only the second ends a group."""
+    cache, ratio = DynamicCache(config=config), compressor.compress_rate
+    for start, end in ((0, ratio - 2), (ratio - 2, ratio - 1), (ratio - 1, ratio)):
+        part, counts = x[:, start:end], torch.arange(end + 1).expand(len(x), -1)
+        entries, _ = compressor.forward(
+            part, part[..., : config.q_lora_rank], counts[:, start:end], counts, cache
+        )
+    return entries
+
+
 def _probe(stock: dict[str, Any], config: Any) -> None:
     config = probe.small_config(config, **_SMALL)
     x, real = (
@@ -75,6 +88,10 @@ def _probe(stock: dict[str, Any], config: Any) -> None:
         lambda: [layer.forward(x, tables, positions, windowed)[0] for layer in twins],
         [x],
     )
+    for pair in zip(layers[1:], twins[1:], strict=True):
+        want, got = (_decoded(layer.compressor, config, x) for layer in pair)
+        if got.shape != want.shape or not torch.allclose(got, want, 1e-3, 1e-4):
+            raise probe.mismatch()
 
 
 def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
