@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 from hmc_kernels import _backends, _fallback
 from hmc_kernels._cpu import library, repeats
+from tests.ascend.backend import ascend_backend
+from tests.ascend.contract import CHIPS
 from tests.gpu.backend import triton_backend
 
 if not torch.cuda.is_available():
@@ -84,7 +86,7 @@ def pytest_generate_tests(metafunc):
     own = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "backend" in metafunc.fixturenames and not any("backend" in names for names in own):
         on_devices = metafunc.module.__name__.removeprefix("tests.kernels.test_") in _ON_DEVICES
-        devices = ["triton"] if on_devices else []
+        devices = ["triton", *(f"ascend_{chip}" for chip in CHIPS)] if on_devices else []
         metafunc.parametrize("backend", ["reference", *library.BUILDS, *devices], indirect=True)
 
 
@@ -94,6 +96,9 @@ def backend(request, monkeypatch):
     if request.param == "triton":
         with triton_backend(monkeypatch):
             yield "triton"
+    elif request.param.startswith("ascend"):
+        with ascend_backend(monkeypatch, request.param.removeprefix("ascend_"), checks_itself=False):
+            yield "ascend"
     else:
         yield "reference" if request.param == "reference" else _use_build(request.param, monkeypatch)
 

@@ -12,8 +12,8 @@ _pending: deque[tuple[Any, Tensor, str]] = deque()
 def refuse_later(bad: Tensor, message: str) -> None:
     """Fails with `message` once the device finds that any of `bad` is true. Kernels must survive until then.
 
-    CUDA asserts on the device, as its own indexing does. Elsewhere torch's assertion would wait, so the answer
-    travels to the host by itself, and the first check after its arrival raises.
+    CUDA asserts on the device, as its own indexing does. Elsewhere torch's assertion would wait, so the
+    answer travels to the host by itself, and the first check after its arrival raises.
     """
     if bad.is_cuda or bad.is_meta:
         torch._assert_async(~bad.any(), message)

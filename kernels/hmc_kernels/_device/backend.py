@@ -81,9 +81,9 @@ class DeviceBackend:
                     result = kernel.run(*args, **kwargs)
             except DeclinedError as error:
                 return self._fall_back(function, str(error), args, kwargs)
-            except torch.OutOfMemoryError:
-                raise
             except self.toolkit.failures as error:
+                if self_check.is_out_of_memory(error):
+                    raise
                 self.verdicts[form] = self_check.describe(error)
             else:
                 self.ran.add(function)

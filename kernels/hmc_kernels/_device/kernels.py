@@ -31,8 +31,10 @@ class Toolkit(NamedTuple):
         kernels: By the name of the reference's function. A string says why this machine has no such kernel.
         device_types: Where they run.
         failures: The errors that mean that a kernel cannot be built or launched here.
+        library: What else the backend knows of the library that it runs on.
     """
 
     kernels: dict[str, Kernel | str]
     device_types: tuple[str, ...]
     failures: tuple[type[Exception], ...]
+    library: Any = None

@@ -44,6 +44,11 @@ def own_dtypes(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """That is no fault of the kernel, and the reference would need more. torch_npu may only say it in words."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
 def describe(error: Exception) -> str:
     lines = [line.strip() for line in str(error).strip().splitlines() if line.strip()]
     said = " ... ".join(dict.fromkeys(lines[:1] + lines[-1:]))
@@ -74,12 +79,14 @@ def fault_of(
             own_args, own_kwargs = map_tensors(lambda t: t.to(device, copy=True), sample[:2])
             returned = kernel.run(*own_args, **own_kwargs)
             got = sample.read(*map_tensors(Tensor.cpu, (returned, own_args, own_kwargs)))
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             return describe(error)
         want = sample.read(getattr(_reference, function)(*sample.args, **sample.kwargs), *sample[:2])
         tolerance = max(sample.tolerance, *(_TOLERANCE.get(t.dtype, 0) for t in tensors_in(sample.args)))
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":  # the user has allowed narrower products
+            tolerance = max(tolerance, _TOLERANCE[torch.bfloat16])
         worst = max(_error(*pair) for pair in zip(got, want, strict=True))
     if worst <= tolerance:
         return None

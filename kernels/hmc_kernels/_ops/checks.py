@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from hmc_kernels._deferred import refuse_later
+from hmc_kernels._options import require
 from hmc_kernels._packed import BLOCK, E8M0, FP4, FP8, Packed, grouped_scale_rows, scales_shape, values_shape
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -86,9 +88,15 @@ def group_ends(group_list: object, group_list_type: int, like: Tensor) -> Tensor
     return ends.cumsum(0) if group_list_type else ends
 
 
-def check_ends(ends: Tensor | None, rows: int) -> None:
+def checked_ends(ends: Tensor | None, rows: int) -> Tensor | None:
+    """On an accelerator the refusal comes later, so the ends that it returns are safe whatever they were."""
     if ends is None:
-        return
+        return None
+    if not ends.is_cpu:
+        safe = ends.clamp(0, rows).cummax(0).values
+        safe[-1:].fill_(rows)
+        refuse_later(safe != ends, f"group_list must cover the {rows} rows, with no negative count")
+        return safe
     start = 0
     for group, end in enumerate(ends.tolist()):
         if end < start:
@@ -99,3 +107,12 @@ def check_ends(ends: Tensor | None, rows: int) -> None:
         start = end
     if start != rows:
         raise ValueError(f"group_list covers {start} rows, but there are {rows}: is group_list_type right?")
+    return ends
+
+
+def check_same(one: Tensor, other: Tensor, message: str) -> None:
+    require(one.shape == other.shape, message)
+    if other.is_cpu:
+        require(torch.equal(one.to(other), other), message)
+    else:
+        refuse_later(one.to(other) != other, message)

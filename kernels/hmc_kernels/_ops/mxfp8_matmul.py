@@ -12,9 +12,10 @@ from hmc_kernels._ops.checks import (
     QUANTIZABLE,
     check,
     check_dtype,
-    check_ends,
     check_packed,
+    check_same,
     check_type,
+    checked_ends,
     group_ends,
 )
 from hmc_kernels._ops.operator import Operator
@@ -153,9 +154,9 @@ def _run(
     bias, ends, made_with, layout, dtype, backend = args
     left = Packed(left_codes, left_scales, COLUMNWISE if layout == "TN" else ROWWISE)
     right = Packed(right_codes, right_scales, ROWWISE if layout == "NT" else COLUMNWISE)
-    check_ends(ends, len(left_codes))
+    ends = checked_ends(ends, len(left_codes))
     for name, own in zip(("left", "right"), made_with, strict=False):
-        require(torch.equal(own.to(ends), ends), f"{name} has other groups: quantize it with this group_list")
+        check_same(own, ends, f"{name} has other groups: quantize it with this group_list")
     for name, packed in (("left", left), ("right", right)):
         check_packed(name, packed, left_codes, ends if layout == "TN" else None)
     like = left_codes.new_empty(0, dtype=dtype)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmc_kernels._backends import select
-from hmc_kernels._ops.checks import check_ends, check_packed
+from hmc_kernels._ops.checks import check_packed, checked_ends
 from hmc_kernels._ops.operator import Operator
 from hmc_kernels._packed import (
     COLUMNWISE,
@@ -68,7 +68,7 @@ def _run_quantize(
     ceil: bool,
     backend: str,
 ) -> list[Tensor]:
-    check_ends(ends, x.shape[-2])
+    ends = checked_ends(ends, x.shape[-2])
     tensors = _allocate(x, ends, rowwise, columnwise, element)
     select(backend, x).quantize(x, ends, ceil, *_directions(tensors, rowwise, columnwise))
     return tensors
@@ -98,7 +98,7 @@ def _run_dequantize(
 ) -> Tensor:
     packed = Packed(codes, scales, (block[0], block[1]))
     check_packed("the tensor", packed, codes, ends)
-    check_ends(ends, codes.shape[-2])
+    ends = checked_ends(ends, codes.shape[-2])
     out = _empty_values(codes, scales, block, ends, dtype, backend)
     select(backend, out).dequantize(packed, ends, out)
     return out

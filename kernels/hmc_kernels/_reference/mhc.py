@@ -14,7 +14,25 @@ def _inverse_rms(x: Tensor, mixing: Mixing) -> Tensor:
     ).rsqrt()
 
 
-def _weigh(weights: Tensor, streams: Tensor) -> Tensor:
+def normalise(h: Tensor, inputs: Inputs, mixing: Mixing) -> Tensor:
+    """The norm after the collapse, if there is one."""
+    if inputs.gain is None:
+        return h
+    h = h * _inverse_rms(h, mixing)
+    return inputs.gain * (h.to(inputs.x.dtype) if mixing.round_before_gain else h)
+
+
+def normalise_backward(grad: Tensor, h: Tensor, inputs: Inputs, mixing: Mixing, grads: Inputs) -> Tensor:
+    """Fills the gain's gradient, and returns h's."""
+    if inputs.gain is None:
+        return grad
+    scale = _inverse_rms(h, mixing)
+    normed, gained = h * scale, grad * inputs.gain
+    torch.sum(grad * normed, 0, out=grads.gain)
+    return scale * (gained - normed * (gained * normed).mean(1, keepdim=True))
+
+
+def weigh(weights: Tensor, streams: Tensor) -> Tensor:
     """[T, n], [T, n, D] -> [T, D]"""
     return torch.bmm(weights[:, None], streams)[:, 0]
 
@@ -63,8 +81,8 @@ class _Mixes:
 def _collapse(streams: Tensor, inputs: Inputs, pre: Tensor) -> tuple[Tensor, Tensor]:
     """The weights, and h, which is rounded unless it is shifted."""
     if inputs.last_pre is not None:
-        return inputs.last_pre, _weigh(inputs.last_pre, streams)
-    return pre, widened(_weigh(pre, streams).to(inputs.x.dtype))
+        return inputs.last_pre, weigh(inputs.last_pre, streams)
+    return pre, widened(weigh(pre, streams).to(inputs.x.dtype))
 
 
 @without_autocast
@@ -82,10 +100,7 @@ def mhc(x: Tensor, inputs: Inputs, mixing: Mixing, outputs: Outputs) -> None:
         if (target := getattr(outputs, name)) is not None:
             target.copy_(getattr(mixes, name))
     _, h = _collapse(streams, inputs, mixes.pre)
-    if inputs.gain is not None:
-        h = h * _inverse_rms(h, mixing)
-        h = inputs.gain * (h.to(x.dtype) if mixing.round_before_gain else h)
-    outputs.out.copy_(h)
+    outputs.out.copy_(normalise(h, inputs, mixing))
 
 
 def _pre_backward(
@@ -95,11 +110,7 @@ def _pre_backward(
     mixes = _Mixes(cache, inputs, mixing)
     weights, h = _collapse(streams, inputs, mixes.pre)
     grad_h = torch.zeros_like(h) if given.out is None else widened(given.out)
-    if inputs.gain is not None:
-        scale = _inverse_rms(h, mixing)
-        normed, gained = h * scale, grad_h * inputs.gain
-        torch.sum(grad_h * normed, 0, out=grads.gain)
-        grad_h = scale * (gained - normed * (gained * normed).mean(1, keepdim=True))
+    grad_h = normalise_backward(grad_h, h, inputs, mixing, grads)
     grad_weights, grad_pre = _dots(streams, grad_h), given.pre
     if inputs.last_pre is not None:
         grads.last_pre.copy_(grad_weights)
@@ -129,7 +140,7 @@ def mhc_backward(
         if given.x_out is not None:
             grad += given.x_out
     if inputs.y is not None:
-        grads.y.copy_(_weigh(inputs.last_post, grad))
+        grads.y.copy_(weigh(inputs.last_post, grad))
         grads.last_post.copy_(_dots(grad, widened(inputs.y)))
     if inputs.last_comb is not None:
         torch.bmm(widened(inputs.x), grad.mT, out=grads.last_comb)

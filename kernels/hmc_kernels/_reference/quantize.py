@@ -10,16 +10,15 @@ from hmc_kernels._packed import (
     BLOCK,
     COLUMNWISE,
     E8M0,
-    FP4,
     ROWWISE,
     Packed,
     count_blocks,
     empty_mxfp8,
     grouped_scale_rows,
 )
+from hmc_kernels._reference.codes import decode, encode
 
 _TOP_EXPONENT = {torch.float8_e4m3fn: 8, torch.float8_e5m2: 15}
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _NAN_SCALE, _NAN_CODE = 255, 0x7F
 _PIECE = 1 << 24  # values in float32 at one time
 
@@ -37,7 +36,7 @@ def _along_rows(x: Tensor, element: torch.dtype, ceil: bool) -> tuple[Tensor, Te
     exponent = (amax >> 23) + (amax & 0x7FFFFF > 0x600000) if ceil else amax >> 23
     scales, broken = (exponent - _TOP_EXPONENT[element]).clamp(min=0), amax >= 0x7F800000
     scaled = blocks * ((254 - scales) << 23).view(torch.float32)
-    codes = scaled.clamp_(-largest, largest).to(element).view(torch.uint8).masked_fill_(broken, _NAN_CODE)
+    codes = encode(scaled.clamp_(-largest, largest), element).masked_fill_(broken, _NAN_CODE)
     return codes.flatten(-2)[..., :width], scales.masked_fill_(broken, _NAN_SCALE)[..., 0].to(torch.uint8)
 
 
@@ -84,17 +83,9 @@ def _scale_values(scales: Tensor) -> Tensor:
     return (byte << 23 | ((byte == 0) | (byte == _NAN_SCALE)).int() << 22).view(torch.float32)
 
 
-def _code_values(codes: Tensor) -> Tensor:
-    if codes.dtype not in FP4:
-        return codes.float()
-    table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32, device=codes.device)
-    pairs = torch.stack((table.repeat(16), table.repeat_interleave(16)), dim=1)
-    return functional.embedding(codes.view(torch.uint8).int(), pairs).flatten(-2)
-
-
 def _decode(packed: Packed) -> Tensor:
     """In float32, as it is stored."""
-    values, (height, width) = _code_values(packed.codes), packed.block
+    values, (height, width) = decode(packed.codes), packed.block
     rows, columns = values.shape[-2:]
     scales = _scale_values(packed.scales)
     if rows % height or columns % width:

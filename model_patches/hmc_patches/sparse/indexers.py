@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hmc_kernels import Layout, lightning_indexer
+from hmc_kernels._shared_spans import spans_follow_from
 from hmc_patches import probe
 from hmc_patches.architectures import SPARSE
 from hmc_patches.namespaces import accepts_old_cache_name, globals_of, parameters_of
@@ -148,7 +149,8 @@ def _pick(operands: _Operands, counts: Tensor, backend: str) -> tuple[Tensor, Pu
     q, k = same_dtype(q, k)
     first, seen = tokens_seen(counts, q.shape[1])
     layout = Layout(first=first // group, visible=seen // group)
-    picks = tokens = lightning_indexer(q, k, weights, budget // group, layout=layout, backend=backend)
+    with spans_follow_from(counts, group):
+        picks = tokens = lightning_indexer(q, k, weights, budget // group, layout=layout, backend=backend)
     if group > 1:
         members = torch.arange(group, device=q.device)
         tokens = functional.pad(
