@@ -18,6 +18,9 @@ from hmc_kernels import (
 from tests.kernels.test_mla import named, offsets, pick, visible_entries
 from tests.parity import TOLERANCE, assert_matches, assert_near, assert_same_on_any_threads
 
+#: Otherwise a call that fell back would pass for parity.
+pytestmark = pytest.mark.filterwarnings("error:indexer is running .* instead of triton")
+
 
 def draw(batch=2, queries=30, entries=7, heads=3, width=24, dtype=torch.float32):
     """On a coarse grid every dtype gives the same scores, exactly, with many ties and many zeros."""
@@ -44,8 +47,14 @@ def check_top_k(backend, inputs, top_k, tokens, ratio):
         **inputs, top_k=top_k, return_scores=True, layout=layout, backend=backend
     )
     assert (indices.dtype, got.dtype) == (torch.int32, torch.float32)
-    assert torch.equal(indices, order.masked_fill(best == -math.inf, -1)[..., :top_k].int())
-    assert torch.equal(got.double(), best[..., :top_k])
+    if backend == "ascend":  # its operator has no rule for ties, and rounds the scores that it returns
+        picked = torch.nn.functional.pad(scores, (1, 0), value=-math.inf).gather(2, indices.long() + 1)
+        assert torch.equal(picked, best[..., :top_k])
+        assert torch.equal(named(indices, entries).sum(-1), (picked > -math.inf).sum(-1))
+        assert torch.equal(got.to(inputs["q"].dtype), picked.to(inputs["q"].dtype))
+    else:
+        assert torch.equal(indices, order.masked_fill(best == -math.inf, -1)[..., :top_k].int())
+        assert torch.equal(got.double(), best[..., :top_k])
     largest, mass = dense_lightning_indexer_softmax_lse(**inputs, layout=layout, backend=backend)
     assert torch.equal(largest.double(), best[..., 0])
     assert_near(mass, (scores - best[..., :1]).exp().nan_to_num().sum(-1), TOLERANCE[torch.float32])

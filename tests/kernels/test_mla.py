@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hmc_kernels import Layout, sparse_flash_mla, sparse_flash_mla_backward
+from tests.gpu.interpreter import interpret_one_in, interpret_only_if
 from tests.parity import (
     TOLERANCE,
     assert_matches,
@@ -16,6 +17,9 @@ from tests.parity import (
     relative_error,
     with_gradients,
 )
+
+#: Otherwise a call that fell back would pass for parity.
+pytestmark = pytest.mark.filterwarnings("error:mla(_backward)? is running .* instead of triton")
 
 
 def named(indices, count):
@@ -111,11 +115,13 @@ def test_forms(backend, dtype, form):
     ],
 )
 def test_shapes(backend, dtype, sizes, window):
+    interpret_only_if(backend, dtype != torch.float16)
     inputs = draw(*sizes, dtype=dtype) | {"window": (window, 0)}
     assert_matches(partial(fused, backend), plain, inputs, dtype, floor=0.5)
 
 
 @given(*(st.integers(1, most) for most in (40, 30, 20, 70, 5, 9, 12)), st.booleans())
+@interpret_one_in(2)
 def test_any_size(backend, queries, cached, heads, width, ratio, slots, window, narrow):
     torch.manual_seed(queries)
     dtype = torch.bfloat16 if narrow else torch.float32
