@@ -12,9 +12,11 @@ import transformers
 from torch import Tensor, nn
 
 from hmc_hf import patch_model, patch_report, quantize_model
-from hmc_hf._bench import boundary, models
+from hmc_hf._bench import boundary, models, peers
 from hmc_hf._bench.workloads import WORKLOADS, Work, modules_of
 from hmc_hf._machine import peak_bytes
+from hmc_kernels._backends import BACKENDS
+from hmc_kernels._device.backend import DeviceBackend
 
 PATCHED = "hmc_hf"
 #: Short steps are repeated beyond the count that is asked for, until they fill this many seconds.
@@ -44,7 +46,7 @@ def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Mo
             module.fused(setup.backend)
             if side == PATCHED
             else torch.compile(module)
-            if side == "compiled"
+            if side == peers.COMPILED
             else module
         )
         return module, boundary.work(module, run, tokens, dtype)
@@ -54,6 +56,8 @@ def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Mo
         patch_model(
             quantize_model(model) if setup.quantize else model, mxfp8=setup.mxfp8, backend=setup.backend
         )
+    elif side in peers.PEERS:
+        peers.apply(side, model)
     else:
         model.set_experts_implementation(side)
     return model, WORKLOADS[workload](model, text.to(setup.device), tokens)
@@ -75,12 +79,32 @@ def _time(
     return times[1:]
 
 
-def _kept_for_backward(model: nn.Module, forward: Callable[[], Tensor]) -> dict[str, float]:
-    """Megabytes that a forward pass keeps, weights aside: in all, and in gates and experts."""
+def _peak_mb(step: Callable[[], object], device: torch.device) -> float:
+    """On an accelerator it is of one more step, so that loading, compiling and tuning do not count."""
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats(device)
+        step()
+    return peak_bytes(device) / 1e6
+
+
+def _fallbacks() -> list[str]:
+    """The calls that an accelerator's backend has a kernel for, and yet left to the reference."""
+    return [
+        f"{function}: {reason}"
+        for backend in BACKENDS.values()
+        if isinstance(backend, DeviceBackend)
+        for function, reasons in backend.fallbacks.items()
+        if not isinstance(backend.kernel(function), str)
+        for reason in reasons
+    ]
+
+
+def _kept_for_backward(model: nn.Module, forward: Callable[[], Tensor], by_part: bool) -> dict[str, float]:
+    """Megabytes that a forward pass keeps, weights aside: in all, and `by_part` in gates and experts."""
     weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
-    kept: dict[str, dict[int, int]] = {"saved_mb": {}, "moe_saved_mb": {}}
+    kept: dict[str, dict[int, int]] = {"saved_mb": {}} | ({"moe_saved_mb": {}} if by_part else {})
     inside: list[nn.Module] = []
-    for module in modules_of(model, "gate", "experts"):
+    for module in modules_of(model, "gate", "experts") if by_part else ():
         module.register_forward_pre_hook(lambda module, args: inside.append(module))
         module.register_forward_hook(lambda module, args, out: inside.remove(module))
 
@@ -101,26 +125,32 @@ def measure(setup: Setup, workload: str, tokens: int, side: str, rival: float = 
     """`side` is `PATCHED`, or a way to run stock.
 
     A side that is far behind the seconds of a `rival` stops after one step: eager experts can take minutes.
+    A peer never does, because it compiles in that step.
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device, (model, work) = torch.device(setup.device), _prepare(setup, workload, tokens, side)
-    times = _time(work.step, device, setup.steps, hopeless=_WARM_UP_SECONDS + 3 * rival)
+    hopeless = math.inf if side in peers.PEERS else _WARM_UP_SECONDS + 3 * rival
+    times = _time(work.step, device, setup.steps, hopeless)
     seconds = statistics.median(times)
     result: dict[str, Any] = {"seconds": seconds, "all_seconds": times, "tokens_s": work.tokens / seconds}
-    result["peak_mb"] = peak_bytes(device) / 1e6
+    result["peak_mb"] = _peak_mb(work.step, device)
     if side == PATCHED:
         result["backends"] = sorted({row.backend for row in patch_report(model).rows if row.backend})
+        result["fallbacks"] = _fallbacks()
     if work.flop:
         result["gflop_s"] = work.flop / seconds / 1e9
     if work.bytes_moved:
         result["gb_s"] = work.bytes_moved / seconds / 1e9
-    return result | (_kept_for_backward(model, work.forward) if work.forward else {})
+    if work.forward:  # compiled code calls no hook that is added later
+        result |= _kept_for_backward(model, work.forward, by_part=side != peers.COMPILED)
+    return result
 
 
 def limits(setup: Setup) -> dict[str, float]:
     """torch's best rates here: reading 1 GiB, and a square matmul in the model's dtype or in float32."""
-    device, size = torch.device(setup.device), 2048
+    device = torch.device(setup.device)
+    size = 2048 if device.type == "cpu" else 8192  # long enough to hide an accelerator's launch
     stream = torch.ones(1 << 28, device=device)
 
     def matmul_rate(dtype: torch.dtype) -> float:

@@ -37,7 +37,7 @@ def _speedups(record: dict[str, Any]) -> str:
 def _rows(record: dict[str, Any]) -> list[list[object]]:
     stock, ours = record["sides"][record["baseline"]], record["sides"][PATCHED]
     rows: list[list[object]] = []
-    for key in filter(ours.__contains__, _MEASURES):
+    for key in (key for key in _MEASURES if key in ours and key in stock):
         if key == "seconds":
             verdict = _speedups(record)
         elif not stock[key] and not ours[key]:
@@ -63,6 +63,10 @@ def table(report: dict[str, Any]) -> str:
             f"{record['workload']}, {record['tokens']} tokens, {side} failed: {result['error']}"
             for side, result in record["sides"].items()
             if "error" in result
+        ]
+        lines += [
+            f"{record['workload']}, {record['tokens']} tokens, on the reference backend: {fallback}"
+            for fallback in record["sides"][PATCHED].get("fallbacks", ())
         ]
     return "\n".join(lines)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from hmc_hf import _machine
-from hmc_hf._bench import boundary, present
+from hmc_hf._bench import boundary, peers, present
 from hmc_hf._bench.compare import STOCK_SIDES, compare, describe
 from hmc_hf._bench.measure import Setup
 from hmc_hf._bench.models import GRANITE, V4_MINI, config_of
@@ -45,9 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--stock",
         nargs="+",
-        choices=STOCK_SIDES,
+        choices=(*STOCK_SIDES, *peers.PEERS),
         default=list(STOCK_SIDES),
-        help="stock experts implementations, of which the fastest is the baseline (default: both)",
+        help="what to compare with, of which the fastest is the baseline: stock's experts implementations "
+        "(the default), stock under torch.compile, and stock with Liger-Kernel",
     )
     precision = parser.add_mutually_exclusive_group().add_argument
     precision(
@@ -79,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
     workloads = args.workloads or ["train", "prefill", "decode"][args.quantize :]
     if args.quantize and (trained := [name for name in workloads if name.endswith("train")]):
         raise ValueError(f"--quantize freezes the weights, so {trained[0]} would not compare like with like")
+    if set(args.stock) & set(peers.PEERS) and any(name.startswith("experts") for name in workloads):
+        raise ValueError(f"{' and '.join(peers.PEERS)} run whole models: time the experts without them")
     _check_outputs(args)
     device = _device(args.device)
     choose(args.backend, device.type, getattr(torch, args.dtype))
