@@ -24,8 +24,8 @@ import types
 
 import torch
 
-#: Shared memory for one program, and processors: A100, RTX 3090, H100 and B200.
-TARGETS = {80: (166912, 108), 86: (101376, 82), 90: (232448, 132), 100: (232448, 148)}
+#: Shared memory for one program, and processors: A100, RTX 3090, H100, B200 and RTX 5090.
+TARGETS = {80: (166912, 108), 86: (101376, 82), 90: (232448, 132), 100: (232448, 148), 120: (101376, 170)}
 USUAL_TARGETS = (80, 90, 100)
 TENSOR_MEMORY_COLUMNS = 512
 

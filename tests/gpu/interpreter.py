@@ -31,12 +31,15 @@ def interpret_only_if(backend, condition):
 
 
 def interpret_one_in(count):
-    """Under `given`: the interpreter takes about this share of the examples, always the same ones."""
+    """Under `given`: the interpreter takes the first example, and about this share of the others."""
 
     def decorate(test):
+        first = {}
+
         @functools.wraps(test)
         def run(backend, **drawn):
-            if not _is_hurried(backend) or zlib.crc32(repr(drawn).encode()) % count == 0:
+            number = zlib.crc32(repr(drawn).encode())
+            if not _is_hurried(backend) or number == first.setdefault(backend, number) or number % count == 0:
                 test(backend, **drawn)
 
         return run

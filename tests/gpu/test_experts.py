@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hmc_kernels import (
+    Activation,
     FallbackWarning,
     MXFP8Tensor,
     Routing,
@@ -292,9 +293,14 @@ def test_the_self_check_passes_the_other_kernels(checking, dtype):
 
 
 def test_the_self_check_catches_a_wrong_kernel(checking, monkeypatch):
-    from hmc_kernels._triton import projection
+    from hmc_kernels._triton import launch
 
-    monkeypatch.setattr(projection, "gate_of", projection.up_of)
+    def wrongly(*args, start=launch.launch, **constants):
+        start(
+            *args, **constants | ({"ACTIVATION": Activation(alpha=1.1)} if "ACTIVATION" in constants else {})
+        )
+
+    monkeypatch.setattr(launch, "launch", wrongly)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_matches(experts, plain, draw(3), torch.float32)

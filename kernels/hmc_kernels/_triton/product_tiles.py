@@ -22,8 +22,8 @@ class Tiles:
     """
     Attributes:
         dtype: Operands are multiplied in this.
-        swapped: Compute the transposed product. From sm_90 on only the left operand can come from registers,
-            where a weight is once it has been decoded.
+        swapped: Compute the transposed product. On sm_90 and sm_100 only the left operand can come from
+            registers, where a weight is once it has been decoded.
         registers: The most for each thread.
     """
 
@@ -78,7 +78,8 @@ def _tiles(
 ) -> Tiles:
     converted, large = [own != dtype for own in stored], gpu.shared_memory > 200_000
     scalar = dtype == torch.float32 and precision == "ieee"  # no tensor core is exact enough
-    swapped = converted == [False, True] and gpu.capability >= 90 and not scalar
+    direct = gpu.capability // 10 in (9, 10)  # its tensor cores read shared memory themselves
+    swapped = converted == [False, True] and direct and not scalar
     if gpu.interpreted:
         most = (256, 512)
     elif scalar:
@@ -86,7 +87,9 @@ def _tiles(
     elif rows == 16:  # reading the weights takes all the time, so many programs each keep much in flight
         most = (64, 256 // dtype.itemsize)
     else:
-        most = (256 if large and rows == 128 and not any(converted) else 128, 128 // dtype.itemsize)
+        # The widest tile has a processor to itself, idle at its start and end: only long sums repay that.
+        alone = large and rows == 128 and depth >= 2048 and not any(converted)
+        most = (256 if alone else 128, 128 // dtype.itemsize)
     least = BLOCK if torch.uint8 in stored else 16
     columns, depth = (
         _fit(columns, most[0], 2 * least if least == BLOCK else least),
@@ -97,7 +100,8 @@ def _tiles(
     staged = sum(2 * area * dtype.itemsize for area, own in zip(areas, converted, strict=True) if own)
     # Two such programs share a processor, so that one multiplies while the other starts or ends.
     paired = large and (rows, columns) == (128, 128) and not (stored[1] == torch.float32 and converted[1])
-    stages = max(1, min(3 if paired else 4, (gpu.shared_memory - _MARGIN - staged) // stage))
+    buffers = (gpu.shared_memory - _MARGIN - staged) // stage
+    stages = max(1, min(3 if paired else 4, buffers if direct else buffers + 1))  # else one is in registers
     warps = 8 if rows * columns >= 128 * 128 else 4
     swapped = swapped and columns >= 64
     return Tiles(
