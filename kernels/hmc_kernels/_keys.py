@@ -32,7 +32,7 @@ class Sequences(NamedTuple):
     """Says, without a look at the spans, that each query reads all of its sequence, or all up to itself."""
 
     causal: bool
-    count: int
+    count: int  # type: ignore[assignment]
     offsets: tuple[Tensor, Tensor] | None  # of the queries and the rows, if they are packed
 
 

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from hmc_kernels import _multicore
 from hmc_kernels._backends import check_backend
 from hmc_kernels._ops.mhc import MIXING, mhc_boundary
 from hmc_kernels._ops.moe_ffn import SWIGLU, moe_ffn
 from hmc_kernels._ops.route import route
 from hmc_kernels._options import Activation, Mixing, Routing, require
+from hmc_kernels._streams import Inputs
 
 
 def _require_sizes(**sizes: int) -> None:
@@ -73,6 +75,10 @@ class Gate(nn.Module):
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(f"x has shape {list(x.shape)}, but the gate needs [..., {self.weight.shape[1]}]")
         logits = nn.functional.linear(x.reshape(-1, x.shape[-1]), self.weight)
+        if self.hash_table is None and vision_mask is None and token_ids is None:
+            routed = _multicore.gate(logits, self.bias, self.routing, logits.dtype, self.backend)
+            if routed is not None:
+                return logits, *routed
         weights, indices = route(
             logits,
             self.routing,
@@ -130,17 +136,18 @@ class Experts(nn.Module):
                 nn.init.zeros_(bias)
 
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        y = moe_ffn(
-            x.reshape(-1, x.shape[-1]),
-            indices,
-            weights,
-            self.gate_up_proj,
-            self.down_proj,
-            gate_up_bias=self.gate_up_proj_bias,
-            down_bias=self.down_proj_bias,
-            activation=self.activation,
-            backend=self.backend,
-        )
+        inputs, stacks = (x.reshape(-1, x.shape[-1]), indices, weights), (self.gate_up_proj, self.down_proj)
+        plain = self.gate_up_proj_bias is None and self.down_proj_bias is None
+        y = _multicore.experts(*inputs, stacks, plain, self.activation, self.backend)
+        if y is None:
+            y = moe_ffn(
+                *inputs,
+                *stacks,
+                gate_up_bias=self.gate_up_proj_bias,
+                down_bias=self.down_proj_bias,
+                activation=self.activation,
+                backend=self.backend,
+            )
         return y.view(x.shape)
 
     def extra_repr(self) -> str:
@@ -205,7 +212,8 @@ class HyperBoundary(nn.Module):
             raise ValueError("y needs the last block's post and comb, and if shifted its pre")
         parameters = (self.fn, self.scale, self.base, self.weight)
         last_pre = pre if self.shifted else None
-        return mhc_boundary(
+        inputs = Inputs(x, y, last_pre, post, comb, *parameters)
+        return _multicore.boundary(inputs, self.mixing, self.backend) or mhc_boundary(
             x, comb, y, post, *parameters, pre=last_pre, mixing=self.mixing, backend=self.backend
         )
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from hmc_kernels import Activation
+from hmc_kernels import Activation, _multicore
 from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._low_rank import LowRank
+from hmc_kernels._multicore.library import library_for
 from hmc_kernels._ops.moe_ffn import run_experts
 from hmc_kernels._packed import Packed
 from hmc_patches import formulas
@@ -94,7 +95,30 @@ def _updates(module: Any) -> Sequence[LowRank | None]:
     return [pending.get(name) for name in names_of(module)[:2]] if pending else (None, None)
 
 
+def _on_multicore(
+    module: Any, patch: Patch, tensors: list[Tensor], inputs: Sequence[Tensor], group: Any = None
+) -> Tensor | None:
+    x, indices, weights = inputs
+    if library_for(patch.backend, x) is None:
+        return None
+    stacks = [stack.mT if module.is_transposed else stack for stack in tensors[:2]]
+    plain = len(tensors) == 2 and not patch.mxfp8 and not any(_updates(module))
+    settings = (activation_of(module, patch.detail), patch.backend, group)
+    y = _multicore.experts(x.to(stacks[0].dtype), indices, weights, stacks, plain, *settings)
+    return None if y is None else y.to(x.dtype)
+
+
+def across_ranks(module: Any, group: Any, *inputs: Tensor) -> Tensor | None:
+    """The whole expert-parallel layer in one kernel, where there is one."""
+    patch = patch_of(module)
+    if patch is None or packing_of(module) or library_for(patch.backend, inputs[0]) is None:
+        return None
+    return _on_multicore(module, patch, [getattr(module, name) for name in names_of(module)], inputs, group)
+
+
 def run(module: Any, patch: Patch, tensors: list[Tensor], *inputs: Tensor) -> Tensor:
+    if (y := _on_multicore(module, patch, tensors, inputs)) is not None:
+        return y
     return _launch(module, patch, tensors, _updates(module), tensors[0].dtype, *inputs)
 
 

@@ -152,6 +152,8 @@ class Overlapped(AllToAllEP):
             return super().__call__(x, indices, weights)
 
         group, ranks, count = self.ep_mesh.get_group(), self.ep_mesh.size(), self.num_local_experts
+        if (y := expert_calls.across_ranks(self._module, group, x, indices, weights)) is not None:
+            return y
         ids = indices.flatten().long()
         sent = ids.new_zeros(ranks * count).scatter_add_(0, ids, torch.ones_like(ids)).view(ranks, count)
         flight = _flight(group, sent, "counts")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hmc_kernels import Routing, route
+from hmc_kernels import Routing, _multicore, route
 from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.checks import FLOATS
 from hmc_patches import probe
@@ -77,7 +77,9 @@ def _run(
     dtype = {"logits": logits.dtype, "input": hidden_states.dtype, "float32": torch.float32}[
         row.weights_dtype
     ]
-    return logits, *_route(logits, bias, table, ids, _routing(gate, row), dtype, backend)
+    routing = _routing(gate, row)
+    routed = _multicore.gate(logits, bias, routing, dtype, backend) if table is None else None
+    return logits, *(routed or _route(logits, bias, table, ids, routing, dtype, backend))
 
 
 @repeatable

@@ -1,8 +1,8 @@
 """Sparse flash MLA on torch_npu's sparse attention, with no wait for the device.
 
-The operator knows one list of keys, of width 512 + 64, and no window, mask or usable sink. So the batch becomes
-one sequence, each query lists the rows that it reads, narrower keys are filled with zeros, and sinks join
-through the log-sums afterwards.
+The operator knows one list of keys, of width 512 + 64, and no window, mask or usable sink. So the batch
+becomes one sequence, each query lists the rows that it reads, narrower keys are filled with zeros, and sinks
+join through the log-sums afterwards.
 """
 
 import math
@@ -109,7 +109,7 @@ def _mla_backward(npu: Npu, q: Tensor, out: Tensor, grad: Tensor, grad_q: Tensor
 
 
 def _limit(npu: Npu, q: Tensor, original: Keys | None, compressed: Keys | None, *_: Any) -> str | None:
-    _, heads, width = q.shape
+    heads, width = q.shape[1:]
     values = original.values if original and not compressed else None
     slots = sum(slots_of(keys) for keys in (original, compressed) if keys)
     return unless(

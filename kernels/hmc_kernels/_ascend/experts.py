@@ -1,4 +1,4 @@
-"""The experts: the reference's steps on rows that torch_npu sorts and multiplies, with no wait for the device."""
+"""The experts: the reference's steps on rows that torch_npu sorts and multiplies, with no wait."""
 
 import functools
 from typing import Any
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hmc_kernels import _reference
 from hmc_kernels._ascend import products
 from hmc_kernels._ascend.recipes import Recipe, is_half, not_empty, unless
 from hmc_kernels._ascend.runtime import Npu
@@ -16,6 +15,7 @@ from hmc_kernels._layout import is_transposed
 from hmc_kernels._options import Activation
 from hmc_kernels._packed import Packed
 from hmc_kernels._reference.common import check_ids
+from hmc_kernels._reference.moe_ffn import moe_ffn, moe_ffn_backward
 from hmc_kernels._reference.rows import Rows
 
 _NEEDS = ("npu_moe_token_permute", "npu_grouped_matmul")
@@ -26,7 +26,7 @@ class NpuRows(Rows):
     """Only the device knows how many slots are used. So every slot has a row: the unused ones come last, hold
     zeros, and count to the last expert, since the groups must cover all rows.
 
-    The operator that sorts also spreads a tensor. That is `first`, whose rows wait here until they are asked for.
+    The operator that sorts also spreads a tensor. That is `first`, whose rows wait until asked for.
     """
 
     def __init__(self, npu: Npu, first: Tensor, indices: Tensor, experts: int, mxfp8: bool) -> None:
@@ -143,11 +143,11 @@ def _limit(npu: Npu, axis: int, x: Tensor, indices: Tensor, _: Tensor, *args: An
 
 
 def _moe_ffn(npu: Npu, x: Tensor, *args: Any) -> Tensor:
-    return _reference.moe_ffn(x, *args, sort=functools.partial(NpuRows, npu, x))  # type: ignore[misc]
+    return moe_ffn(x, *args, sort=functools.partial(NpuRows, npu, x))  # type: ignore[misc]
 
 
 def _moe_ffn_backward(npu: Npu, grad: Tensor, *args: Any) -> None:
-    _reference.moe_ffn_backward(grad, *args, sort=functools.partial(NpuRows, npu, grad))  # type: ignore[misc]
+    moe_ffn_backward(grad, *args, sort=functools.partial(NpuRows, npu, grad))  # type: ignore[misc]
 
 
 RECIPES = {

@@ -74,7 +74,7 @@ def _indexer_kl(npu: Npu, q: Tensor, keys: Keys, weights: Tensor, main: MainAtte
 def _limit(npu: Npu, q: Tensor, keys: Keys, weights: Tensor, target: Any, *_: Any) -> str | None:
     if not isinstance(target, MainAttention):
         return "torch_npu's loss works its target out from the main attention, and cannot be given one"
-    _, heads, width = target.q.shape
+    heads, width = target.q.shape[1:]
     listable = _is_dense(keys, target) or slots_of(keys) <= MOST_SLOTS
     return indexer.limit(npu, q, keys, weights) or unless(
         (target.keys_per_entry == 1, "torch_npu's loss needs one key of the main attention for each entry"),

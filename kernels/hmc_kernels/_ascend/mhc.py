@@ -1,4 +1,4 @@
-"""Hyper-connections: torch_npu's post, pre and Sinkhorn, with the clamp and the norm between them in torch."""
+"""Hyper-connections: torch_npu's post, pre and Sinkhorn, with the clamp and the norm in torch."""
 
 from typing import Any, NamedTuple
 
@@ -122,7 +122,7 @@ def _mhc_backward(
 
 
 def _limit(npu: Npu, x: Tensor, inputs: Inputs, mixing: Mixing, *_: Outputs) -> str | None:
-    _, n, hidden = x.shape
+    n, hidden = x.shape[1:]
     return unless(
         is_half(x),
         not_empty(x),

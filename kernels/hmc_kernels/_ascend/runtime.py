@@ -2,8 +2,6 @@
 
 import importlib
 import importlib.util
-import os
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -15,7 +13,8 @@ _PREFIXES = {"Ascend910B": "A2", "Ascend910_93": "A3", "Ascend950": "A5", "Ascen
 _EVERY, _OLDER, _A5 = ("A2", "A3", "A5"), ("A2", "A3"), ("A5",)
 
 #: One wheel serves all chips, so an operator's presence proves nothing. Huawei does not list the A5 for
-#: gating and the unquantized grouped matmul, nor the 950PR for dual-axis quantization: the self-check decides.
+#: gating and the unquantized grouped matmul, nor the 950PR for dual-axis quantization. There the
+#: self-check decides.
 CHIPS = {
     "npu_moe_gating_top_k": _EVERY,
     "npu_moe_gating_top_k_backward": _EVERY,
@@ -72,6 +71,12 @@ class Npu:
             raise AttributeError(name)
         return getattr(self._module, name)
 
+    def cann_version(self) -> str:
+        try:
+            return str(self._module.npu.utils.get_cann_version()) or "an unknown version"
+        except Exception as error:
+            return f"an unknown version ({error})"
+
     def lacks(self, *names: str) -> str | None:
         """Why one of these operators cannot be used here."""
         for name in names:
@@ -81,40 +86,10 @@ class Npu:
                 chips = " or ".join(CHIPS[name])
                 return f"{name} needs an Ascend {chips}, not {self.device_name} (torch_npu {self.version})"
             if keyword := _KEYWORDS.get(name):
-                schema = getattr(torch.ops.npu, name, operator).default._schema
+                schema = operator.default._schema
                 if keyword not in (argument.name for argument in schema.arguments):
                     return f"{name} has no {keyword} in torch_npu {self.version}"
         return None
-
-
-def _release(version: str) -> list[str]:
-    return version.split("+")[0].split(".")[:2]
-
-
-def installed_version() -> str | None:
-    try:
-        return metadata.version("torch_npu")
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def explain(error: BaseException) -> str:
-    """Why importing torch_npu failed with this error, and the way out."""
-    version, said = installed_version(), f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}"
-    said = said.replace("['", "").replace("']", "")
-    if version and _release(version) != _release(torch.__version__):
-        wanted = ".".join(_release(torch.__version__))
-        return (
-            f"torch_npu {version} does not match torch {torch.__version__} ({said}): "
-            f"pip install 'torch-npu=={wanted}.*'"
-        )
-    libraries = ("libhccl", "libascendcl", "libacl", "libge_runner", "libgraph", "libopapi")
-    if any(name in str(error) for name in libraries) or not os.environ.get("ASCEND_HOME_PATH"):
-        return (
-            f"torch_npu {version} cannot find CANN ({said}): install the CANN toolkit and its kernels, and "
-            "source its set_env.sh before Python starts"
-        )
-    return f"torch_npu {version} does not import ({said})"
 
 
 def find() -> Npu:
@@ -123,5 +98,5 @@ def find() -> Npu:
     try:
         module = importlib.import_module("torch_npu")
     except Exception as error:
-        raise UnavailableError(explain(error)) from error
+        raise UnavailableError(f"torch_npu does not import ({error}): `hmc-hf doctor` says why") from error
     return Npu(module)

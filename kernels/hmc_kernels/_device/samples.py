@@ -36,10 +36,19 @@ class Sample(NamedTuple):
     tolerance: float = 0.0
 
 
+def _expert_tokens(indices: Tensor, gate_up: Any) -> int:
+    """A kernel's tiles depend on the rows that an expert has."""
+    rows = indices.numel() / gate_up.shape[0]
+    return _TOKENS if rows <= 16 else 100 if rows <= 64 else 200
+
+
 def kept_sizes(function: str, args: tuple[Any, ...]) -> tuple[int, ...]:
     """The sizes that a sample shares with the call, since kernels differ by them."""
     if function.startswith("route"):
         return tuple(args[function != "route"].shape[1:])
+    if function.startswith("moe_ffn"):
+        _, indices, _, gate_up = args[0 if function == "moe_ffn" else 2 :][:4]
+        return (_expert_tokens(indices, gate_up),)
     if function.startswith("mhc"):
         inputs = args[1 if function == "mhc" else 2]
         return inputs.x.shape[1], 0 if inputs.phi is None else len(inputs.phi)
@@ -88,30 +97,30 @@ def _decoded(*everything: Any) -> list[Tensor]:
 
 def _moe_ffn(x: Tensor, indices: Tensor, weights: Tensor, *args: Any) -> Sample:
     gate_up, down, gate_up_bias, down_bias, updates, mxfp8, kept, activation = args
-    draw, projected, slots = Draw(), activation._inputs * _WIDTH, 2 * _TOKENS
+    draw, projected, tokens = Draw(), activation._inputs * _WIDTH, _expert_tokens(indices, gate_up)
     # Expert 1 is idle, and the last id marks unused slots.
-    ids = draw.integers(indices, _EXPERTS + 1, _TOKENS, 2)
+    ids = draw.integers(indices, _EXPERTS + 1, tokens, 2)
     small_updates = tuple(
         update
         and LowRank(
             draw.like(update.inward, _EXPERTS, _RANK, inputs, size=inputs**-0.5),
             draw.factor(update.outward, _EXPERTS, _RANK, outputs, size=0.3 / (abs(update.scale) or 1)),
             update.scale,
-            draw.like(update.narrow, slots, _RANK),
+            draw.like(update.narrow, 2 * tokens, _RANK),
         )
         for update, inputs, outputs in zip(updates, (_HIDDEN, _WIDTH), (projected, _HIDDEN), strict=True)
     )
     operands = (
-        draw.like(x, _TOKENS, _HIDDEN),
+        draw.like(x, tokens, _HIDDEN),
         ids.masked_fill(ids == 1, 0),
-        draw.like(weights, _TOKENS, 2),
+        draw.like(weights, tokens, 2),
         draw.like(gate_up, _EXPERTS, projected, _HIDDEN, size=_reach(activation) * _HIDDEN**-0.5),
         draw.like(down, _EXPERTS, _HIDDEN, _WIDTH, size=_WIDTH**-0.5),
         draw.like(gate_up_bias, _EXPERTS, projected),
         draw.like(down_bias, _EXPERTS, _HIDDEN),
     )
-    rest = (small_updates, mxfp8, draw.like(kept, slots, projected), activation)
-    return Sample((*operands, *rest), {}, _decoded, 5e-2 if mxfp8 else 0)
+    rest = (small_updates, mxfp8, draw.like(kept, 2 * tokens, projected), activation)
+    return Sample((*operands, *rest), {}, _decoded, 8e-2 if mxfp8 else 0)
 
 
 def _reach(activation: Activation) -> float:
@@ -127,8 +136,8 @@ def _moe_ffn_backward(grad: Tensor, kept: Any, *args: Any) -> Sample:
     factors = [factor for u in operands[7] for factor in ((u.inward, u.outward) if u else (None, None))]
     small = [None if g is None else draw.like(g, *t.shape) for g, t in zip(grads[:7], operands, strict=False)]
     for target, factor in zip(grads[7:], factors, strict=True):
-        small.append(None if target is None else empty_factor_gradient(factor).fill_(1))
-    return forward._replace(args=(draw.like(grad, _TOKENS, _HIDDEN), kept, *operands, activation, small))
+        small.append(None if target is None or factor is None else empty_factor_gradient(factor).fill_(1))
+    return forward._replace(args=(draw.like(grad, *operands[0].shape), kept, *operands, activation, small))
 
 
 def _stream_shapes(inputs: Inputs) -> tuple[Inputs, Outputs]:

@@ -45,7 +45,7 @@ def own_dtypes(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """That is no fault of the kernel, and the reference would need more. torch_npu may only say it in words."""
+    """That is no fault of the kernel, and the reference would need more. torch_npu says it in words."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
@@ -55,7 +55,7 @@ def describe(error: Exception) -> str:
     return f"failed with {type(error).__name__}: {said[:300]}"
 
 
-def _error(got: Tensor, want: Tensor) -> float:
+def relative_error(got: Tensor, want: Tensor) -> float:
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return torch.inf
     if want.element_size() == 1:
@@ -87,7 +87,11 @@ def fault_of(
         tolerance = max(sample.tolerance, *(_TOLERANCE.get(t.dtype, 0) for t in tensors_in(sample.args)))
         if torch.backends.cuda.matmul.fp32_precision == "tf32":  # the user has allowed narrower products
             tolerance = max(tolerance, _TOLERANCE[torch.bfloat16])
-        worst = max(_error(*pair) for pair in zip(got, want, strict=True))
+        return judge(got, want, tolerance)
+
+
+def judge(got: list[Tensor], want: list[Tensor], tolerance: float) -> str | None:
+    worst = max(relative_error(*pair) for pair in zip(got, want, strict=True))
     if worst <= tolerance:
         return None
     return f"failed the self-check, with an error of {worst:.2g} where {tolerance:g} is allowed"

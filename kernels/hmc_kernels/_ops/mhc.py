@@ -95,7 +95,7 @@ def _mix(*args: Any) -> tuple[Tensor | None, ...]:
     x = inputs.x
     if not isinstance(x, Tensor) or x.ndim < 2:
         raise ValueError("x must be a tensor of shape [..., n, D]")
-    _check(inputs, parts, posts)
+    check_streams(inputs, parts, posts)
     leading, wide = x.shape[:-2], torch.promote_types(x.dtype, torch.float32)
     tokens = leading.numel()
     by_token: list[Any] = [
@@ -109,7 +109,7 @@ def _mix(*args: Any) -> tuple[Tensor | None, ...]:
     return tuple(None if shape is None else t.view(shape) for t, shape in zip(results, shapes, strict=True))
 
 
-def _check(inputs: Inputs, parts: tuple[int, ...], posts: bool) -> None:
+def check_streams(inputs: Inputs, parts: tuple[int, ...], posts: bool) -> None:
     x = inputs.x
     *leading, n, hidden = x.shape
 
@@ -177,7 +177,7 @@ def _empty_gradients(*args: Any) -> Inputs:
 def _run_backward(*args: Any) -> list[Tensor]:
     inputs, (x_out, cache), (backend, mixing) = Inputs(*args[:9]), args[9:11], args[17:]
     # Parameters can be replaced between the two passes.
-    _check(inputs, () if inputs.phi is None else (len(inputs.alpha),), inputs.y is not None)
+    check_streams(inputs, () if inputs.phi is None else (len(inputs.alpha),), inputs.y is not None)
     grads, mixed = _empty_gradients(*args), inputs.x if x_out is None else x_out
     select(backend, mixed).mhc_backward(mixed, cache, inputs, mixing, _present(inputs, args[11:16]), grads)
     return [tensor for tensor in grads if tensor is not None]

@@ -156,6 +156,7 @@ def _run(
     right = Packed(right_codes, right_scales, ROWWISE if layout == "NT" else COLUMNWISE)
     ends = checked_ends(ends, len(left_codes))
     for name, own in zip(("left", "right"), made_with, strict=False):
+        assert ends is not None
         check_same(own, ends, f"{name} has other groups: quantize it with this group_list")
     for name, packed in (("left", left), ("right", right)):
         check_packed(name, packed, left_codes, ends if layout == "TN" else None)

@@ -1,0 +1,126 @@
+"""Finds `hyper_multicore`, and decides for each call whether one of its kernels is to be trusted with it."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmc_kernels import _backends
+from hmc_kernels._device.self_check import describe, is_out_of_memory, own_dtypes
+from hmc_kernels._fallback import warn_once
+
+SWITCH, OPERATOR_PATH = "HMC_MULTICORE", "ASCEND_CUSTOM_OPP_PATH"
+_WAY_OUT = "source hyper_multicore_set_env.bash in the shell, before Python starts"
+
+
+def _environment_at_start() -> bytes | None:
+    try:
+        return Path("/proc/self/environ").read_bytes()
+    except OSError:
+        return None
+
+
+def path_problem() -> str | None:
+    """Why torch_npu may not have seen operators that were built out of its tree."""
+    if not (folders := os.environ.get(OPERATOR_PATH)):
+        return f"{OPERATOR_PATH} is not set: {_WAY_OUT}"
+    if not any(Path(folder).is_dir() for folder in filter(None, folders.split(os.pathsep))):
+        return f"{OPERATOR_PATH} names no folder that exists: {_WAY_OUT}"
+    at_start = _environment_at_start()
+    if at_start is not None and os.fsencode(f"{OPERATOR_PATH}={folders}") not in at_start.split(b"\0"):
+        return f"{OPERATOR_PATH} was set late, and torch_npu reads it once, in `import torch`: {_WAY_OUT}"
+    return None
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("hyper_multicore") is not None
+
+
+class Library:
+    """
+    Attributes:
+        verdicts: For each kernel and its settings, why it is not to be used, or None.
+        outcomes: For each kernel, the reasons for which calls did without it, and None if any ran on it.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.verdicts: dict[tuple[str, Hashable], str | None] = {}
+        self.outcomes: dict[str, dict[str | None, None]] = {}
+        self._built: dict[Hashable, Any] = {}
+
+    def build(self, name: str, **settings: Any) -> Any:
+        """Layers share one, since it holds only workspace."""
+        key = (name, *settings.items())
+        if key not in self._built:
+            self._built[key] = getattr(self.module, name)(**settings)
+        return self._built[key]
+
+    def decline(self, name: str, reason: str) -> None:
+        self.outcomes.setdefault(name, {})[reason] = None
+        warn_once(f"hyper_multicore's {name} is not used: {reason}")
+
+    def attempt(
+        self,
+        name: str,
+        form: Hashable,
+        device: torch.device,
+        check: Callable[[], str | None],
+        run: Callable[[], Any],
+        collective: bool = False,
+    ) -> Any:
+        """The result of `run`, once `check` has found no fault. A `collective` cannot fall back later."""
+        key = (name, (device, form))
+        if key not in self.verdicts:
+            with torch.inference_mode(False):
+                fault = check()
+            self.verdicts[key] = fault and "; ".join(filter(None, (f"it {fault}", path_problem())))
+        if not self.verdicts[key]:
+            if _backends.interceptors:
+                warn_once(f"dumps and profiles do not see into hyper_multicore's {name}: set {SWITCH}=0")
+            try:
+                with own_dtypes(device):
+                    result = run()
+            except (RuntimeError, TypeError, ValueError) as error:
+                if collective or is_out_of_memory(error):
+                    error.add_note(
+                        f"{SWITCH}=0 runs torch_npu's operators in place of hyper_multicore's {name}."
+                    )
+                    raise
+                self.verdicts[key] = f"it {describe(error)}"
+            else:
+                self.outcomes.setdefault(name, {})[None] = None
+                return result
+        return self.decline(name, str(self.verdicts[key]))
+
+
+@functools.cache
+def load() -> Library | str:
+    """A string says why there is none."""
+    if os.environ.get(SWITCH) == "0":
+        return f"{SWITCH}=0 turns it off"
+    if not is_installed():
+        return "it is not installed, and is optional"
+    if os.environ.get(OPERATOR_PATH):
+        try:
+            return Library(importlib.import_module("hyper_multicore"))
+        except Exception as error:
+            problem = "; ".join(filter(None, (f"importing it {describe(error)}", path_problem())))
+    else:
+        problem = str(path_problem())
+    warn_once(f"hyper_multicore is not used: {problem}")
+    return problem
+
+
+def library_for(backend: str, like: Tensor) -> Library | None:
+    on_ascend = backend == "ascend" or (backend == "auto" and not like.is_cpu and like.device.type == "npu")
+    if not on_ascend or like.is_meta or torch.compiler.is_compiling():
+        return None
+    usable = _backends.choose(backend, like.device.type, like.dtype).name == "ascend"
+    return library if usable and isinstance(library := load(), Library) else None
