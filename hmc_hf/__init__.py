@@ -1,20 +1,29 @@
 """Makes Hugging Face mixture-of-experts models train and run faster: `hmc_hf.patch_model(model)`."""
 
+from hmc_hf import _npu_import  # noqa: F401  # before anything imports torch
+from hmc_hf._dump import NonFiniteError, dump, watch_non_finite
 from hmc_hf._from_pretrained import from_pretrained
 from hmc_hf._patch import patch_model, unpatch_model
+from hmc_hf._profile import profile
 from hmc_hf._quantize import export_vllm, quantize_model
 from hmc_hf._quantized.files import CheckpointError
 from hmc_hf._report import PatchReport, patch_report
 from hmc_kernels import FallbackWarning
+from hmc_kernels._ascend.capability import LowPrecisionCapabilityError
 
 __all__ = [
     "CheckpointError",
     "FallbackWarning",
+    "LowPrecisionCapabilityError",
+    "NonFiniteError",
     "PatchReport",
+    "dump",
     "export_vllm",
     "from_pretrained",
     "patch_model",
     "patch_report",
+    "profile",
     "quantize_model",
     "unpatch_model",
+    "watch_non_finite",
 ]

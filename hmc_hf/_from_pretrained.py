@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from hmc_hf._loading import adapter_base, auto_class, named_class
+from hmc_hf._loading import adapter_base, auto_class, join_npus, named_class
 from hmc_hf._patch import patch_model
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import WEIGHTS, CheckpointError, Source, read_headers
@@ -96,6 +96,8 @@ def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, An
     else:
         config.quantization_config = Request(format, options.get("key_mapping")).to_dict()
         config.dtype = config.dtype or reading.usual_dtype(entries)
+    if options.get("distributed_config") is not None:
+        join_npus()
     model, info = _loader(config, options).from_pretrained(
         source.name, config=config, output_loading_info=True, **options
     )

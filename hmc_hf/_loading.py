@@ -1,14 +1,26 @@
 """Finds a model's config and class from what a user typed."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 import transformers
 
+from hmc_hf import _machine
 from hmc_hf._quantized.files import CheckpointError, Source
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
+
+
+def join_npus() -> None:
+    """Starts the launcher's processes on HCCL. transformers' own set-up knows no NPU, and would raise."""
+    on_npu = getattr(_machine.accelerator(), "type", None) == "npu"
+    if on_npu and "LOCAL_RANK" in os.environ and not dist.is_initialized():
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("hccl")
 
 
 def adapter_base(name: str, options: Mapping[str, Any] | None = None) -> str | None:

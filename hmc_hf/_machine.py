@@ -17,7 +17,10 @@ def _version(package: str) -> str:
 
 def versions() -> dict[str, str]:
     packages = ("hmc_hf", "torch", "transformers", "accelerate")
-    return {package: _version(package) for package in packages} | {"python": platform.python_version()}
+    optional = {package: _version(package) for package in ("triton", "torch_npu")}
+    found = {package: _version(package) for package in packages}
+    found |= {package: version for package, version in optional.items() if version != "not installed"}
+    return found | {"python": platform.python_version()}
 
 
 def processor() -> str:

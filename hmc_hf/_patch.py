@@ -8,9 +8,12 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from hmc_hf._report import TRAINING, backend_for, check_model, summarise, to_row
+from hmc_hf import _machine
+from hmc_hf._on_devices import ONLY_ON_CPUS
+from hmc_hf._report import TRAINING, backend_for, check_model, placement, summarise, to_row
 from hmc_kernels import FallbackWarning
-from hmc_kernels._backends import check_backend, choose
+from hmc_kernels._ascend.capability import LowPrecisionCapabilityError, require_mxfp8
+from hmc_kernels._backends import BACKENDS, FOR_DEVICE, check_backend, choose
 from hmc_patches import patcher, precision
 from hmc_patches.kinds import LOSS
 from hmc_patches.loss import Losses
@@ -53,9 +56,10 @@ def patch_model(
             output's `logits` is then None. The forward argument `skip_logits` overrides "in training".
         mxfp8: Run the three products of linear layers and experts in MXFP8, and keep their activations in 8
             bits. The weights stay as they are. Gates, the output head, indexers and hyper-connections keep
-            their precision.
+            their precision. On an NPU that lacks MXFP8 it raises `LowPrecisionCapabilityError`.
         mxfp8_skip: More modules to keep so, with all inside them: globs for their names or the names' ends.
-        backend: "auto" picks one for each call. "cpu" and "reference" insist, and raise if they cannot run.
+        backend: "auto" picks one for each call. "cpu", "ascend", "triton" and "reference" insist, and
+            raise if they cannot run on this machine.
         strict: Raise `RuntimeError` if anything asked for, apart from `dense`, would stay stock.
         train_indexer: In training, add the indexers' KL loss to the model's, and return it as `indexer_loss`.
             "dense" is the warm-up, over all visible keys, and "sparse" is over the keys that they pick.
@@ -73,6 +77,8 @@ def patch_model(
     check_backend(backend)
     if backend == "cpu":
         choose(backend, "cpu", torch.float32)  # raises now, and not in the first forward, if it is not built
+    elif backend in FOR_DEVICE.values() and isinstance(problem := BACKENDS[backend].toolkit, str):
+        raise ValueError(f"backend {backend!r} cannot run here: {problem}. Use backend='auto'.")
 
     losses = Losses(fused_loss, _training(train_indexer, indexer_loss_coef))
     options["loss"] = any(losses)
@@ -81,17 +87,36 @@ def patch_model(
         # Warnings come before the change, because a filter can turn them into errors.
         _review(model, list(filter(patcher.is_listed, steps)), options, strict)
         patched = [step for step in steps if isinstance(step.outcome, Patch)]
+        _check_npu(
+            [step for step in patched if isinstance(step.outcome, Patch) and step.outcome.mxfp8], backend
+        )
         if mxfp8 and not any(to_row(step).precision == TRAINING for step in patched):
             _warn(
                 "mxfp8=True has no effect: no linear layer or expert block of this model can train in MXFP8"
             )
         if fused_loss and not any(step.kind is LOSS for step in steps):
             _warn("fused_loss=True has no effect: patch the model that takes the labels")
-        slow = (backend_for(step)[1] for step in patched if backend == "auto")
+        choices = (backend_for(step) for step in patched if backend == "auto")
+        slow = (reason for name, reason in choices if name == "reference" and reason != ONLY_ON_CPUS)
         for reason in dict.fromkeys(filter(None, slow)):
             _warn(f"some modules will run on the reference backend: {reason}")
     patcher.apply(model, steps)
     return model
+
+
+def _check_npu(in_mxfp8: list[patcher.Step], backend: str) -> None:
+    """A model on the CPU of an NPU machine may be about to move, or may be meant to stay."""
+    if not in_mxfp8 or backend not in ("auto", "ascend"):
+        return
+    there = [step for step in in_mxfp8 if backend == "ascend" or placement(step.module)[0] == "npu"]
+    if not there and getattr(_machine.accelerator(), "type", None) != "npu":
+        return
+    try:
+        require_mxfp8(BACKENDS["ascend"], any(step.kind.name == "experts" for step in there or in_mxfp8))
+    except LowPrecisionCapabilityError as error:
+        if there:
+            raise
+        _warn(f"this model is not on the NPU yet, and is not fit to move there. {error}", 2)
 
 
 def _review(model: nn.Module, steps: list[patcher.Step], options: dict[str, bool], strict: bool) -> None:

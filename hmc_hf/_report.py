@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from hmc_hf._on_devices import choice_on
 from hmc_hf._table import format_table
-from hmc_kernels._backends import choose
+from hmc_kernels._backends import BACKENDS, choose
+from hmc_kernels._device.backend import DeviceBackend
 from hmc_patches import patcher
 from hmc_patches.packed.weights import UNQUANTIZED, format_of, packing_of
 from hmc_patches.sharded import as_gathered
@@ -71,7 +73,7 @@ def summarise(rows: Iterable[Row]) -> str:
     return format_table(("module", "count", "kind", "runs on", "reason"), lines)
 
 
-def _placement(module: nn.Module) -> tuple[str, torch.dtype]:
+def placement(module: nn.Module) -> tuple[str, torch.dtype]:
     """Where the module computes. Weights on the meta device are offloaded, or not loaded yet."""
     weight = next(module.parameters(), torch.empty(0))
     device = weight.device
@@ -91,11 +93,13 @@ def backend_for(step: patcher.Step) -> tuple[str, str | None]:
     _, module, kind, patch = step
     assert isinstance(patch, Patch)
     try:
-        return choose(
-            patch.backend, *_placement(module), None if patch.mxfp8 or packing_of(module) else kind.matmul
+        choice = choose(
+            patch.backend, *placement(module), None if patch.mxfp8 or packing_of(module) else kind.matmul
         )
     except ValueError as error:
         return patch.backend, str(error)
+    backend = BACKENDS[choice.name]
+    return choice_on(backend, step) if isinstance(backend, DeviceBackend) else choice
 
 
 def to_row(step: patcher.Step) -> Row:
@@ -108,7 +112,8 @@ def to_row(step: patcher.Step) -> Row:
         backend, reason = None, obstacle
     else:
         backend, slower = backend_for(step)
-        reason, kept = slower or kind.remark(module, outcome), kept or outcome.high_precision
+        reason = "; ".join(filter(None, (slower, kind.remark(module, outcome)))) or None
+        kept = kept or outcome.high_precision
     if kept and not packed and kept != reason:
         reason = "; ".join(filter(None, (reason, f"in high precision: {kept}")))
     training = backend is not None and isinstance(outcome, Patch) and outcome.mxfp8

@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hmc_hf._cli import bench, doctor, finetune, generate, inspect, quantize
+from hmc_hf import LowPrecisionCapabilityError
+from hmc_hf._cli import bench, doctor, finetune, generate, inspect, profile, quantize, replay
 
 _COMMANDS = {
     "doctor": doctor,
@@ -13,6 +14,8 @@ _COMMANDS = {
     "generate": generate,
     "finetune": finetune,
     "bench": bench,
+    "profile": profile,
+    "replay": replay,
 }
 
 
@@ -31,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = argparse.Namespace(command="finetune", flags=words[1:]) if own_parser else parser.parse_args(words)
     try:
         return _COMMANDS[args.command].run(args)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, LowPrecisionCapabilityError) as error:
         print(f"hmc-hf {args.command}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,17 +1,32 @@
 """Show the backends and instruction sets that run here, and why any other does not."""
 
 import argparse
+import os
+import time
+from pathlib import Path
 
 import torch
 
 from hmc_hf import _machine
 from hmc_hf._table import format_table
-from hmc_kernels._backends import BACKENDS, choose
+from hmc_kernels._ascend import RECIPES
+from hmc_kernels._backends import BACKENDS, FOR_DEVICE, choose
 from hmc_kernels._cpu import library
+from hmc_kernels._multicore import library as multicore
+
+_TOKENS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{library.CAP_VARIABLE} caps the CPU build: {', '.join(library.BUILDS)}."
+    parser.add_argument(
+        "--verify", action="store_true", help="check and time every operator, and write a report to send us"
+    )
+    checks = parser.add_argument_group("with --verify")
+    checks.add_argument("--output", type=Path, help="a new file (default: hmc-hf-report-TIME.txt)")
+    checks.add_argument("--device", help="default: the accelerator, or else the CPU")
+    checks.add_argument("--backend", choices=["auto", *BACKENDS], help="default: auto")
+    checks.add_argument("--tokens", type=int, help=f"in each call, at least 32 (default: {_TOKENS})")
 
 
 def _build_status(name: str) -> str:
@@ -32,23 +47,72 @@ def _choices(device_type: str) -> list[tuple[str, ...]]:
     return rows
 
 
-def run(args: argparse.Namespace) -> int:
+def _backend_status(name: str) -> str:
+    device_type = next((device for device, own in FOR_DEVICE.items() if own == name), "cpu")
+    why = BACKENDS[name].refusal(device_type, torch.float32)
+    return f"unavailable: {why}" if why else "available"
+
+
+def _ascend() -> list[str]:
+    backend = BACKENDS["ascend"]
+    if isinstance(backend.toolkit, str):
+        return []
+    npu, megakernels = backend.toolkit.library, multicore.load()
+    doubt = multicore.path_problem()
+    status = megakernels if isinstance(megakernels, str) else "; ".join(filter(None, ("available", doubt)))
+    lines = [
+        f"torch_npu {npu.version} on {npu.device_name}, taken for {npu.chip or 'a chip that we do not know'}",
+        f"CANN: {npu.cann_version()} in {os.environ.get('ASCEND_HOME_PATH', 'an unknown place')}",
+        f"hyper_multicore: {status}",
+    ]
+    kernels = ((name, backend.kernel(name)) for name in RECIPES)
+    rows = [(name, f"reference: {own}" if isinstance(own, str) else "torch_npu") for name, own in kernels]
+    return ["\n".join(lines), format_table(("Ascend function", "runs on"), rows)]
+
+
+def _describe() -> str:
     accelerator = _machine.accelerator()
-    refusals = {name: backend.refusal("cpu", torch.float32) for name, backend in BACKENDS.items()}
     devices = ["cpu", *([accelerator.type] if accelerator else [])]
     sections = [
         ", ".join(f"{name} {version}" for name, version in _machine.versions().items())
         + f"\nprocessor: {_machine.processor()}"
         + f"\naccelerator: {_machine.device_name(accelerator) if accelerator else 'none'}",
-        format_table(
-            ("backend", "status"),
-            [(name, f"unavailable: {why}" if why else "available") for name, why in refusals.items()],
-        ),
+        format_table(("backend", "status"), [(name, _backend_status(name)) for name in BACKENDS]),
+        *_ascend(),
         format_table(("CPU build", "status"), [(name, _build_status(name)) for name in library.BUILDS]),
         format_table(
             ("device", "dtype", "work", "auto picks", "reason"),
             [row for device in devices for row in _choices(device)],
         ),
     ]
-    print(*sections, sep="\n\n")
+    return "\n\n".join(sections)
+
+
+def _verify(args: argparse.Namespace) -> int:
+    from hmc_hf._verify import report
+
+    path = args.output or Path(time.strftime("hmc-hf-report-%Y%m%d-%H%M%S.txt"))
+    backend, tokens = args.backend or "auto", _TOKENS if args.tokens is None else args.tokens
+    if path.exists():
+        raise ValueError(f"{path} exists: name a new file in --output")
+    if tokens < 32:
+        raise ValueError(f"--tokens must be at least 32, not {tokens}")
+    try:
+        device = torch.zeros(1, device=args.device or _machine.accelerator() or "cpu").device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"torch cannot use the device {args.device or 'that it found'}: {error}") from error
+    choose(backend, device.type, torch.bfloat16)  # raises if the backend cannot run there
+    print(description := _describe())
+    passed = report.write(path, description, device, backend, tokens)
+    print(f"The report is in {path}.")
+    return 0 if passed else 1
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.verify:
+        return _verify(args)
+    for name in ("output", "device", "backend", "tokens"):
+        if getattr(args, name) is not None:
+            raise ValueError(f"--{name} has no effect by itself: add --verify")
+    print(_describe())
     return 0

@@ -16,6 +16,7 @@ from hmc_hf._bench import models
 from hmc_hf._bench.workloads import NEW_TOKENS, WORKLOADS
 from hmc_hf._cli.arguments import positive
 from hmc_hf._cli.bench import _device
+from hmc_hf._loading import join_npus
 from hmc_hf._profile import MAX_RECORDS, profile, write
 from hmc_hf._profiling import files
 from hmc_kernels._backends import BACKENDS, choose
@@ -69,6 +70,7 @@ def _spread(model: Any, text: Tensor, ranks: int) -> tuple[Any, Tensor]:
 
     from hmc_patches.expert_parallel import IMPLEMENTATION
 
+    join_npus()
     sharding = DistributedConfig(fsdp_size=ranks, ep_size=ranks, ep_implementation=IMPLEMENTATION)
     weights = {"config": model.config, "state_dict": model.state_dict(), "dtype": model.dtype}
     model = model.from_pretrained(None, distributed_config=sharding, **weights)

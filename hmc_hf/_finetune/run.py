@@ -15,6 +15,8 @@ from hmc_hf._finetune.options import Options, Settings, parse
 from hmc_hf._finetune.ranks import on_first, say, set_threads
 from hmc_hf._finetune.trainer import FineTuner
 from hmc_hf._loading import adapter_base, read_config, read_tokenizer
+from hmc_kernels._ascend.capability import require_mxfp8
+from hmc_kernels._backends import BACKENDS
 
 
 def _read_model_files(options: Options) -> tuple[Any, Any]:
@@ -100,6 +102,8 @@ def finetune(argv: Sequence[str]) -> None:
     if training.n_gpu > 1:
         training._n_gpu = 1
         say("Only the first device trains: start the command with accelerate launch to use them all.")
+    if options.mxfp8 and training.device.type == "npu":
+        require_mxfp8(BACKENDS["ascend"], experts=True)
     set_threads(options.threads)
     record = on_first(lambda: folder.first_record(settings))
     config, tokenizer = _read_model_files(options)

@@ -112,6 +112,7 @@ def test_forms(backend, dtype, form):
         pytest.param((1, 7, 45, 17, 33, 4, 5), 9, id="after_a_cache"),
         pytest.param((1, 300, 300, 2, 16, 2, 40), 280, id="many_blocks"),
         pytest.param((1, 4, 40, 70, 64, 4, 5), 9, id="many_heads"),
+        pytest.param((1, 48, 140, 17, 128, 4, 9), 135, id="keys_read_in_place"),
     ],
 )
 def test_shapes(backend, dtype, sizes, window):

@@ -241,6 +241,8 @@ def test_the_reference_on_torchs_grouped_matmul(monkeypatch):
 
 @pytest.mark.slow
 def test_a_stack_of_over_two_billion_elements(backend):
+    if backend == "ascend":
+        pytest.skip("the stack has more experts than torch_npu takes, and the offsets are torch_npu's own")
     experts, hidden, width = 1025, 2048, 512
     alone = draw(4, hidden, width, 1, 1, torch.bfloat16)
     # Only the last expert is ever touched, so the rest costs no memory.

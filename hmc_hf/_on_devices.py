@@ -1,0 +1,50 @@
+"""What a backend for an accelerator does for a patched module, as far as is known."""
+
+from hmc_kernels._backends import Choice
+from hmc_kernels._device.backend import DeviceBackend
+from hmc_kernels._multicore import library as multicore
+from hmc_patches.packed.weights import packing_of
+from hmc_patches.patcher import Step
+from hmc_patches.state import Patch
+
+#: The functions of a backend that each kind of module calls. The first does most of its work.
+_FUNCTIONS = {
+    "gate": ("route", "route_backward"),
+    "experts": ("moe_ffn", "moe_ffn_backward"),
+    "hyper_connection": ("mhc", "mhc_backward"),
+    "attention": ("mla", "mla_backward", "indexer", "indexer_kl"),
+    "loss": ("cross_entropy",),
+}
+_MEGAKERNELS = {"gate": "MegaGate", "experts": "MegaMoeExperts"}
+ONLY_ON_CPUS = "only the CPU has fused kernels for this kind of layer, so torch's own run"
+
+
+def _functions(step: Step) -> tuple[str, ...]:
+    if step.kind.name != "linear":
+        return _FUNCTIONS.get(step.kind.name, ())
+    if packing_of(step.module):
+        return ("packed_linear",)
+    trains = isinstance(step.outcome, Patch) and step.outcome.mxfp8
+    return ("mxfp8_linear", "mxfp8_linear_backward") if trains else ()
+
+
+def _megakernel(backend: DeviceBackend, kind: str) -> dict[str | None, None]:
+    library = multicore.load() if backend.name == "ascend" else ""
+    return {} if isinstance(library, str) else library.outcomes.get(_MEGAKERNELS.get(kind, ""), {})
+
+
+def choice_on(backend: DeviceBackend, step: Step) -> Choice:
+    """Limits show only in a call. They are noted for the process, so all modules of a kind share them."""
+    if not (functions := _functions(step)):
+        return Choice("reference", ONLY_ON_CPUS)
+    if isinstance(kernel := backend.kernel(functions[0]), str):
+        return Choice("reference", kernel)
+    notes = [
+        f"{'some calls of ' if function in backend.ran else ''}{function} ran on reference: {reason}"
+        for function in functions
+        for reason in backend.fallbacks.get(function, ())
+    ]
+    outcomes = _megakernel(backend, step.kind.name)
+    notes += [f"hyper_multicore was not used: {why}" if why else "on hyper_multicore" for why in outcomes]
+    ran = None in outcomes or functions[0] in backend.ran or not backend.fallbacks.get(functions[0])
+    return Choice(backend.name if ran else "reference", "; ".join(notes) or None)

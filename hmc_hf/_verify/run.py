@@ -1,0 +1,85 @@
+"""Runs one case: its error against the reference on the CPU, what ran it, and its time."""
+
+import statistics
+import time
+import traceback
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hmc_hf._verify.cases import Case
+from hmc_kernels import FallbackWarning
+from hmc_kernels._device.self_check import relative_error
+from hmc_kernels._fallback import warn_once
+
+_LEAST_SECONDS, _MOST_REPEATS = 0.2, 20
+#: In the reason for a fallback, these say that a kernel is broken here, and not just absent.
+_FAULTS = ("failed the self-check", "failed with")
+
+
+class Outcome(NamedTuple):
+    """`status` is "ok", "ok, with a fallback", or in capitals something to report."""
+
+    status: str
+    error: float | None = None
+    seconds: float | None = None
+    reference_seconds: float | None = None
+    notes: tuple[str, ...] = ()
+
+
+class _Call:
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self._run, self._device = case.run, device
+        self._trained = [tensor.to(device, copy=True).requires_grad_() for tensor in case.trained]
+        self._fixed = [tensor.to(device) for tensor in case.fixed]
+        self._seeds: list[Tensor] = []
+
+    def __call__(self, backend: str) -> list[Tensor]:
+        outputs = list(self._run(backend, *self._trained, *self._fixed))
+        if not self._trained:
+            return outputs
+        if not self._seeds:
+            generator = torch.Generator().manual_seed(1)
+            self._seeds = [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, self._trained, self._seeds)]
+
+    def seconds(self, backend: str) -> float:
+        times: list[float] = []
+        while len(times) < _MOST_REPEATS and sum(times) < _LEAST_SECONDS:
+            start = time.perf_counter()
+            self(backend)
+            if self._device.type != "cpu":
+                torch.accelerator.synchronize(self._device)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+
+def _error(got: list[Tensor], want: list[Tensor]) -> float:
+    pairs = zip(got, want, strict=True)
+    return max(relative_error(one.detach().cpu(), other.detach()) for one, other in pairs)
+
+
+def verify(case: Case, device: torch.device, backend: str) -> Outcome:
+    """The reference is checked on the device too, since every fallback rests on it."""
+    try:
+        want, call = _Call(case, torch.device("cpu"))("reference"), _Call(case, device)
+        warn_once.cache_clear()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            error = _error(call(backend), want)
+        notes = tuple(dict.fromkeys(str(warning.message) for warning in caught or ()))
+        fell_back = any(warning.category is FallbackWarning for warning in caught or ())
+        reference_error = _error(call("reference"), want)
+        times = call.seconds(backend), call.seconds("reference")
+    except Exception:
+        return Outcome("ERROR", notes=(traceback.format_exc(),))
+    if reference_error > case.tolerance:
+        status, notes = "WRONG", (*notes, f"The reference is off by {reference_error:.2g} on {device}.")
+    elif error > case.tolerance:
+        status = "WRONG"
+    elif any(fault in note for note in notes for fault in _FAULTS):
+        status = "KERNEL FAILED, fell back"
+    else:
+        status = "ok, with a fallback" if fell_back else "ok"
+    return Outcome(status, error, *times, notes)
