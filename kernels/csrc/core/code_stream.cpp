@@ -28,6 +28,14 @@ struct Walk {
         rest(job.weight.bytes(job.depth % kStep)) {
     job.scales[ceil_div(job.depth, kScaleBlock)] = 0;  // a last step may have one block only
   }
+  // For many streams, it goes through the next four pages side by side while these four are read in order.
+  HMC_INLINE void prefetch(i64 step) const {
+    constexpr std::uintptr_t kPage = 4096, kPages = 4;
+    const auto at = reinterpret_cast<std::uintptr_t>(codes + step * kStepBytes),
+               line = at % (kPages * kPage) / kCacheLine;
+    const auto spread = (at | (kPages * kPage - 1)) + 1 + line % kPages * kPage + line / kPages * kCacheLine;
+    __builtin_prefetch(reinterpret_cast<const void*>(many_streams ? spread : at + kAhead));
+  }
   // The row's last, partial step, padded with zeros.
   HMC_INLINE const std::uint8_t* last_step() {
     return static_cast<std::uint8_t*>(std::memcpy(padded, codes + steps * kStepBytes, rest));
@@ -36,6 +44,7 @@ struct Walk {
   RowScales row_scales;
   const std::uint8_t* codes;
   const i64 stride, steps, rest;
+  const bool many_streams = prefers_many_streams();
   std::uint8_t padded[kStep] = {};
 };
 
@@ -62,7 +71,7 @@ void stream_floats(const Job& job) {
       }
     };
     for (i64 step = 0; step < walk.steps; ++step) {
-      __builtin_prefetch(walk.codes + step * walk.kStepBytes + kAhead);
+      walk.prefetch(step);
       add(walk.codes + step * walk.kStepBytes, step);
     }
     if (walk.rest) add(walk.last_step(), walk.steps);
@@ -71,8 +80,8 @@ void stream_floats(const Job& job) {
   }
 }
 
-#if defined(__AVX512BF16__)
-// Cooper Lake has BF16 without byte permutes, so they are asked for at run time.
+#if defined(__AVX512F__)
+// Skylake and Cooper Lake lack byte permutes, so they are asked for at run time.
 #define HMC_BYTE_PERMUTES __attribute__((target("avx512vbmi")))
 
 // The two bytes of each positive code's bf16 value.
@@ -96,7 +105,13 @@ struct Table {
 
 // Interleaving the two bytes works within 16-byte lanes. So of a step's values, the first vector gets the first
 // eight of every sixteen, and the second the others. Each has the step's first block in its low half.
-void arrange(const BF16* from, i64 depth, float* to) {
+#if defined(__AVX512BF16__)
+constexpr i64 kStepWords = kStep / 2;
+bool takes_pairs(Dtype dtype) { return dtype == Dtype::bf16; }
+
+void arrange(Row x, float* to) {
+  const auto* from = static_cast<const BF16*>(x.data);
+  const i64 depth = x.size;
   for (i64 k = 0; k < depth; k += kStep, to += 2 * kLanes) {
     const auto a = read_raw<__m512i>(from + k, 2 * (depth - k)),
                b = read_raw<__m512i>(from + k + 32, 2 * (depth - k - 32));
@@ -104,6 +119,35 @@ void arrange(const BF16* from, i64 depth, float* to) {
     store(to + kLanes, (Vec)_mm512_shuffle_i64x2(a, b, 0xdd));
   }
 }
+
+HMC_INLINE Vec multiply_pairs(__m512i first, __m512i second, const float* x) {
+  const Vec partial = _mm512_dpbf16_ps(Vec{}, (__m512bh)first, (__m512bh)load(x));
+  return _mm512_dpbf16_ps(partial, (__m512bh)second, (__m512bh)load(x + kLanes));
+}
+#else
+// Without the dot-product instruction, each vector of pairs is two of floats: its even values, and its odd ones.
+constexpr i64 kStepWords = kStep;
+bool takes_pairs(Dtype) { return true; }
+
+void arrange(Row x, float* to) {
+  for (i64 k = 0; k < x.size; k += kStep, to += kStep) {
+    const Vec a = x.get(k), b = x.get(k + kLanes), c = x.get(k + 2 * kLanes), d = x.get(k + 3 * kLanes);
+    const Vec even[] = {shuffle<Unzip<0> >(a, b), shuffle<Unzip<0> >(c, d)};
+    const Vec odd[] = {shuffle<Unzip<1> >(a, b), shuffle<Unzip<1> >(c, d)};
+    store(to, (Vec)_mm512_shuffle_f32x4(even[0], even[1], 0x88));
+    store(to + kLanes, (Vec)_mm512_shuffle_f32x4(odd[0], odd[1], 0x88));
+    store(to + 2 * kLanes, (Vec)_mm512_shuffle_f32x4(even[0], even[1], 0xdd));
+    store(to + 3 * kLanes, (Vec)_mm512_shuffle_f32x4(odd[0], odd[1], 0xdd));
+  }
+}
+
+HMC_INLINE Vec multiply_pairs(__m512i first, __m512i second, const float* x) {
+  Vec partial = (Vec)((Bits)first << 16) * load(x);
+  partial += (Vec)((Bits)first & 0xffff0000u) * load(x + kLanes);
+  partial += (Vec)((Bits)second << 16) * load(x + 2 * kLanes);
+  return partial + (Vec)((Bits)second & 0xffff0000u) * load(x + 3 * kLanes);
+}
+#endif
 
 template <Coding C, int Rows>
 HMC_BYTE_PERMUTES HMC_INLINE void add_pairs(const __m512i (&table)[4], const std::uint8_t* codes, const float* x,
@@ -119,13 +163,10 @@ HMC_BYTE_PERMUTES HMC_INLINE void add_pairs(const __m512i (&table)[4], const std
     low = _mm512_permutex2var_epi8(table[0], bytes, table[1]);
     high = _mm512_permutex2var_epi8(table[2], bytes, table[3]) | (bytes & _mm512_set1_epi8(-128));
   }
-  const auto first = (__m512bh)_mm512_unpacklo_epi8(low, high), second = (__m512bh)_mm512_unpackhi_epi8(low, high);
+  const __m512i first = _mm512_unpacklo_epi8(low, high), second = _mm512_unpackhi_epi8(low, high);
   const Vec scale = _mm512_mask_blend_ps(0xff00, splat(scales[0]), splat(scales[1]));
   HMC_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    const Vec partial = _mm512_dpbf16_ps(Vec{}, first, (__m512bh)load(x + r * x_stride));
-    total[r] += scale * (Vec)_mm512_dpbf16_ps(partial, second, (__m512bh)load(x + r * x_stride + kLanes));
-  }
+  for (int r = 0; r < Rows; ++r) total[r] += scale * multiply_pairs(first, second, x + r * x_stride);
 }
 
 template <Coding C, int Rows>
@@ -138,8 +179,8 @@ HMC_BYTE_PERMUTES void stream_pairs(const Job& job) {
   for (i64 c = 0; c < job.columns; ++c, walk.codes += walk.stride) {
     const float *scales = walk.row_scales.next(), *x = job.x;
     Vec total[Rows] = {};
-    for (i64 step = 0; step < walk.steps; ++step, x += 2 * kLanes, scales += 2) {
-      __builtin_prefetch(walk.codes + step * walk.kStepBytes + kAhead);
+    for (i64 step = 0; step < walk.steps; ++step, x += kStepWords, scales += 2) {
+      walk.prefetch(step);
       add_pairs<C>(table, walk.codes + step * walk.kStepBytes, x, x_stride, scales, total);
     }
     if (walk.rest) add_pairs<C>(table, walk.last_step(), x, x_stride, scales, total);
@@ -163,10 +204,9 @@ void CodeStream::multiply(const View& x, i64 rows, i64 depth, const Weight& weig
   const i64 x_stride = round_up(depth, kStep);
   for (i64 r = 0; r < rows; ++r)
     std::fill(out + r * out_stride + columns, out + r * out_stride + round_up(columns, kLanes), 0.0f);
-#if defined(__AVX512BF16__)
-  if (x.dtype == Dtype::bf16 && __builtin_cpu_supports("avx512vbmi")) {
-    for (i64 r = 0; r < rows; ++r)
-      arrange(static_cast<const BF16*>(x.data) + r * x.row_stride, depth, x_ + r * x_stride);
+#if defined(__AVX512F__)
+  if (takes_pairs(x.dtype) && __builtin_cpu_supports("avx512vbmi")) {
+    for (i64 r = 0; r < rows; ++r) arrange(Row(x, r, depth), x_ + r * x_stride);
     return with_coding(weight.packing.coding, [&](auto coding) {
       with_rows(rows, [&](auto count) { stream_pairs<decltype(coding)::value, count>(job); });
     });

@@ -10,6 +10,16 @@ namespace hmc {
 // Up to this many rows, weights are streamed through the multiplier without packing.
 constexpr i64 kFewRows = 4;
 
+// Measured: an Ice Lake core reads a third faster from eight distant places at once than from one, and a Zen 4
+// core reaches its limit on one.
+inline bool prefers_many_streams() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 class CodeStream {
  public:
   CodeStream(Scratch& scratch, i64 most_depth)

@@ -13,8 +13,10 @@ class OuterProduct {
  public:
   // With `rounds`, both operands are rounded to MXFP8 in blocks of rows.
   explicit OuterProduct(Scratch& scratch, bool rounds = false)
-      : left_(scratch.take<float>(packed_size(kBlock, kBlockWords))),
-        right_(scratch.take<float>(packed_size(kBlock, kBlockWords))),
+      : block_(rounds || Words::kDepth > 1 ? kBlock : kBlock / 2),
+        words_(kPackedWords / block_),
+        left_(scratch.take<float>(packed_size(block_, words_))),
+        right_(scratch.take<float>(packed_size(block_, words_))),
         totals_(scratch.take<float>(kBlock * kTotalsStride)),
         rounded_(rounds ? scratch.matrix(Words::kDtype, kScaleBlock, kBlock + kScaleBlock) : View{}) {}
 
@@ -27,12 +29,11 @@ class OuterProduct {
       for (i64 m = begin; m < end; ++m) Row(out, m, columns).clear();
       return;
     }
-    const i64 step =
-        round_up(even_piece(rows, kBlockWords * Words::kDepth), rounded_.data ? kScaleBlock : Words::kDepth);
-    for (i64 m = begin; m < end; m += kBlock) {
-      const i64 height = std::min(kBlock, end - m);
-      for (i64 n = 0; n < columns; n += kBlock) {
-        const i64 width = std::min(kBlock, columns - n);
+    const i64 step = round_up(even_piece(rows, words_ * Words::kDepth), rounded_.data ? kScaleBlock : Words::kDepth);
+    for (i64 m = begin; m < end; m += block_) {
+      const i64 height = std::min(block_, end - m);
+      for (i64 n = 0; n < columns; n += block_) {
+        const i64 width = std::min(block_, columns - n);
         for (i64 r = 0; r < rows; r += step) {
           const i64 depth = std::min(step, rows - r);
           if (n == 0 || step < rows) pack(left, r, depth, m, height, left_);
@@ -42,7 +43,7 @@ class OuterProduct {
           with_type(to.dtype, [&](auto type) {
             multiply_packed<Words>(left_, right_, depth, height, last ? width : round_up(width, kStrip),
                                    r ? totals_ : nullptr, kTotalsStride, static_cast<decltype(type)*>(to.data),
-                                   to.row_stride);
+                                   to.row_stride, last);
           });
         }
       }
@@ -50,7 +51,7 @@ class OuterProduct {
   }
 
  private:
-  static constexpr i64 kBlock = 512, kBlockWords = 160, kTotalsStride = kBlock + 16;
+  static constexpr i64 kBlock = 512, kPackedWords = 160 * kBlock, kTotalsStride = kBlock + 16;
 
   void pack(GatheredRows from, i64 row, i64 rows, i64 column, i64 columns, float* to) {
     from = from.from(row, column);
@@ -66,6 +67,8 @@ class OuterProduct {
     }
   }
 
+  // Wide blocks are packed less often, and narrow ones leave room for more rows in one pass over the totals.
+  i64 block_, words_;
   float *left_, *right_, *totals_;
   View rounded_;
 };

@@ -16,16 +16,6 @@ constexpr i64 kProductRows = 288;
 // Products are split between tasks at multiples of this many columns.
 constexpr i64 kColumnUnit = 64;
 
-// Measured: an Ice Lake core reads a third faster from eight distant places at once than from one, and a Zen 4
-// core reaches its limit on one.
-inline bool prefers_many_streams() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
-}
-
 template <class Words>
 class Product {
  public:
@@ -65,26 +55,54 @@ class Product {
     const float* operator[](i64 row) const { return data + row * stride; }
   };
 
-  // Computes `columns` columns from `column` on, into one of two buffers. Lanes beyond them are zero.
+  // Computes `columns` columns from `column` on, into a buffer. Lanes beyond them are zero.
   // `next` is the first column of the following call, or -1.
-  Totals multiply(const Weight& weight, i64 column, i64 columns, i64 next, int buffer = 0) {
+  Totals multiply(const Weight& weight, i64 column, i64 columns, i64 next) {
+    return multiply_into(0, weight, column, columns, next, {});
+  }
+
+  // The same, into the other buffer. It calls use(row, its totals) as soon as a row is whole, so that the totals are
+  // in L1, and the stores that `use` makes to cold memory drain under the next rows' arithmetic.
+  template <class Use>
+  void multiply(const Weight& weight, i64 column, i64 columns, i64 next, const Use& use) {
+    auto call = [](const void* context, Totals totals, i64 begin, i64 end) {
+      const Use use = *static_cast<const Use*>(context);
+      for (i64 r = begin; r < end; ++r) use(r, totals[r]);
+    };
+    multiply_into(1, weight, column, columns, next, {call, &use});
+  }
+
+ private:
+  // Without its type, so that the loops below are compiled once.
+  struct AnyUse {
+    void (*call)(const void*, Totals, i64, i64);
+    const void* context;
+    void operator()(Totals totals, i64 begin, i64 end) const {
+      if (call) call(context, totals, begin, end);
+    }
+  };
+
+  Totals multiply_into(int buffer, const Weight& weight, i64 column, i64 columns, i64 next, AnyUse use) {
     const i64 stride = block(weight) + kLanes;
     const Totals out{totals_ + buffer * rows_ * stride, stride};
     profile::count(2 * rows_ * columns * (depth_ + rank_), weight.bytes(columns * depth_), Words::kDtype);
-    if (!streams(weight))
-      multiply_blocks(weight, column, columns, next, out);
-    else if (weight.has_codes())
+    if (!streams(weight)) {
+      multiply_term(column, columns, out, false);
+      multiply_blocks(weight, column, columns, next, out, use);
+      return out;
+    }
+    if (weight.has_codes())
       code_stream_.multiply({x_, Words::kDtype, 0, stride_ * Words::kDepth, 1}, rows_, depth_, weight, column, columns,
                             out.data, stride);
     else
       with_type(weight.view.dtype, [&](auto type) {
         stream<kFewRows>(reinterpret_cast<const decltype(type)*>(weight.address(column, 0)), weight.view, columns, out);
       });
-    if (rank_) multiply_term(column, columns, out);
+    multiply_term(column, columns, out, true);
+    use(out, 0, rows_);
     return out;
   }
 
- private:
   static constexpr i64 kSpan = kLanes * Words::kDepth;  // values in a vector of words
   static constexpr i64 kBlockWords = 32768;             // a packed block of 128 KiB sits in L2 beside the next one
   static constexpr i64 kStreamBlock = 2048;
@@ -103,7 +121,9 @@ class Product {
     if (weight.packing.coding == Coding::plain)
       return with_type(weight.view.dtype, [&](auto type) {
         const auto* corner = reinterpret_cast<const decltype(type)*>(weight.address(column, k));
-        if (along)
+        if (along && columns <= kLanes)
+          pack_runs<Words>(corner, weight.view.row_stride, columns, depth, packed_);
+        else if (along)
           pack_along<Words>(corner, weight.view.row_stride, columns, depth, packed_);
         else
           pack_across<Words>([&](i64 i) { return corner + i * weight.view.column_stride; }, columns, depth, packed_);
@@ -123,7 +143,7 @@ class Product {
       }
   }
 
-  void multiply_blocks(const Weight& weight, i64 column, i64 columns, i64 next, Totals out) {
+  void multiply_blocks(const Weight& weight, i64 column, i64 columns, i64 next, Totals out, AnyUse use) {
     const bool along = weight.along();
     const i64 most = kBlockWords / block(weight) * Words::kDepth;
     const i64 step = round_up(even_piece(depth_, most), weight.packing.coding == Coding::plain ? kSpan : kScaleBlock);
@@ -150,18 +170,22 @@ class Product {
                                      stride_,
                                      packed_ + c / kStrip * strip_size(words),
                                      words,
-                                     k ? to : nullptr,
+                                     k || rank_ ? to : nullptr,
                                      out.stride,
                                      to,
                                      out.stride,
                                      kStrip};
-          multiply_rows<Words, false>(rows, tile, prefetch);
+          if (columns <= kLanes)  // as an adapter's rank often is
+            multiply_rows<Words, false, 1>(rows, tile, prefetch);
+          else
+            multiply_rows<Words, false>(rows, tile, prefetch);
         }
+        if (k + step >= depth_) use(out, r, r + rows);
       }
     }
   }
 
-  void multiply_term(i64 column, i64 columns, Totals out) {
+  void multiply_term(i64 column, i64 columns, Totals out, bool adds) {
     constexpr i64 kStep = 128;
     Prefetch none;
     for (i64 k = 0; k < rank_; k += kStep)
@@ -175,8 +199,15 @@ class Product {
         for (i64 r = 0, rows; r < rows_; r += rows) {
           rows = even_piece(rows_ - r, kTileRows);
           float* to = out.data + r * out.stride + c;
-          const TileArgs<float> tile{
-              narrow_ + r * rank_ + k, rank_, packed_, depth, to, out.stride, to, out.stride, kStrip};
+          const TileArgs<float> tile{narrow_ + r * rank_ + k,
+                                     rank_,
+                                     packed_,
+                                     depth,
+                                     k || adds ? to : nullptr,
+                                     out.stride,
+                                     to,
+                                     out.stride,
+                                     kStrip};
           multiply_rows<Widened, false>(rows, tile, none);
         }
       }
@@ -320,12 +351,12 @@ void project(Product<Words>& product, i64 rows, const Weight& weight, Row bias, 
   profile::count(0, rows * (end - begin) * size_of(out.dtype));
   for (i64 column = begin; column < end; column += block) {
     const i64 columns = std::min(block, end - column);
-    const auto totals = product.multiply(weight, column, columns, column + block < end ? column + block : -1);
-    for (i64 r = 0; r < rows; ++r) {
-      const Row to(out, row_of(r), end);
-      for (i64 c = 0; c < columns; c += kLanes)
-        to.set(column + c, bias ? load(totals[r] + c) + bias.get(column + c) : load(totals[r] + c));
-    }
+    product.multiply(weight, column, columns, column + block < end ? column + block : -1,
+                     [=](i64 r, const float* totals) {
+                       const Row to(out, row_of(r), end);
+                       for (i64 c = 0; c < columns; c += kLanes)
+                         to.set(column + c, bias ? load(totals + c) + bias.get(column + c) : load(totals + c));
+                     });
   }
 }
 

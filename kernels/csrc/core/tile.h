@@ -23,7 +23,21 @@ constexpr i64 packed_column(i64 column, i64 depth) {
 // Fills kLanes columns from as many runs of `depth` values, by transposing them. Runs beyond `runs` are zeros.
 template <class Words, class T>
 void pack_runs(const T* from, i64 stride, i64 runs, i64 depth, float* to) {
-  for (i64 k = 0; k < depth; k += kLanes * Words::kDepth, to += kLanes * kStrip) {
+  i64 k = 0;
+  // Transposing bf16 values in pairs, and widening them afterwards, takes two fifths of the shuffles.
+  if constexpr (Words::kDepth == 1 && std::is_same_v<T, BF16>)
+    for (; runs >= kLanes && k + 2 * kLanes <= depth; k += 2 * kLanes, to += 2 * kLanes * kStrip) {
+      Vec pairs[kLanes];
+      HMC_UNROLL
+      for (int i = 0; i < kLanes; ++i) pairs[i] = read_raw<Vec>(from + i * stride + k, sizeof(Vec));
+      transpose(pairs);
+      HMC_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        store(to + 2 * i * kStrip, (Vec)((Bits)pairs[i] << 16));
+        store(to + (2 * i + 1) * kStrip, (Vec)((Bits)pairs[i] & 0xffff0000u));
+      }
+    }
+  for (; k < depth; k += kLanes * Words::kDepth, to += kLanes * kStrip) {
     const T* corner = from + k;
     auto emit = [&](Vec(&block)[kLanes]) __attribute__((always_inline)) {
       transpose(block);
@@ -119,13 +133,14 @@ struct TileArgs {
   i64 out_stride, columns;
 };
 
-template <class Words, bool PackedA, int Rows, class T>
+// With fewer Vectors than a strip has, the rest of it is neither read nor written.
+template <class Words, bool PackedA, int Rows, int Vectors, class T>
 __attribute__((noinline)) void multiply_tile(const TileArgs<T>& tile, Prefetch& prefetch) {
-  Vec total[Rows][kTileVectors];
+  Vec total[Rows][Vectors];
   HMC_UNROLL
   for (int r = 0; r < Rows; ++r) {
     HMC_UNROLL
-    for (int v = 0; v < kTileVectors; ++v)
+    for (int v = 0; v < Vectors; ++v)
       total[r][v] = tile.start ? load(tile.start + r * tile.start_stride + v * kLanes) : Vec{};
   }
   const float *a = tile.a, *b = tile.b;
@@ -134,14 +149,14 @@ __attribute__((noinline)) void multiply_tile(const TileArgs<T>& tile, Prefetch& 
     prefetch.step();
     const float* end = b + std::min(left, Prefetch::kWordsPerStep) * kStrip;
     do {
-      Vec right[kTileVectors];
+      Vec right[Vectors];
       HMC_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) right[v] = load(b + v * kLanes);
+      for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
       HMC_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Vec word = broadcast_word(a + r * a_stride);
         HMC_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) total[r][v] = Words::multiply_add(total[r][v], word, right[v]);
+        for (int v = 0; v < Vectors; ++v) total[r][v] = Words::multiply_add(total[r][v], word, right[v]);
       }
       a += PackedA ? kStrip : 1;
       b += kStrip;
@@ -154,17 +169,17 @@ __attribute__((noinline)) void multiply_tile(const TileArgs<T>& tile, Prefetch& 
   HMC_UNROLL
   for (int r = 0; r < Rows; ++r) {
     HMC_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) store(out + r * out_stride + v * kLanes, total[r][v]);
+    for (int v = 0; v < Vectors; ++v) store(out + r * out_stride + v * kLanes, total[r][v]);
   }
   if (!whole)
     for (int r = 0; r < Rows; ++r)
       std::memcpy(tile.out + r * tile.out_stride, ragged + r * kStrip, tile.columns * sizeof(T));
 }
 
-template <class Words, bool PackedA, int Most = kTileRows, class T>
+template <class Words, bool PackedA, int Vectors = kTileVectors, int Most = kTileRows, class T>
 HMC_INLINE void multiply_rows(i64 rows, const TileArgs<T>& tile, Prefetch& prefetch) {
-  if (rows == Most) return multiply_tile<Words, PackedA, Most>(tile, prefetch);
-  if constexpr (Most > 1) multiply_rows<Words, PackedA, Most - 1>(rows, tile, prefetch);
+  if (rows == Most) return multiply_tile<Words, PackedA, Most, Vectors>(tile, prefetch);
+  if constexpr (Most > 1) multiply_rows<Words, PackedA, Vectors, Most - 1>(rows, tile, prefetch);
 }
 
 // The size of the next piece when `left` items are cut into even pieces of at most `most`.
@@ -172,13 +187,21 @@ HMC_INLINE void multiply_rows(i64 rows, const TileArgs<T>& tile, Prefetch& prefe
 constexpr i64 even_piece(i64 left, i64 most) { return ceil_div(left, ceil_div(left, most)); }
 
 // out[height, width] = start + the product of two operands that were packed across `depth` rows.
+// If `out` is `cold`, it is fetched ahead of its stores.
 template <class Words, class T>
 void multiply_packed(const float* left, const float* right, i64 depth, i64 height, i64 width, const float* start,
-                     i64 start_stride, T* out, i64 out_stride) {
+                     i64 start_stride, T* out, i64 out_stride, bool cold = false) {
   const i64 words = ceil_div(depth, Words::kDepth);
-  Prefetch none;
+  const i64 steps = std::max<i64>(1, ceil_div(width, kStrip) * ceil_div(words, Prefetch::kWordsPerStep));
   for (i64 m = 0, rows; m < height; m += rows) {
     rows = even_piece(std::min(height - m, kStrip - m % kStrip), kTileRows);
+    Prefetch next_rows;
+    if (cold && m + rows < height) {
+      next_rows.run = reinterpret_cast<const char*>(out + (m + rows) * out_stride);
+      next_rows.runs = std::min<i64>(kTileRows, height - m - rows);
+      next_rows.run_bytes = width * sizeof(T), next_rows.stride = out_stride * sizeof(T);
+      next_rows.lines_per_step = ceil_div(next_rows.runs * ceil_div(next_rows.run_bytes, kCacheLine), steps);
+    }
     const float* a = left + m / kStrip * strip_size(words) + m % kStrip;
     for (i64 n = 0; n < width; n += kStrip) {
       const TileArgs<T> tile{a,
@@ -190,7 +213,7 @@ void multiply_packed(const float* left, const float* right, i64 depth, i64 heigh
                              out + m * out_stride + n,
                              out_stride,
                              width - n};
-      multiply_rows<Words, true>(rows, tile, none);
+      multiply_rows<Words, true>(rows, tile, next_rows);
     }
   }
 }

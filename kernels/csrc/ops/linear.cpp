@@ -101,6 +101,7 @@ void forward(const LinearArgs& args, int threads) {
   const int workers = linear_workers(args, threads);
   Matmul matmul{args.x, args.bias, args.y, args.outputs, args.inputs};
   matmul.cut(args, false);
+  prefer_huge_pages(args.y, args.rows * args.outputs);
   Scratch scratch;
   auto multipliers = scratch.each<MatmulWorker<Words>>(workers, &matmul);
   TaskGraph<Stage> graph(0, workers);

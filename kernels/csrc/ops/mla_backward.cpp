@@ -15,7 +15,7 @@ class Backward {
         padded_(round_up(args->heads, kLanes)),
         stride_(round_up(args->width, kStrip)),
         columns_(scratch, 2 * padded_, args->width),
-        block_(scratch, args->heads, args->width, args->q.dtype),
+        block_(scratch, args->heads, args->width, key_dtype(*args)),
         shares_(scratch.take<float*>(most)),
         scores_(scratch.take<float>(kSelectedBlock * 2 * padded_)),
         totals_(scratch.take<float>(args->heads * stride_)),
@@ -92,9 +92,10 @@ void backward(const MlaArgs& args, int threads) {
   const int workers = workers_for(args.queries * args.heads * most * args.width / kLanes, threads);
   prefer_huge_pages(args.grad_q, args.queries * args.heads * args.width);
   Scratch scratch;
+  const MlaArgs widened = with_keys_as_words<Words>(args, most, scratch, workers);
   KeyGradients<Words> gradients(scratch, args.queries, originals + args.compressed.count, args.width, most, 2 * padded,
                                 workers);
-  auto backwards = scratch.each<Backward<Words>>(workers, &args, most);
+  auto backwards = scratch.each<Backward<Words>>(workers, &widened, most);
   float* means = scratch.take<float>(args.queries * padded);
   gradients.run([&](i64 t, auto& terms, int worker) { backwards[worker].run(t, gradients, terms, means + t * padded); },
                 [&](i64 key) {

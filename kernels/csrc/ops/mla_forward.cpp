@@ -12,7 +12,7 @@ class Forward {
       : args_(*args),
         stride_(round_up(args->width, kStrip)),
         columns_(scratch, args->heads, args->width),
-        block_(scratch, args->heads, args->width, args->q.dtype),
+        block_(scratch, args->heads, args->width, key_dtype(*args)),
         rows_(scratch.take<i64>(most)),
         scores_(scratch.take<float>(kSelectedBlock * round_up(args->heads, kLanes))),
         totals_(scratch.take<float>(args->heads * stride_)),
@@ -90,7 +90,8 @@ void forward(const MlaArgs& args, int threads) {
   const i64 run = std::clamp<i64>(args.queries / (8 * workers), 1, 16);
   prefer_huge_pages(args.out, args.queries * args.heads * args.width);
   Scratch scratch;
-  auto forwards = scratch.each<Forward<Words>>(workers, &args, most);
+  const MlaArgs widened = with_keys_as_words<Words>(args, most, scratch, workers);
+  auto forwards = scratch.each<Forward<Words>>(workers, &widened, most);
   parallel_for(ceil_div(args.queries, run) * splits, workers, [&](i64 task, int worker) {
     const i64 first = task / splits * run, head = task % splits * heads;
     for (i64 t = first; t < std::min(first + run, args.queries); ++t)

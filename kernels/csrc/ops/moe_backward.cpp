@@ -168,8 +168,7 @@ class Backward {
     const i64 block = product.block(weight);
     for (i64 i = begin; i < end; i += block) {
       const i64 count = std::min(block, end - i);
-      const auto totals = product.multiply(weight, i, count, i + block < end ? i + block : -1);
-      for (i64 r = 0; r < tile.rows; ++r) {
+      product.multiply(weight, i, count, i + block < end ? i + block : -1, [&, activation](i64 r, const float* totals) {
         const i64 row = tile.row + r;
         const float w = dispatch_.weight[dispatch_.slot[row]];
         const Row projected(args_.projected_codes ? grad_projected_ : args_.projected, row, activation.projected_width);
@@ -180,14 +179,14 @@ class Backward {
           Vec dot{};
           for (i64 c = part; c < std::min(count, part + kColumnUnit); c += kLanes) {
             const auto [value, slope] = activation(activation.get(projected, i + c));
-            const Vec grad = load(totals[r] + c);
+            const Vec grad = load(totals + c);
             dot += grad * value;
             activation.set(grad_projected, i + c, {w * grad * slope.gate, w * grad * slope.up});
             if (weighted) weighted.set(i + c, w * value);
           }
           dots_[row * parts_ + (i + part) / kColumnUnit] = sum(dot);
         }
-      }
+      });
     }
   }
 

@@ -99,18 +99,18 @@ class Forward {
       const i64 first_count = std::min(block, spread * count);
       const i64 second_count = activation.gated ? 2 * count - first_count : 0;
       const i64 second_column = activation.interleaved ? 2 * i + block : activation.width + i;
-      const auto first = product.multiply(weight, spread * i, first_count, second_count ? second_column : next);
-      const auto second = second_count ? product.multiply(weight, second_column, second_count, next, 1) : first;
-      for (i64 r = 0; r < tile.rows; ++r) {
+      typename Product<Words>::Totals earlier{};
+      auto activate = [&, activation](i64 r, const float* second) {
+        const float* first = second_count ? earlier[r] : second;
         const Row projected(projected_, tile.row + r, activation.projected_width);
         const Row activated(activated_, tile.row + r, activation.width);
         for (i64 c = 0; c < count; c += kLanes) {
           GateUp in;
           if (activation.interleaved) {
-            const float* pairs = 2 * c < block ? first[r] + 2 * c : second[r] + 2 * c - block;
+            const float* pairs = 2 * c < block ? first + 2 * c : second + 2 * c - block;
             in = Activation::unzip(load(pairs), load(pairs + kLanes, 2 * (count - c) - kLanes));
           } else {
-            in = {load(first[r] + c), load(second[r] + c)};
+            in = {load(first + c), load(second + c)};
           }
           if (bias) {
             const GateUp shift = activation.get(bias, i + c);
@@ -121,7 +121,10 @@ class Forward {
           if (projected) activation.set(projected, i + c, in);
           activated.set(i + c, activation(in).value);
         }
-      }
+      };
+      if (second_count) earlier = product.multiply(weight, spread * i, first_count, second_column);
+      product.multiply(weight, second_count ? second_column : spread * i, second_count ? second_count : first_count,
+                       next, activate);
     }
   }
 

@@ -119,12 +119,48 @@ class KeyBlock {
   // Rows of `totals` are whole strips.
   void weigh(const float* weights, i64 stride, i64 heads, float* totals, bool add) const {
     const i64 padded = round_up(width_, kStrip);
+    if (Words::kDepth == 1 && padded == width_) {  // the keys' rows are already what packing would make them
+      for (i64 c = 0; c < width_; c += kStrip)
+        for (i64 h = 0, rows; h < heads; h += rows) {
+          rows = even_piece(heads - h, kTileRows);
+          weigh_tile<kTileRows>(rows, weights + h, stride, c, totals + h * width_ + c, add);
+        }
+      return;
+    }
     pack_across<Words>([&](i64 i) { return weights + i * stride; }, round_up(heads, kLanes), count_, left_);
     pack_across<Words>([&](i64 i) { return reinterpret_cast<const Value*>(rows_[i]); }, width_, count_, right_);
     multiply_packed<Words>(left_, right_, count_, heads, padded, add ? totals : nullptr, padded, totals, padded);
   }
 
  private:
+  template <int Rows>
+  __attribute__((noinline)) void weigh_tile(i64 rows, const float* weights, i64 stride, i64 column, float* totals,
+                                            bool add) const {
+    if constexpr (Rows > 1)
+      if (rows < Rows) return weigh_tile<Rows - 1>(rows, weights, stride, column, totals, add);
+    Vec total[Rows][kTileVectors];
+    HMC_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      HMC_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) total[r][v] = add ? load(totals + r * width_ + v * kLanes) : Vec{};
+    }
+    for (i64 i = 0; i < count_; ++i, weights += stride) {
+      Vec key[kTileVectors];
+      HMC_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) key[v] = load(rows_[i] + column + v * kLanes);
+      HMC_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        HMC_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) total[r][v] += weights[r] * key[v];
+      }
+    }
+    HMC_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      HMC_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) store(totals + r * width_ + v * kLanes, total[r][v]);
+    }
+  }
+
   template <int Vectors>
   __attribute__((noinline)) static void score_tile(const float* const* keys, const float* right, i64 group_size,
                                                    i64 words, float* out, i64 stride) {
@@ -155,6 +191,30 @@ class KeyBlock {
   float *copies_, *left_, *right_;
   const float* rows_[kSelectedBlock];
 };
+
+// The same call with its keys widened once, where many queries would each widen them. Beyond the size of the
+// queries, the copy would cost too much memory.
+template <class Words>
+MlaArgs with_keys_as_words(MlaArgs args, i64 most, Scratch& scratch, int workers) {
+  const i64 count = args.original.count + args.compressed.count, stride = row_words<Words>(args.width);
+  if (Words::kDepth > 1 || args.q.dtype == Dtype::f32 || args.queries * std::min(args.heads, most) < 4 * count)
+    return args;
+  for (Keys* keys : {&args.original, &args.compressed}) {
+    const View from = keys->rows;
+    float* to = scratch.take<float>(keys->count * stride);
+    parallel_for(ceil_div(keys->count, kSelectedBlock), workers, [&](i64 block, int) {
+      const i64 first = block * kSelectedBlock, rows = std::min(kSelectedBlock, keys->count - first);
+      profile::stage("widen_keys");
+      gather_words<Words>(from, rows, args.width, [&](i64 r) { return first + r; }, to + first * stride);
+    });
+    keys->rows = {to, Dtype::f32, 0, stride, 1};
+  }
+  return args;
+}
+
+inline Dtype key_dtype(const MlaArgs& args) {
+  return (args.original.count ? args.original : args.compressed).rows.dtype;
+}
 
 // Attention numbers its original keys first, and then its compressed ones.
 inline void* mla_key(const MlaArgs& args, i64 row) {
