@@ -32,6 +32,7 @@ _SMALL = {
     "sliding_window": 5,
     "compress_rates": _RATES,
     "layer_types": ["sliding_attention", *_RATES],
+    "num_hidden_layers": 1 + len(_RATES),  # a cache has only this many
 }
 _PROBE_TOKENS = 21
 
