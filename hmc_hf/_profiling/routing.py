@@ -116,7 +116,7 @@ def draw(load: Mapping[str, Tensor], file: IO[bytes], software: str) -> None:
     size = (min(20, max(7, 3 + 0.12 * experts)), max(3, 1.8 + 0.2 * len(load)))
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
-    colors = {"cmap": "RdBu_r", "norm": TwoSlopeNorm(0, -reach, reach)}
+    colors: dict[str, Any] = {"cmap": "RdBu_r", "norm": TwoSlopeNorm(0, -reach, reach)}
     shown = ratios.log2().clamp(-reach, reach).numpy()
     image = axes.imshow(shown, aspect="auto", interpolation="nearest", **colors)
     bar = figure.colorbar(image, label="times the layer's mean", extend="both")
@@ -124,7 +124,12 @@ def draw(load: Mapping[str, Tensor], file: IO[bytes], software: str) -> None:
     marks = ((idle, "idle", "X"), (overloaded, f"overloaded ({OVERLOAD} times the mean or more)", "o"))
     for find, label, marker in marks:
         points = [(expert, row) for row, counts in enumerate(load.values()) for expert in find(counts)]
-        style = {"marker": marker, "s": min(40, 4000 / experts), "c": "white", "edgecolors": "black"}
+        style: dict[str, Any] = {
+            "marker": marker,
+            "s": min(40, 4000 / experts),
+            "c": "white",
+            "edgecolors": "black",
+        }
         x, y = zip(*points, strict=True) if points else ((), ())
         axes.scatter(x, y, label=f"{label}: {len(points)}", linewidths=0.6, **style)
     axes.set_yticks(range(len(load)), _short_names(list(load)), fontsize=8)

@@ -64,11 +64,14 @@ class Buffers:
                 task if stage and task >= 0 else None,
                 owner if owner >= 0 else None,
                 max(team, 1),
-                *amounts,
-                dtype=dtypes[dtype],
+                wait,
+                trigger,
+                flop,
+                size,
+                dtypes[kind],
             )
             for worker, records in enumerate(by_worker)
-            for kernel, stage, call, task, owner, team, start, end, *amounts, dtype in records
+            for kernel, stage, call, task, owner, team, start, end, wait, trigger, flop, size, kind in records
         ]
 
 
