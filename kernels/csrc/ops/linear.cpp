@@ -125,11 +125,12 @@ void backward(const LinearArgs& args, int threads) {
   auto multipliers = scratch.each<MatmulWorker<Words>>(workers, &matmul);
   auto outers = scratch.each<OuterProduct<Words>>(args.grad_weight.data ? workers : 0, rounds(args.packing));
   TaskGraph<Stage> graph(0, workers);
-  // Whole blocks of columns, because the transposed weight is packed that many at a time.
-  matmul.add_tasks(graph, args.rows, Product<Words>::kWideBlock);
+  // These come first, because a narrow layer has only one, which would leave the other workers idle at the end.
   const i64 groups = args.grad_weight.data ? count_of(args.groups) : 0;
   for (i64 g = 0; g < groups; ++g)
     graph.add({Stage::weight_grad, g, kNoEvent, kNoEvent}, args.outputs, 4 * kColumnUnit, 1.0 / groups);
+  // Whole blocks of columns, because the transposed weight is packed that many at a time.
+  matmul.add_tasks(graph, args.rows, Product<Words>::kWideBlock);
   graph.run({"input_grad", "weight_grad"}, [&](const Task<Stage>& task, int worker) {
     if (task.stage == Stage::matmul) return multipliers[worker].run(matmul.tiles[task.owner], task.begin, task.end);
     const i64 row = start_of(args.groups, task.owner, args.rows),
