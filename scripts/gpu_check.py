@@ -54,8 +54,10 @@ def run_python(check: str, *arguments: str) -> list[Finding]:
     return [Finding(check, f"exit status {status}", status == 0)]
 
 
-def doctor() -> list[Finding]:
-    command = "from hmc_hf._cli import main; raise SystemExit(main(['doctor', '--verify']))"
+def doctor(out: Path) -> list[Finding]:
+    (report := out.absolute() / "doctor.txt").unlink(missing_ok=True)
+    words = ["doctor", "--verify", "--output", str(report)]
+    command = f"from hmc_hf._cli import main; raise SystemExit(main({words}))"
     return run_python("hmc-hf doctor --verify", "-c", command)
 
 
@@ -147,7 +149,7 @@ def main(arguments: list[str] | None = None) -> int:
         if step in SPEED_TARGETS:
             findings += benchmark(step, args.tokens, args.device, out)
         else:
-            findings += doctor() if step == "doctor" else tests(out)
+            findings += doctor(out) if step == "doctor" else tests(out)
     verdicts = {True: "ok", False: "FAILED", None: ""}
     rows = [(verdicts[passed], check, result.splitlines()[0]) for check, result, passed in findings]
     summary = format_table(("", "check", "result"), rows)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hmc_kernels._options import require
+
 _pending: deque[tuple[Any, Tensor, str]] = deque()
 
 
@@ -18,12 +20,15 @@ def refuse_later(bad: Tensor, message: str) -> None:
     if bad.is_cuda or bad.is_meta:
         torch._assert_async(~bad.any(), message)
         return
+    module = getattr(torch, bad.device.type, None)
+    if module is None or not (hasattr(module, "Event") and hasattr(module, "current_stream")):
+        require(not bad.any(), message)  # such a device has to be waited for
+        return
     while _pending and _pending[0][0].query():
         _, answer, earlier = _pending.popleft()
         if answer:
             _pending.clear()
             raise ValueError(f"in an earlier call, {earlier}")
-    module = torch.get_device_module(bad.device)
     answer, arrival = bad.any().to("cpu", non_blocking=True), module.Event()
     arrival.record(module.current_stream(bad.device))
     _pending.append((arrival, answer, message))

@@ -250,8 +250,7 @@ def test_naming_the_backend_without_torch_npu_is_refused_at_once():
 def test_a_bad_value_on_a_device_is_refused_once_its_answer_has_come(monkeypatch):
     arrived = []
     event = types.SimpleNamespace(record=lambda stream: None, query=lambda: bool(arrived))
-    device = types.SimpleNamespace(Event=lambda: event, current_stream=lambda device: None)
-    monkeypatch.setattr(torch, "get_device_module", lambda _: device)
+    monkeypatch.setattr(torch.cpu, "Event", lambda: event)
     monkeypatch.setattr(_deferred, "_pending", type(_deferred._pending)())
 
     class OnDevice(torch.Tensor):
@@ -263,6 +262,13 @@ def test_a_bad_value_on_a_device_is_refused_once_its_answer_has_come(monkeypatch
     with pytest.raises(ValueError, match="in an earlier call, group_list must cover the 6 rows"):
         _deferred.refuse_later(torch.tensor([False]), "nothing")
     _deferred.refuse_later(torch.tensor([False]), "nothing")
+
+
+def test_a_device_without_streams_is_waited_for(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "current_stream")
+    _deferred.refuse_later(torch.tensor([False]), "nothing")
+    with pytest.raises(ValueError, match=r"^a bad id"):
+        _deferred.refuse_later(torch.tensor([True]), "a bad id")
 
 
 def test_processes_on_npus_join_over_hccl(monkeypatch, on_an_npu_machine):

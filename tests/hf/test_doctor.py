@@ -16,6 +16,7 @@ from tests.ascend import test_multicore
 from tests.ascend.backend import ascend_backend, install
 from tests.ascend.contract import stand_in
 from tests.ascend.test_guards import spoiled
+from tests.gpu.backend import triton_backend
 
 
 def verify(folder, *flags):
@@ -57,6 +58,16 @@ def test_verify_reaches_every_function_of_the_ascend_backend(tmp_path, monkeypat
         assert code == 0 and f"taken for {chip}" in text and status(text, "experts, MXFP8 training") == packed
         ran |= backend.ran
     assert ran == set(_ascend.RECIPES)
+
+
+def test_verify_covers_the_triton_backend(tmp_path, monkeypatch):
+    every = report.cases
+    monkeypatch.setattr(
+        report, "cases", lambda n: [c for c in every(n) if c.name.startswith(("gate, si", "lin"))]
+    )
+    with triton_backend(monkeypatch, checks_itself=True) as backend:
+        code, text = verify(tmp_path, "--backend", "triton")
+    assert (code, status(text, "linear, packed")) == (0, "ok") and "route_backward" in backend.ran
 
 
 def test_verify_reports_a_kernel_that_failed_its_self_check(tmp_path, monkeypatch, only_experts):

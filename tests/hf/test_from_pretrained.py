@@ -54,7 +54,7 @@ def test_a_sample_loads_packed_and_gives_its_logits(sample, name, launches):
 
 @samples
 @pytest.mark.filterwarnings("error::hmc_hf.FallbackWarning")
-def test_a_sample_generates_in_bfloat16_and_saves_what_it_loaded(sample, tmp_path):
+def test_a_sample_generates_in_bfloat16_and_saves_what_it_loaded(sample, tmp_path, monkeypatch):
     model = hmc_hf.from_pretrained(SAMPLES / sample)
     assert model.dtype == torch.bfloat16
     assert model.generate(torch.tensor([[3, 4, 5]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 6)
@@ -69,6 +69,8 @@ def test_a_sample_generates_in_bfloat16_and_saves_what_it_loaded(sample, tmp_pat
     if (
         sample != "fp8_deepseek_v3" and "hmc_hf" not in sample
     ):  # stock misreads the first, and refuses the second
+        # Where it finds Triton, stock fetches a kernel for MXFP4 from the hub instead of dequantizing.
+        monkeypatch.setattr("transformers.quantizers.quantizer_mxfp4.is_triton_available", lambda *_: False)
         assert_expected(
             transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), sample
         )

@@ -77,6 +77,7 @@ CALLS = {
         leaf(3),
         None,
         None,
+        None,
         2,
         0,
         0.3,

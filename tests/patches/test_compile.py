@@ -26,7 +26,9 @@ def test_training_at_three_lengths_and_then_generating(model_type, launches):
 
 
 @pytest.mark.slow
-def test_the_default_compiler(launches):
+def test_the_default_compiler(launches, monkeypatch):
+    # Inductor would spend half of this test on finding out which vector instructions it can use.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     stock, patched = twins("granitemoe", backend="auto", num_hidden_layers=1)
     patched.compile(fullgraph=True)
     assert_same(train_step(patched, tokens(1, 50)), train_step(stock, tokens(1, 50)))
