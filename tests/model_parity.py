@@ -20,9 +20,26 @@ def patch(model, **options):
         return hmc_hf.patch_model(model, **options)
 
 
-def twins(model_type, dtype=torch.float32, backend="cpu", **overrides):
-    stock = tiny_models.build(model_type, dtype, **overrides)
-    return stock, patch(copy.deepcopy(stock), backend=backend)
+_made = {}
+
+
+def made_once(make, *key):
+    """Building and probing a model take ten times as long as copying it."""
+    if repr(key) not in _made:
+        if len(_made) >= 32:
+            del _made[next(iter(_made))]
+        _made[repr(key)] = make()
+    return copy.deepcopy(_made[repr(key)])
+
+
+def twins(model_type, dtype=torch.float32, backend="cpu", fresh=False, **overrides):
+    """A test that changes what patching sees needs a `fresh` pair."""
+
+    def make():
+        stock = tiny_models.build(model_type, dtype, **overrides)
+        return stock, patch(copy.deepcopy(stock), backend=backend)
+
+    return make() if fresh else made_once(make, model_type, dtype, backend, overrides)
 
 
 def tokens(batch=2, length=24, seed=0):

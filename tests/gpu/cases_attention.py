@@ -8,7 +8,7 @@ import torch
 from hmc_kernels import Mixing
 from hmc_kernels._keys import Keys
 from hmc_kernels._streams import Inputs, Outputs
-from tests.gpu.interpreter import EVERYTHING
+from tests.exhaustive import EVERYTHING
 
 TOKENS = 8192
 

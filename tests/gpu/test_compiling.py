@@ -40,7 +40,8 @@ def test_every_kernel_compiles(cases, target, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.gpu.compiling", cases, "--targets", str(target)],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)},
+        # Shared memory is settled before ptxas, so its slow optimising decides nothing here.
+        env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "DISABLE_PTXAS_OPT": "1"},
         capture_output=True,
         text=True,
     )

@@ -85,7 +85,7 @@ def _no_gradient(forward):
 )
 def test_a_release_that_changes_the_mathematics_is_caught(kind, stock_class, method, change, monkeypatch):
     monkeypatch.setattr(stock_class, method, change(getattr(stock_class, method)))
-    stock, patched = twins("qwen3_moe")
+    stock, patched = twins("qwen3_moe", fresh=True)
     assert {(row.patched, row.reason) for row in rows(patched, kind)} == {
         (
             False,
@@ -98,7 +98,7 @@ def test_a_release_that_changes_the_mathematics_is_caught(kind, stock_class, met
 def test_a_changed_rotary_embedding_is_kept(monkeypatch, launches):
     rotate = qwen.rotate_half
     monkeypatch.setattr(qwen, "rotate_half", lambda x: -rotate(x))
-    stock, patched = twins("qwen3_moe")
+    stock, patched = twins("qwen3_moe", fresh=True)
     assert_same(train_step(patched), train_step(stock))
     assert not launches["rotary"]
     assert all("rotary" in row.reason for row in rows(patched, "dense_attention"))

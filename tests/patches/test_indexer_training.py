@@ -9,7 +9,7 @@ import transformers
 
 import hmc_hf
 from tests import tiny_models
-from tests.model_parity import TOLERANCE, assert_same, generate, patch, rows, tokens, train_step
+from tests.model_parity import TOLERANCE, assert_same, generate, made_once, patch, rows, tokens, train_step
 from tests.parity import assert_near
 
 both_modes = pytest.mark.parametrize("mode", ["dense", "sparse"])
@@ -19,8 +19,10 @@ main_families = pytest.mark.parametrize(
 
 
 def student(model_type, mode, backend="cpu", coefficient=1.0, **overrides):
-    model = tiny_models.build(model_type, **overrides)
-    return patch(model, backend=backend, train_indexer=mode, indexer_loss_coef=coefficient)
+    options = {"backend": backend, "train_indexer": mode, "indexer_loss_coef": coefficient}
+    return made_once(
+        lambda: patch(tiny_models.build(model_type, **overrides), **options), model_type, options, overrides
+    )
 
 
 def of_indexers(results):

@@ -320,7 +320,7 @@ def test_a_release_that_changes_the_mathematics_is_caught(model_type, name, patc
         return (-out[0], *out[1:]) if isinstance(out, tuple) else -out
 
     monkeypatch.setattr(owner, attribute, changed)
-    stock, patched = twins(model_type, attn_implementation="eager")
+    stock, patched = twins(model_type, attn_implementation="eager", fresh=True)
     found = rows(patched, "hyper_connection", "attention")
     left = {type(patched.get_submodule(row.module)).__name__: row.reason for row in found if not row.patched}
     assert transformers.__version__ in left[patched_class]

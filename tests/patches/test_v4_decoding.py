@@ -48,6 +48,6 @@ def test_a_release_that_keeps_another_tail_is_caught(monkeypatch):
         return kv, positions, 2 * tail, groups
 
     monkeypatch.setattr(source, "compress_kv", changed)
-    stock, patched = twins("deepseek_v4")
+    stock, patched = twins("deepseek_v4", fresh=True)
     assert not any(row.patched for row in rows(patched, "attention"))
     assert_same(*(generate(model, tokens(1, 5), 5) for model in (patched, stock)))
