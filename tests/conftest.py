@@ -11,7 +11,6 @@ from hmc_kernels import _backends, _fallback
 from hmc_kernels._cpu import library, repeats
 from tests.ascend.backend import ascend_backend
 from tests.ascend.contract import CHIPS
-from tests.exhaustive import EVERYTHING, is_left_out
 from tests.gpu.backend import triton_backend
 
 if not torch.cuda.is_available():
@@ -30,11 +29,6 @@ settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
-
-
-def pytest_collection_modifyitems(items):
-    for item in filter(is_left_out, items):
-        item.add_marker(pytest.mark.skip(f"slow, and like a case that runs: set {EVERYTHING}=1"))
 
 
 def pytest_collection_finish():

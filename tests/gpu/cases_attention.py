@@ -8,7 +8,7 @@ import torch
 from hmc_kernels import Mixing
 from hmc_kernels._keys import Keys
 from hmc_kernels._streams import Inputs, Outputs
-from tests.exhaustive import EVERYTHING
+from tests.gpu.interpreter import EVERYTHING
 
 TOKENS = 8192
 

@@ -10,7 +10,7 @@ from hmc_kernels import Activation, Routing
 from hmc_kernels._layout import empty_gradient
 from hmc_kernels._low_rank import LowRank, empty_factor_gradient
 from hmc_kernels._packed import COLUMNWISE, ROWWISE, Packed, empty_mxfp8, grouped_scale_rows, scales_shape
-from tests.exhaustive import EVERYTHING
+from tests.gpu.interpreter import EVERYTHING
 
 TOKENS = 8192
 V4 = {"hidden": 4096, "width": 2048, "experts": 256, "top_k": 6, "activation": Activation(limit=10.0)}

@@ -13,8 +13,9 @@ import pytest
 import torch
 
 from hmc_kernels._device.operands import tensors_in
-from tests.exhaustive import EVERYTHING
 
+#: Set this to interpret the tests, and to compile the cases, for which CI has no time.
+EVERYTHING = "HMC_TRITON_EVERYTHING"
 #: For a module whose Triton kernels take every call: the reference would pass its tests too.
 NO_FALLBACK = pytest.mark.filterwarnings("error:.*instead of triton")
 
