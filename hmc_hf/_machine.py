@@ -7,6 +7,8 @@ from importlib import metadata
 
 import torch
 
+from hmc_kernels._older_torch import cpu_capabilities
+
 
 def _version(package: str) -> str:
     try:
@@ -24,7 +26,7 @@ def versions() -> dict[str, str]:
 
 
 def processor() -> str:
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor() or "unknown"
+    name = cpu_capabilities().get("cpu_name") or platform.processor() or "unknown"
     return f"{name} ({platform.machine()}), {torch.get_num_threads()} threads"
 
 

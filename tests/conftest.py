@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from hmc_kernels import _backends, _fallback
 from hmc_kernels._cpu import library, repeats
+from hmc_kernels._older_torch import cpu_capabilities
 from tests.ascend.backend import ascend_backend
 from tests.ascend.contract import CHIPS
 from tests.gpu.backend import triton_backend
@@ -55,8 +56,8 @@ def _fresh_state():
 @pytest.fixture(autouse=True)
 def _without_amx(monkeypatch):
     """With AMX, "auto" leaves many products to torch, and the tests of our kernels would not reach them."""
-    found = {name: value for name, value in torch.cpu.get_capabilities().items() if "amx" not in name}
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
+    found = {name: value for name, value in cpu_capabilities().items() if "amx" not in name}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found, raising=False)
 
 
 def _use_build(name, monkeypatch):

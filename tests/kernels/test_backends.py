@@ -44,7 +44,7 @@ def test_an_unknown_instruction_set_is_named(monkeypatch):
 
 def test_auto_leaves_large_products_to_a_matrix_unit(monkeypatch):
     monkeypatch.setattr(library, "active", lambda: library.Build("avx512_bf16", None, None))
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True}, raising=False)
     assert "AMX" in choose("auto", "cpu", torch.bfloat16, "many").reason
     assert choose("auto", "cpu", torch.bfloat16, "few").name == "cpu"
     assert choose("auto", "cpu", torch.float32, "many").name == "cpu"

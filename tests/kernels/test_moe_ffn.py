@@ -227,11 +227,11 @@ def test_threads_do_not_change_the_result(cpu_build, dtype, tokens):
 
 def test_the_reference_on_torchs_grouped_matmul(monkeypatch):
     """The path that it takes on a GPU."""
-    calls, grouped_mm = [], functional.grouped_mm
+    calls, grouped_mm = [], torch._grouped_mm
     monkeypatch.setitem(
         sys.modules["hmc_kernels._reference.rows"].__dict__, "_has_grouped_kernel", lambda _: True
     )
-    monkeypatch.setattr(functional, "grouped_mm", lambda *a, **k: calls.append(1) or grouped_mm(*a, **k))
+    monkeypatch.setattr(torch, "_grouped_mm", lambda *a, **k: calls.append(1) or grouped_mm(*a, **k))
     inputs = draw(dtype=torch.bfloat16, bias=True)
     inputs["indices"][inputs["indices"] == 1] = 5
     for layout in (inputs, transpose_stacks(inputs)):

@@ -29,6 +29,7 @@ from hmc_kernels._cpu.packed import (
 )
 from hmc_kernels._cpu.pool import new_empty
 from hmc_kernels._cpu.route import route, route_backward
+from hmc_kernels._older_torch import cpu_capabilities
 
 __all__ = [
     "attention",
@@ -79,7 +80,7 @@ def slower(dtype: torch.dtype, matmul: str) -> str | None:
     """Why torch's matmul would beat ours on this processor, if it would."""
     if library.active().name == "portable":
         return "torch's matmul is tuned for this processor, and the portable build's is not"
-    capabilities = torch.cpu.get_capabilities()
+    capabilities = cpu_capabilities()
     unit = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}.get(dtype)
     if matmul != "few" and unit and capabilities.get(unit):
         return "torch's matmul drives this processor's AMX unit, and ours does not"

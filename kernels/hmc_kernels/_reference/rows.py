@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hmc_kernels._layout import is_transposed
+from hmc_kernels._older_torch import grouped_mm
 from hmc_kernels._options import Activation
 from hmc_kernels._packed import Packed
 from hmc_kernels._reference.activation import activate, activate_backward
@@ -115,7 +116,7 @@ class Rows:
         if self.mxfp8:
             rows = rounded(rows)
         if isinstance(stack, Tensor) and self._is_grouped(rows, stack):
-            return functional.grouped_mm(rows, stack.to(rows.dtype), offs=self.ends)
+            return grouped_mm(rows, stack.to(rows.dtype), self.ends)
         out = rows.new_empty(self.count, stack.shape[2])
         for expert, span in enumerate(self.spans):
             if span.start < span.stop:
@@ -127,7 +128,7 @@ class Rows:
         if is_transposed(out):
             left, right, out = right, left, out.mT
         if self._is_grouped(left, out):
-            out.copy_(functional.grouped_mm(left.T, right, offs=self.ends))
+            out.copy_(grouped_mm(left.T, right, self.ends))
             return
         for target, span in zip(out, self.spans, strict=True):
             same = out.dtype == left.dtype
