@@ -7,7 +7,8 @@ backend's functions as attributes: `kernels.route(logits, ...)`. A case runs onc
 as the default device, so `torch.empty(8192, 4096)` costs nothing, and a function that reads a value on the
 host fails. `launch.properties` describes the target, and so does `kernels.properties`, for a case that is
 only worth its time on some. Each distinct launch is compiled as Triton's JIT would specialise it, and must
-fit the target's shared memory. A call that its kernel's `limit` refuses is an error.
+fit the target's shared memory. A call that its kernel's `limit` refuses is an error, and so is one whose
+self-check would launch another binary than it does.
 
 Each kernel that a module of cases reaches is listed on a line of the output, which starts with its name.
 """
@@ -21,8 +22,14 @@ import subprocess
 import tempfile
 import time
 import types
+from unittest import mock
 
 import torch
+
+from hmc_kernels import _reference
+from hmc_kernels._device.draw import Draw
+from hmc_kernels._device.operands import map_tensors
+from hmc_kernels._device.samples import SAMPLERS
 
 #: Shared memory for one program, and processors: A100, RTX 3090, H100, B200 and RTX 5090.
 TARGETS = {80: (166912, 108), 86: (101376, 82), 90: (232448, 132), 100: (232448, 148), 120: (101376, 170)}
@@ -45,6 +52,17 @@ def resources(compiled):
         return re.search(r"REG:\d+ STACK:\d+", subprocess.check_output(command, text=True))[0]
 
 
+def sample_of(function, args, kwargs):
+    """The self-check's call, without values. Drawing them, and a forward pass on them, would take seconds."""
+    with (
+        mock.patch.object(Draw, "_normal", lambda self, *shape: torch.empty(shape)),
+        mock.patch.object(_reference, "moe_ffn"),
+        torch.device("cpu"),
+    ):
+        sample = SAMPLERS[function].sample(*args, **kwargs)
+    return map_tensors(lambda tensor: tensor.to("meta"), sample[:2])
+
+
 class Compiler:
     """Stands in for one GPU and its driver. `compiled` holds what Triton made of each distinct launch."""
 
@@ -55,7 +73,7 @@ class Compiler:
 
         self.target, self.show_resources = GPUTarget("cuda", capability, 32), show_resources
         self.properties = Properties(*TARGETS[capability], capability)
-        self.compiled = {}
+        self.compiled, self.launched = {}, {}
 
     def get_current_target(self):
         return self.target
@@ -76,6 +94,7 @@ class Compiler:
         start = time.perf_counter()
         # A meta tensor's address is its offset, so its alignment is a real one's.
         compiled = kernel.run(*args, grid=grid, warmup=True, **constants)
+        self.launched[compiled.hash] = name
         if compiled.hash in self.compiled:
             return
         self.compiled[compiled.hash], shared = compiled, compiled.metadata.shared
@@ -90,11 +109,20 @@ class Compiler:
         from hmc_kernels import _triton
         from hmc_kernels._triton import launch
 
-        def call(kernel, *args, **kwargs):
+        def start(kernel, args, kwargs):
             assert not (reason := kernel.limit(*args, **kwargs)), reason
-            return kernel.run(*args, **kwargs)
+            self.launched = {}
+            return kernel.run(*args, **kwargs), self.launched
 
-        functions = {name: functools.partial(call, kernel) for name, kernel in _triton.all_kernels().items()}
+        def call(function, *args, **kwargs):
+            result, binaries = start(kernels[function], args, kwargs)
+            _, checked = start(kernels[function], *sample_of(function, args, kwargs))
+            unchecked = [name for key, name in binaries.items() if key not in checked]
+            assert not unchecked, f"the self-check of {function} runs another binary of {unchecked}"
+            return result
+
+        kernels = _triton.all_kernels()
+        functions = {name: functools.partial(call, name) for name in kernels}
         triton.runtime.driver.set_active(self)
         launch.launch, launch.properties = self.launch, lambda device: self.properties
         with torch.device("meta"):

@@ -9,7 +9,7 @@ import torch
 
 from hmc_kernels import _reference
 from hmc_kernels._device import self_check
-from hmc_kernels._device.kernels import DeclinedError, Kernel, Toolkit, UnavailableError
+from hmc_kernels._device.kernels import DeclinedError, DeviceLostError, Kernel, Toolkit, UnavailableError
 from hmc_kernels._device.operands import tensors_in
 from hmc_kernels._fallback import warn_once
 
@@ -32,6 +32,7 @@ class DeviceBackend:
         self.verdicts: dict[tuple[str, Hashable], str | None] = {}
         self.ran: set[str] = set()
         self.fallbacks: dict[str, dict[str, None]] = defaultdict(dict)
+        self._lost: str | None = None
 
     @functools.cached_property
     def toolkit(self) -> Toolkit | str:
@@ -59,12 +60,29 @@ class DeviceBackend:
             return self.toolkit
         return self.toolkit.kernels.get(function, f"the {self.name} backend has no kernel for {function}")
 
+    def require_device(self) -> None:
+        """A lost device says so only once, and would then leave results unwritten."""
+        if self._lost:
+            raise DeviceLostError(self._lost)
+
+    def fault_from(self, error: Exception) -> str:
+        """What an error says of the kernel that raised it. One that no fallback can mend is raised."""
+        assert isinstance(self.toolkit, Toolkit)
+        if isinstance(error, DeviceLostError) or self_check.is_out_of_memory(error):
+            raise error
+        fault = self_check.describe(error)
+        if reason := self.toolkit.fatal_reason(error):
+            self._lost = f"A kernel of the {self.name} backend {fault}\n{reason}."
+            raise DeviceLostError(self._lost) from error
+        return fault
+
     def __getattr__(self, function: str) -> Callable[..., Any]:
         if function not in _reference.__all__:
             raise AttributeError(function)
         return functools.partial(self._call, function)
 
     def _call(self, function: str, *args: Any, **kwargs: Any) -> Any:
+        self.require_device()
         kernel = self.kernel(function)
         if isinstance(kernel, str):
             return self._fall_back(function, kernel, args, kwargs)
@@ -73,7 +91,7 @@ class DeviceBackend:
         device = tensors_in(args)[0].device
         form = (function, (device, self_check.form_of(function, args, kwargs)))
         if form not in self.verdicts:
-            self.verdicts[form] = self_check.fault_of(function, kernel, device, args, kwargs)
+            self.verdicts[form] = self_check.fault_of(function, kernel, device, args, kwargs, self.fault_from)
         if not self.verdicts[form]:
             assert isinstance(self.toolkit, Toolkit)
             try:
@@ -82,9 +100,7 @@ class DeviceBackend:
             except DeclinedError as error:
                 return self._fall_back(function, str(error), args, kwargs)
             except self.toolkit.failures as error:
-                if self_check.is_out_of_memory(error):
-                    raise
-                self.verdicts[form] = self_check.describe(error)
+                self.verdicts[form] = self.fault_from(error)
             else:
                 self.ran.add(function)
                 return result

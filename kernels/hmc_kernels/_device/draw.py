@@ -12,7 +12,7 @@ from hmc_kernels._options import Layout
 from hmc_kernels._packed import E8M0, FP4, Packed, grouped_scale_rows, scales_shape
 from hmc_kernels._reference.quantize import split_groups
 
-_SEQUENCES, _CACHED, _SLOTS = 2, 4, 5
+_SEQUENCES, _CACHED, _SLOTS = 2, 4, 8
 
 
 class Draw:
@@ -63,13 +63,20 @@ class Draw:
             scales *= used
         return Packed(codes, scales.view(like.scales.dtype), like.block, like.transposed)
 
-    def keys(self, like: Keys, queries: int) -> Keys:
-        """Causal sequences with a few cached tokens. Products with their rows are of size 1."""
-        length, width = queries // _SEQUENCES + _CACHED, like.rows.shape[1]
-        rows, indices = self.like(like.rows, _SEQUENCES, length, width, size=width**-0.5), None
+    def keys(self, like: Keys, queries: int, decoding: bool = False) -> Keys:
+        """Causal sequences with a few cached tokens. Products with their rows are of size 1.
+
+        Lists are as an indexer gives them: early queries list all that they see and have unused slots, and
+        later ones leave keys out. The slots are in no order.
+        """
+        sequences, cached = (queries, 2 * _SLOTS) if decoding else (_SEQUENCES, _CACHED)
+        each, width = queries // sequences, like.rows.shape[1]
+        rows, indices = self.like(like.rows, sequences, cached + each, width, size=width**-0.5), None
         if like.indices is not None:
-            indices = self._normal(_SEQUENCES, length - _CACHED, length).argsort()[..., :_SLOTS]
-            indices[..., 1], indices[..., 2] = -1, indices[..., 2].masked_fill((indices != 0).all(2), 0)
-            indices = indices.to(like.indices.dtype)
-        placed = Queries(torch.empty(_SEQUENCES, length - _CACHED, 1, 1), Layout())
+            hidden = torch.ones(each, cached + each, dtype=torch.bool).triu(cached + 1)
+            scores = self._normal(sequences, each, cached + each).masked_fill(hidden, -torch.inf)
+            best, indices = scores.topk(_SLOTS)
+            order = self._normal(*indices.shape).argsort()
+            indices = indices.masked_fill(best.isinf(), -1).gather(2, order).to(like.indices.dtype)
+        placed = Queries(torch.empty(sequences, each, 1, 1), Layout())
         return placed.compressed(rows, "indices", indices)._replace(values=like.values)

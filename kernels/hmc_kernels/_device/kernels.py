@@ -12,6 +12,10 @@ class DeclinedError(Exception):
     """A kernel found, before it wrote anything, that it cannot take this call. The message says why."""
 
 
+class DeviceLostError(RuntimeError):
+    """The device runs nothing more, not even the reference. The message says why, and what to do."""
+
+
 class Kernel(NamedTuple):
     """One function of a backend. Both members take the arguments of the reference's function of that name.
 
@@ -32,9 +36,11 @@ class Toolkit(NamedTuple):
         device_types: Where they run.
         failures: The errors that mean that a kernel cannot be built or launched here.
         library: What else the backend knows of the library that it runs on.
+        fatal_reason: Why nothing may run on the device after an error, if so.
     """
 
     kernels: dict[str, Kernel | str]
     device_types: tuple[str, ...]
     failures: tuple[type[Exception], ...]
     library: Any = None
+    fatal_reason: Callable[[Exception], str | None] = lambda error: None

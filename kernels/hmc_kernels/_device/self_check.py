@@ -1,8 +1,8 @@
-"""Checks a kernel against the reference on the CPU, with a tiny call of the same form as the one at hand."""
+"""Checks a kernel against the reference on the CPU, with a small call of the same form as the one at hand."""
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from hmc_kernels import _reference
 from hmc_kernels._device.kernels import Kernel
 from hmc_kernels._device.operands import map_tensors, tensors_in
-from hmc_kernels._device.samples import SAMPLES, kept_sizes
+from hmc_kernels._device.samples import SAMPLERS
 from hmc_kernels._keys import Keys
 from hmc_kernels._layout import is_transposed
 from hmc_kernels._low_rank import LowRank
@@ -27,15 +27,15 @@ def _form(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.dtype, value.ndim > 1 and is_transposed(value)
     if isinstance(value, Keys):
-        return value.rows.dtype, value.indices is None, value.values
+        return value.rows.dtype, _form(value.indices), value.values
     if isinstance(value, Packed | LowRank):
         return tuple(_form(getattr(value, field.name)) for field in dataclasses.fields(value))
     return tuple(map(_form, value)) if isinstance(value, tuple | list) else value
 
 
 def form_of(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """What a sample has in common with the call: dtypes, layouts, options, operands and a few sizes."""
-    return _form(args), tuple(kwargs), kept_sizes(function, args)
+    """What a sample has in common with the call: dtypes, layouts, options, operands and widths."""
+    return _form(args), tuple(kwargs), SAMPLERS[function].sizes(*args, **kwargs)
 
 
 def own_dtypes(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -68,21 +68,26 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def fault_of(
-    function: str, kernel: Kernel, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: str,
+    kernel: Kernel,
+    device: torch.device,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    fault_from: Callable[[Exception], str],
 ) -> str | None:
     """What is wrong with the kernel, in words that follow "its kernel"."""
     if device.type == "meta":
         return None
     with torch.no_grad(), torch.device("cpu"), own_dtypes(device), own_dtypes(torch.device("cpu")):
-        sample = SAMPLES[function](*args, **kwargs)
+        sample = SAMPLERS[function].sample(*args, **kwargs)
+        if reason := kernel.limit(*sample.args, **sample.kwargs):  # a refusal by the device may be fatal
+            return f"cannot take the self-check's call: {reason}"
         try:
             own_args, own_kwargs = map_tensors(lambda t: t.to(device, copy=True), sample[:2])
             returned = kernel.run(*own_args, **own_kwargs)
             got = sample.read(*map_tensors(Tensor.cpu, (returned, own_args, own_kwargs)))
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return describe(error)
+            return fault_from(error)
         want = sample.read(getattr(_reference, function)(*sample.args, **sample.kwargs), *sample[:2])
         tolerance = max(sample.tolerance, *(_TOLERANCE.get(t.dtype, 0) for t in tensors_in(sample.args)))
         if torch.backends.cuda.matmul.fp32_precision == "tf32":  # the user has allowed narrower products

@@ -8,7 +8,7 @@ from hmc_kernels._device.kernels import Kernel, Toolkit, UnavailableError
 
 _MODULES = ("route", "moe_ffn", "mxfp8", "mhc", "indexer", "mla")
 _OLDEST_CAPABILITY = (8, 0)  # the first with bfloat16 tensor cores
-_OLDEST_TRITON = (3, 7)
+_OLDEST_TRITON = (3, 5)
 
 
 def _check_gpus() -> None:
@@ -35,7 +35,10 @@ def load() -> Toolkit:
     except Exception as error:
         raise UnavailableError(f"Triton does not import ({error}): pip install 'hmc_hf[cuda]'") from error
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
-        raise UnavailableError(f"Triton {triton.__version__} is too old: pip install 'hmc_hf[cuda]'")
+        raise UnavailableError(
+            f"Triton {triton.__version__} is too old: the kernels need {'.'.join(map(str, _OLDEST_TRITON))} "
+            "or newer. Reinstall a CUDA build of torch, which brings its own"
+        )
     if not triton.knobs.runtime.interpret:
         _check_gpus()
     from hmc_kernels._triton.launch import LaunchError

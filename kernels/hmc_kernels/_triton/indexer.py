@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hmc_kernels._device.kernels import Kernel
+from hmc_kernels._device.size_classes import FEW_QUERIES, is_decoding
 from hmc_kernels._keys import Keys
 from hmc_kernels._triton import launch
 from hmc_kernels._triton.indexer_ranks import LOWEST, pick, rank_of, summarise
@@ -62,10 +63,10 @@ def _score(
 
 
 def _score_tiles(q: Tensor, keys: Keys) -> dict[str, int]:
-    (queries, heads, width), device = q.shape, launch.properties(q.device)
+    (_, heads, width), device = q.shape, launch.properties(q.device)
     lanes, columns = triton.next_power_of_2(heads), tile_size(width, _MOST_WIDTH)
     together = 1024 if device.interpreted else min(128, _HELD_BYTES // (columns * q.element_size()))
-    if queries * keys.longest <= len(keys.rows):  # in decoding, neighbouring queries have no key in common
+    if is_decoding(keys):
         together = 16
     block = 256 if device.interpreted else 32 if q.dtype == torch.float32 else 64
     stages = 3 if q.element_size() * columns <= 256 else 1
@@ -83,7 +84,7 @@ def _row_tiles(q: Tensor, keys: Keys) -> dict[str, int]:
     device = launch.properties(q.device)
     if device.interpreted:
         return {"ROWS": tile_size(len(q), 512), "COLUMNS": tile_size(keys.longest, 256)}
-    warps = 16 if len(q) <= device.processors else 4
+    warps = 16 if len(q) <= FEW_QUERIES else 4
     return {"ROWS": 1, "COLUMNS": 256 * warps, "num_warps": warps}
 
 

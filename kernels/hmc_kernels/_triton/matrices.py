@@ -35,12 +35,15 @@ class Coding:
 
 
 class Matrix(NamedTuple):
-    """A single matrix has a `stack_stride` of 0. Packed data are bytes, and `coding` is a constant."""
+    """A single matrix has a `stack_stride` of 0. Packed data are bytes, and `coding` is a constant.
 
-    data: Tensor
-    stack_stride: int
-    row_stride: int
-    column_stride: int
+    An absent operand has no `data`: before 3.7, Triton cannot compare a tuple that holds None with None.
+    """
+
+    data: Any = None
+    stack_stride: int | None = None
+    row_stride: int | None = None
+    column_stride: int | None = None
     scales: Tensor | None = None
     scale_stack_stride: int | None = None
     scale_row_stride: int | None = None
@@ -56,7 +59,7 @@ def _strides(tensor: Tensor) -> tuple[int, int, int]:
 def describe(operand: Tensor | Packed | None, gap: int | None = None) -> Any:
     """A packed operand is described so that its blocks run along the rows. `gap` is as `span` takes it."""
     if operand is None:
-        return None
+        return Matrix()
     if isinstance(operand, Tensor):
         return Matrix(operand, *_strides(operand))
     codes, scales, (height, width), turned = operand.codes, operand.scales, operand.block, operand.transposed

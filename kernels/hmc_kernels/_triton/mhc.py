@@ -74,7 +74,7 @@ def _post_and_project(
             for i in tl.static_range(N):
                 square += streams[i] * streams[i]
                 phi = tl.trans(load_phi(inputs.phi, column, i, SIZES))
-                projected = dot(_pinned(streams[i]), phi, projected, SIZES.precision)
+                projected = dot(_pinned(streams[i]), phi, projected, tl.constexpr(SIZES.precision))
     if inputs.phi is not None:
         row = token * tl.num_programs(1) + tl.program_id(1)
         tl.store(sums + row * SIZES.lanes + tl.arange(0, SIZES.lanes)[None, :], projected, there)

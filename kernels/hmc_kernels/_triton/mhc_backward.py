@@ -103,7 +103,7 @@ def _project_back(
     grad = tl.load(projected + token * SIZES.lanes + tl.arange(0, SIZES.lanes)[None, :], there, 0.0)
     for step in range(N * ((end - start + COLUMNS - 1) // COLUMNS)):
         stream, column = step % N, start + step // N * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        share = dot(grad, load_phi(phi, column, stream, SIZES), None, SIZES.precision)
+        share = dot(grad, load_phi(phi, column, stream, SIZES), None, tl.constexpr(SIZES.precision))
         store(grad_x + (token * N + stream) * SIZES.hidden + column, share, there & (column < SIZES.hidden))
     tl.debug_barrier()
 
@@ -190,7 +190,7 @@ def _phi_backward(
             mixed + token * WIDTH + column[None, :], (token < tokens) & (column < WIDTH)[None, :], 0.0
         )
         grad = tl.load(projected + token * SIZES.lanes + lane[None, :], token < tokens, 0.0)
-        total = dot(tl.trans(widen(flat)), grad, total, SIZES.precision)
+        total = dot(tl.trans(widen(flat)), grad, total, tl.constexpr(SIZES.precision))
     place = (tl.program_id(1).to(tl.int64) * SIZES.mixes + lane[None, :]) * WIDTH + column[:, None]
     tl.store(parts + place, total, (column < WIDTH)[:, None] & (lane < SIZES.mixes)[None, :])
 

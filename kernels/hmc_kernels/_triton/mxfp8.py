@@ -6,14 +6,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from hmc_kernels._device.kernels import Kernel
+from hmc_kernels._device.size_classes import MANY_ROWS
 from hmc_kernels._packed import COLUMNWISE, E8M0, ROWWISE, Packed
 from hmc_kernels._triton import block_scaled
 from hmc_kernels._triton.outer import outer
 from hmc_kernels._triton.product import EXACT, Product, multiply
 from hmc_kernels._triton.quantize import MOST_ROWS, dequantize, dequantized, empty_packed, quantize, quantized
-
-#: Each tile of rows decodes the weight anew. From this many rows on it is decoded once.
-MANY_ROWS = 1024
 
 
 def packed_linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:

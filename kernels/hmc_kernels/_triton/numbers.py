@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+#: Before 3.6, Triton splits a float32 operand only into terms of TF32.
+_SPLITS_INTO_BF16 = tl.constexpr(not triton.__version__.startswith("3.5."))
 
 
 @triton.jit
@@ -64,5 +66,7 @@ def dot(left, right, total, PRECISION: tl.constexpr):
         return tl.dot(_as_tf32(left), _as_tf32(right), total)
     elif INTERPRETED:
         return tl.dot(widen(left), widen(right), total)
+    elif not _SPLITS_INTO_BF16 and (PRECISION == "bf16x3" or PRECISION == "bf16x6"):
+        return tl.dot(left, right, total, input_precision="tf32x3")
     else:
         return tl.dot(left, right, total, input_precision=PRECISION)

@@ -45,7 +45,7 @@ def _outer(
             places += start
             one = _gathered(left, left_sources, places, mask, top, HEIGHT, TILES.rows, TILES.dtype)
             other = _gathered(right, right_sources, places, mask, first, WIDTH, TILES.columns, TILES.dtype)
-            total = numbers.dot(one.T, other, total, TILES.precision)
+            total = numbers.dot(one.T, other, total, tl.constexpr(TILES.precision))
         else:
             total = step(
                 total, left, right, group, start, rows, row_mask, first, WIDTH, None, at, depth,
@@ -67,6 +67,10 @@ def outer(
 
     Both are plain, and then each may be gathered by its `sources`, or both are grouped column-wise MXFP8.
     """
+    if 1 not in out.stride()[-2:]:  # as PEFT's factor, in which no two of a tile's values are neighbours
+        outer(dense := out.new_empty(out.shape), left, right, dtype, ends, sources)
+        out.copy_(dense)
+        return
     if is_transposed(out):
         out, left, right, sources = out.mT, right, left, sources[::-1]
     if isinstance(left, Packed) and isinstance(right, Packed) and not block_scaled.is_offered(out.device):

@@ -67,9 +67,9 @@ def step(
             places, mask = span(at, depth, None, SIZE, 1)
             other = read(right, group, start, places, mask, first, limit, gap, TILES.columns, dtype)
         if TILES.swapped:
-            return numbers.dot(other.T, one.T, total, TILES.precision)
+            return numbers.dot(other.T, one.T, total, tl.constexpr(TILES.precision))
         else:
-            return numbers.dot(one, other, total, TILES.precision)
+            return numbers.dot(one, other, total, tl.constexpr(TILES.precision))
 
 
 @triton.jit
@@ -97,27 +97,27 @@ def product(
             )  # fmt: skip
     if TILES.swapped:
         total = total.T
-    if bias is not None:
+    if bias.data is not None:
         columns, mask = span(first, limit, gap, TILES.columns, 1)
         own = bias.data + group * bias.stack_stride
         total += numbers.widen(tl.load(own + columns * bias.column_stride, mask, 0.0))[None, :]
     return total
 
 
-@triton.jit(do_not_specialize=["count", "row_tiles"])
+@triton.jit(do_not_specialize=["groups", "count", "row_tiles"])
 def _multiply(
-    out, left, right, bias, narrow, factor, sources, targets, ends, count, row_tiles, scale,
-    GROUPS: tl.constexpr, REST: tl.constexpr, WIDTH: tl.constexpr,
+    out, left, right, bias, narrow, factor, sources, targets, ends, groups, count, row_tiles, scale,
+    REST: tl.constexpr, WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, RANK: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     row_tile, column_tile = place(tl.program_id(0), row_tiles, (WIDTH + TILES.columns - 1) // TILES.columns)
-    group, first_row, end = locate(row_tile, ends, count, GROUPS, TILES.rows, REST)
+    group, first_row, end = locate(row_tile, ends, groups, count, TILES.rows, REST)
     if end == 0:
         return
     rows, first = first_row + tl.arange(0, TILES.rows), column_tile * TILES.columns
     row_mask = rows < end
     columns, mask = span(first, WIDTH, None, TILES.columns, 1)
-    if REST and group == GROUPS:
+    if REST and group == groups:
         write(out, 0, rows, row_mask, columns, mask, tl.full((TILES.rows, TILES.columns), 0, tl.float32))
         return
     total = product(
@@ -149,7 +149,7 @@ def multiply(
     launch.launch(
         _multiply,
         (row_tiles * triton.cdiv(width, tiles.columns),),
-        *(describe(out), *arguments, targets, ends, count, row_tiles, scale),
-        **{"GROUPS": groups, "REST": rest, "WIDTH": width, **constants},
+        *(describe(out), *arguments, targets, ends, groups, count, row_tiles, scale),
+        **{"REST": rest, "WIDTH": width, **constants},
     )
     return out

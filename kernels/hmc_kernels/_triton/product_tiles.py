@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hmc_kernels._device.size_classes import tile_rows
 from hmc_kernels._packed import BLOCK, Packed
 from hmc_kernels._triton import launch
 from hmc_kernels._triton.matrices import DTYPES
 
 _NEIGHBOURS = tl.constexpr(8)  # row tiles that pass over the columns together, and so share them in the cache
+_GROUPS = tl.constexpr(256)  # that a program looks through together for its own
 _MARGIN = 4096  # bytes of shared memory for barriers, reductions and indices
 
 
@@ -57,7 +59,7 @@ def choose_tiles(
     """
     if isinstance(left, Packed):
         return Tiles(128, 128, 128, tl.bfloat16, "ieee", swapped=False, warps=8, stages=4)
-    sizes = (16 if rows <= 16 else 64 if rows <= 64 else 128, min(columns, widest), depth)
+    sizes = (tile_rows(rows), min(columns, widest), depth)
     stored = (left.dtype, right.dtype if isinstance(right, Tensor) else torch.uint8)
     return _tiles(launch.properties(left.device), stored, dtype, launch.precision(dtype), *sizes)
 
@@ -127,23 +129,27 @@ def place(program, row_tiles, COLUMN_TILES: tl.constexpr):
 
 
 @triton.jit
-def locate(tile, ends, rows, GROUPS: tl.constexpr, SIZE: tl.constexpr, REST: tl.constexpr):
+def locate(tile, ends, groups, rows, SIZE: tl.constexpr, REST: tl.constexpr):
     """The group of a tile of SIZE rows, its first row and the group's end, which is 0 for a spare tile.
 
     Tiles restart at each group. With REST, the rows after the last end are one more. No ends, however wrong,
-    lead outside the rows.
+    lead outside the rows. The count of groups is no constant, so that a self-check needs only a few.
     """
     if ends is None:
         return tl.full((), 0, tl.int64), tile.to(tl.int64) * SIZE, rows
     else:
-        group = tl.arange(0, triton.next_power_of_2(GROUPS + REST))
-        start = tl.load(ends + group - 1, (group > 0) & (group <= GROUPS), 0).to(tl.int32)
-        end = tl.load(ends + group, group < GROUPS, 0).to(tl.int32)
-        if REST:
-            end = tl.where(group == GROUPS, rows, end)
-        start, end = tl.maximum(start, 0), tl.minimum(end, rows)
-        tiles = (tl.maximum(end - start, 0) + (SIZE - 1)) // SIZE
-        within = tile + tiles - tl.cumsum(tiles, 0)
-        own = (within >= 0) & (within < tiles)
-        first = tl.sum(tl.where(own, start + within * SIZE, 0)).to(tl.int64)
-        return tl.sum(tl.where(own, group, 0)).to(tl.int64), first, tl.sum(tl.where(own, end, 0))
+        found, first, last = (tl.full((_GROUPS,), 0, tl.int32),) * 3
+        for done in tl.range(0, groups + REST, _GROUPS, num_stages=1):
+            group = done + tl.arange(0, _GROUPS)
+            start = tl.load(ends + group - 1, (group > 0) & (group <= groups), 0).to(tl.int32)
+            end = tl.load(ends + group, group < groups, 0).to(tl.int32)
+            if REST:
+                end = tl.where(group == groups, rows, end)
+            start, end = tl.maximum(start, 0), tl.minimum(end, rows)
+            tiles = (tl.maximum(end - start, 0) + (SIZE - 1)) // SIZE
+            within = tile + tiles - tl.cumsum(tiles, 0)
+            own = (within >= 0) & (within < tiles)
+            found, last = tl.where(own, group, found), tl.where(own, end, last)
+            first = tl.where(own, start + within * SIZE, first)
+            tile -= tl.sum(tiles)
+        return tl.sum(found).to(tl.int64), tl.sum(first).to(tl.int64), tl.sum(last)

@@ -20,10 +20,10 @@ def _halves(tile):
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
-@triton.jit(do_not_specialize=["count", "row_tiles"])
+@triton.jit(do_not_specialize=["groups", "count", "row_tiles"])
 def _project(
-    activated, kept, left, right, bias, narrow, factor, sources, ends, count, row_tiles,
-    GROUPS: tl.constexpr, WIDTH: tl.constexpr, GAP: tl.constexpr, ACTIVATION: tl.constexpr,
+    activated, kept, left, right, bias, narrow, factor, sources, ends, groups, count, row_tiles,
+    WIDTH: tl.constexpr, GAP: tl.constexpr, ACTIVATION: tl.constexpr,
     DEPTH: tl.constexpr, RANK: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     """A tile holds the gate and the up columns of SIZE activated ones: GAP apart, or else alternating."""
@@ -31,13 +31,13 @@ def _project(
     SIZE: tl.constexpr = TILES.columns // INPUTS
     RUN: tl.constexpr = INPUTS if GAP is None else 1
     row_tile, column_tile = place(tl.program_id(0), row_tiles, (WIDTH + SIZE - 1) // SIZE)
-    group, first_row, end = locate(row_tile, ends, count, GROUPS, TILES.rows, kept is not None)
+    group, first_row, end = locate(row_tile, ends, groups, count, TILES.rows, kept.data is not None)
     if end == 0:
         return
     rows, first = first_row + tl.arange(0, TILES.rows), column_tile * (SIZE * RUN)
     row_mask = rows < end
     columns, mask = span(first, WIDTH * RUN, GAP, TILES.columns, 1)
-    if kept is not None and group == GROUPS:
+    if kept.data is not None and group == groups:
         write(kept, 0, rows, row_mask, columns, mask, tl.full((TILES.rows, TILES.columns), 0, tl.float32))
         return
     total = product(
@@ -46,7 +46,7 @@ def _project(
     )  # fmt: skip
     # Both passes activate the rounded values, so they agree on which side of a limit each one lies.
     total = numbers.narrow(total, activated.data.dtype.element_ty)
-    if kept is not None:
+    if kept.data is not None:
         write(kept, 0, rows, row_mask, columns, mask, total)
     if INPUTS == 1:
         u = numbers.widen(total)
@@ -93,21 +93,21 @@ def _differentiate(
         else:
             write(grad_projected, 0, rows, row_mask, columns, mask, grad_g)
             write(grad_projected, 0, rows, row_mask, columns + WIDTH, mask, grad_u)
-    if weighted is not None:
+    if weighted.data is not None:
         write(weighted, 0, rows, row_mask, columns, mask, activated * weight)
     return tl.sum(grad * activated, 1)
 
 
-@triton.jit(do_not_specialize=["count", "row_tiles"])
+@triton.jit(do_not_specialize=["groups", "count", "row_tiles"])
 def _project_backward(
     kept, grad_projected, weighted, dots, left, right, bias, narrow, factor, sources,
-    weights, slots, ends, count, row_tiles,
-    GROUPS: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+    weights, slots, ends, groups, count, row_tiles,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
     DEPTH: tl.constexpr, RANK: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     COLUMN_TILES: tl.constexpr = (WIDTH + TILES.columns - 1) // TILES.columns
     row_tile, column_tile = place(tl.program_id(0), row_tiles, COLUMN_TILES)
-    group, first_row, end = locate(row_tile, ends, count, GROUPS, TILES.rows, False)
+    group, first_row, end = locate(row_tile, ends, groups, count, TILES.rows, False)
     if end == 0:
         return
     rows, first = first_row + tl.arange(0, TILES.rows), column_tile * TILES.columns
@@ -149,8 +149,8 @@ def project(
     launch.launch(
         _project,
         (row_tiles * triton.cdiv(inputs * width, tiles.columns),),
-        *(describe(activated), describe(kept), *arguments, rows.ends, count, row_tiles),
-        **{"GROUPS": groups, "WIDTH": width, "GAP": gap, "ACTIVATION": activation, **constants},
+        *(describe(activated), describe(kept), *arguments, rows.ends, groups, count, row_tiles),
+        **{"WIDTH": width, "GAP": gap, "ACTIVATION": activation, **constants},
     )
 
 
@@ -171,7 +171,7 @@ def project_backward(
         _project_backward,
         (row_tiles * parts,),
         *(describe(kept), describe(grad), describe(weighted), dots, *arguments),
-        *(rows.weights, rows.slots, rows.ends, count, row_tiles),
-        **{"GROUPS": groups, "WIDTH": width, "ACTIVATION": activation, **constants},
+        *(rows.weights, rows.slots, rows.ends, groups, count, row_tiles),
+        **{"WIDTH": width, "ACTIVATION": activation, **constants},
     )
     return grad, dots

@@ -44,27 +44,27 @@ def _write_bytes(matrix, batch, rows, row_mask, columns, column_mask, tile):
     tl.store(data + columns[None, :] * matrix.column_stride, tile, row_mask[:, None] & column_mask[None, :])
 
 
-@triton.jit(do_not_specialize=["row_tiles"])
+@triton.jit(do_not_specialize=["groups", "row_tiles"])
 def _quantize(
-    x, row_codes, row_scales, column_codes, column_scales, ends, height, width, row_tiles,
-    GROUPS: tl.constexpr, E5M2: tl.constexpr, CEIL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, row_codes, row_scales, column_codes, column_scales, ends, groups, height, width, row_tiles,
+    E5M2: tl.constexpr, CEIL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     column_tiles = (width + (COLUMNS - 1)) // COLUMNS
     tile, first = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * COLUMNS
     batch = (tile // row_tiles).to(tl.int64)
-    group, top, end = locate(tile % row_tiles, ends, height, GROUPS, ROWS, False)
+    group, top, end = locate(tile % row_tiles, ends, groups, height, ROWS, False)
     rows = top + tl.arange(0, ROWS)
     row_mask = rows < end
     columns, mask = span(first, width, None, COLUMNS, 1)
     values = read(x, batch, None, rows, row_mask, first, width, None, COLUMNS, tl.float32)
-    if row_codes is not None:
+    if row_codes.data is not None:
         codes, scales = _encode(values.reshape(ROWS, COLUMNS // 32, 32), 2, E5M2, CEIL)
         blocks, block_mask = span(first, width, None, COLUMNS, 32)
         _write_bytes(row_codes, batch, rows, row_mask, columns, mask, codes.reshape(ROWS, COLUMNS))
         _write_bytes(
             row_scales, batch, rows, row_mask, blocks, block_mask, scales.reshape(ROWS, COLUMNS // 32)
         )
-    if column_codes is not None:
+    if column_codes.data is not None:
         codes, scales = _encode(values.reshape(ROWS // 32, 32, COLUMNS), 1, E5M2, CEIL)
         starts = top + 32 * tl.arange(0, ROWS // 32)
         scales = scales.reshape(ROWS // 32, COLUMNS)
@@ -72,17 +72,17 @@ def _quantize(
         _write_bytes(column_scales, batch, starts // 32 + group, starts < end, columns, mask, scales)
 
 
-@triton.jit(do_not_specialize=["column_tiles"])
+@triton.jit(do_not_specialize=["groups", "column_tiles"])
 def _dequantize(
-    out, packed, ends, height, width, column_tiles,
-    GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out, packed, ends, groups, height, width, column_tiles,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The blocks run along the rows, so groups are runs of columns."""
     row_tiles = (height + (ROWS - 1)) // ROWS
     tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     batch = (tile // row_tiles).to(tl.int64)
     rows, row_mask = span(tile % row_tiles * ROWS, height, None, ROWS, 1)
-    group, first, end = locate(column_tile, ends, width, GROUPS, COLUMNS, False)
+    group, first, end = locate(column_tile, ends, groups, width, COLUMNS, False)
     if ends is None:
         values = read(packed, batch, None, rows, row_mask, first, end, None, COLUMNS, tl.float32)
     else:
@@ -107,21 +107,15 @@ def quantize(
 ) -> None:
     (*batch, height, width), tile, groups = x.shape, _tile(x), 1 if ends is None else len(ends)
     parts = [t for p in (by_row, by_column) for t in ((None, None) if p is None else (p.codes, p.scales))]
-    outputs = [part if part is None else describe(_stacked(part).view(torch.uint8)) for part in parts]
+    outputs = [describe(part if part is None else _stacked(part).view(torch.uint8)) for part in parts]
     e5m2 = any(part is not None and part.dtype == torch.float8_e5m2 for part in parts)
     row_tiles = count_row_tiles(height, groups, tile["ROWS"])
     launch.launch(
         _quantize,
         (math.prod(batch) * row_tiles * triton.cdiv(width, tile["COLUMNS"]),),
-        *(
-            describe(_stacked(x)),
-            *outputs,
-            ends if ends is None else ends.contiguous(),
-            height,
-            width,
-            row_tiles,
-        ),
-        **{"GROUPS": groups, "E5M2": e5m2, "CEIL": ceil, **tile},
+        *(describe(_stacked(x)), *outputs, ends if ends is None else ends.contiguous()),
+        *(groups, height, width, row_tiles),
+        **{"E5M2": e5m2, "CEIL": ceil, **tile},
     )
 
 
@@ -137,8 +131,9 @@ def dequantize(packed: Packed, ends: Tensor | None, out: Tensor) -> None:
     launch.launch(
         _dequantize,
         (math.prod(batch) * triton.cdiv(height, tile["ROWS"]) * column_tiles,),
-        *(describe(out), matrix, ends if ends is None else ends.contiguous(), height, width, column_tiles),
-        **{"GROUPS": groups, **tile},
+        *(describe(out), matrix, ends if ends is None else ends.contiguous()),
+        *(groups, height, width, column_tiles),
+        **tile,
     )
 
 

@@ -69,7 +69,7 @@ def _route(
     tl.store(indices + at, expert, chosen)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "vocabulary"])
 def _look_up(
     weights, indices, logits, table, token_ids, tokens, vocabulary,
     EXPERTS: tl.constexpr, ROUTING: tl.constexpr,
