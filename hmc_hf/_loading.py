@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ def join_npus() -> None:
     on_npu = getattr(_machine.accelerator(), "type", None) == "npu"
     if on_npu and "LOCAL_RANK" in os.environ and not dist.is_initialized():
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("hccl")
+        dist.init_process_group("hccl", timeout=timedelta(hours=2))  # ranks load a large model unevenly
 
 
 def adapter_base(name: str, options: Mapping[str, Any] | None = None) -> str | None:

@@ -1,6 +1,6 @@
-"""Explains a torch_npu that does not load. Since torch imports it unasked, that breaks `import torch` too.
+"""Does what must come before torch_npu loads, and explains one that does not.
 
-So this module is imported first, and needs no torch.
+torch imports torch_npu unasked, so this module is imported first, and needs no torch.
 """
 
 import importlib
@@ -10,6 +10,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+_OPERATOR_PATH = "ASCEND_CUSTOM_OPP_PATH"
 _CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl", "libge_runner", "libgraph", "libopapi")
 
 
@@ -21,15 +22,21 @@ def _version(package: str) -> str:
 
 
 def _release(version: str) -> str:
-    return ".".join(version.split(".")[:2])
+    """torch-npu pins torch's patch release too."""
+    return ".".join(version.partition("+")[0].split(".")[:3])
 
 
 def explain(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     own, torch = _version("torch_npu"), _version("torch")
-    if own[0].isdigit() and _release(own) != _release(torch):
-        problem = f"does not match torch {torch}: pip install 'torch-npu=={_release(torch)}.*'"
+    if "Two accelerators" in str(error):
+        problem = (
+            f"does not load beside PyPI's torch {torch}, which is built for CUDA: pip install "
+            f"'torch=={_release(own)}+cpu' --index-url https://download.pytorch.org/whl/cpu"
+        )
+    elif own[0].isdigit() and _release(own) != _release(torch):
+        problem = f"does not match torch {torch}: pip install --no-deps 'torch-npu=={_release(torch)}.*'"
     elif any(name in str(error) for name in _CANN_LIBRARIES) or not os.environ.get("ASCEND_HOME_PATH"):
         problem = (
             "cannot find CANN, Huawei's runtime: install its toolkit and kernels, and source its set_env.sh "
@@ -38,6 +45,31 @@ def explain(error: BaseException) -> str:
     else:
         problem = "does not load: check the driver with `npu-smi info`, and that CANN's version suits it"
     return f"torch_npu {own} {problem}.\nImporting it gave {type(error).__name__}: {error}"
+
+
+def _prepend(variable: str, folders: list[Path]) -> None:
+    present = [folder for folder in os.environ.get(variable, "").split(os.pathsep) if folder]
+    missing = [str(folder) for folder in folders if folder.is_dir() and str(folder) not in present]
+    if missing:
+        os.environ[variable] = os.pathsep.join(missing + present)
+
+
+def _activate_multicore() -> bool:
+    """Does what hyper_multicore_set_env.bash does, if that is wanted and not too late. Returns whether."""
+    if "torch" in sys.modules or os.environ.get("HMC_MULTICORE") == "0":
+        return False
+    spec = importlib.util.find_spec("hyper_multicore")
+    packages = [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
+    # A build from source lies beside the package.
+    payloads = [*packages, *(package.parent / "build/native/payload/hyper_multicore" for package in packages)]
+    for payload in map(Path.resolve, payloads):
+        if vendors := sorted(folder for folder in payload.glob("lib/vendors/*") if folder.is_dir()):
+            _prepend(_OPERATOR_PATH, vendors)
+            # Its loader opens these by their full paths, but first insists on seeing them listed.
+            libraries = [vendor / "op_api/lib" for vendor in vendors]
+            _prepend("LD_LIBRARY_PATH", [*libraries, payload / "shmem/lib", payload / "shmem/lib/shmem"])
+            return True
+    return False
 
 
 def _import_early() -> None:
@@ -52,4 +84,9 @@ def _import_early() -> None:
         raise ImportError(explain(error)) from error
 
 
+_activated = _activate_multicore()
 _import_early()
+if _activated:
+    importlib.import_module("hmc_kernels._multicore.library").paths_set_in_time.add(
+        os.environ[_OPERATOR_PATH]
+    )

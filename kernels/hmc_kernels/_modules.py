@@ -75,16 +75,17 @@ class Gate(nn.Module):
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(f"x has shape {list(x.shape)}, but the gate needs [..., {self.weight.shape[1]}]")
         logits = nn.functional.linear(x.reshape(-1, x.shape[-1]), self.weight)
-        if self.hash_table is None and vision_mask is None and token_ids is None:
-            routed = _multicore.gate(logits, self.bias, self.routing, logits.dtype, self.backend)
+        vision = self.vision_bias, None if vision_mask is None else vision_mask.reshape(-1)
+        if self.hash_table is None and token_ids is None:
+            routed = _multicore.gate(logits, self.bias, self.routing, logits.dtype, self.backend, *vision)
             if routed is not None:
                 return logits, *routed
         weights, indices = route(
             logits,
             self.routing,
             bias=self.bias,
-            vision_bias=self.vision_bias,
-            vision_mask=None if vision_mask is None else vision_mask.reshape(-1),
+            vision_bias=vision[0],
+            vision_mask=vision[1],
             hash_table=self.hash_table,
             token_ids=None if token_ids is None else token_ids.reshape(-1),
             backend=self.backend,

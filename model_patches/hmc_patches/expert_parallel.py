@@ -16,6 +16,7 @@ from transformers.distributed.expert_parallel import AllToAllEP, EPImplementatio
 
 from hmc_kernels._profile import session
 from hmc_kernels._profile.flights import Flight
+from hmc_kernels._reference.common import argsort_ids
 from hmc_patches import expert_calls
 from hmc_patches.state import warn
 
@@ -162,7 +163,7 @@ class Overlapped(AllToAllEP):
             flight.arrived(2 * (ranks - 1) * sent[0].nbytes)
         # Rows are sent by stage, then by rank, then by expert.
         stage_of = ids.new_tensor([stage for stage, size in enumerate(self._sizes) for _ in range(size)])
-        order = (stage_of[ids % count] * ranks * count + ids).argsort(stable=True)
+        order = argsort_ids(stage_of[ids % count] * ranks * count + ids)
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
         places = places.view(indices.shape)
         # The layer's one wait for the device.

@@ -21,24 +21,41 @@ BF16, FP32 = torch.bfloat16, torch.float32
 
 
 class MegaGate(nn.Module):
-    def __init__(self, *, hidden_size, num_experts, top_k, scoring_func, routed_scaling_factor):
+    def __init__(
+        self, *, hidden_size, num_experts, top_k, scoring_func, routed_scaling_factor, vision_enabled=False
+    ):
         super().__init__()
         one_of("scoring_func", scoring_func, "sqrtsoftplus")
         self.top_k, self.scale = top_k, routed_scaling_factor
         self.weight = nn.Parameter(torch.full((num_experts, hidden_size), torch.nan))
         self.bias = nn.Parameter(torch.full((num_experts,), torch.nan))
+        self.bias_vl = nn.Parameter(torch.full((num_experts,), torch.nan)) if vision_enabled else None
 
-    def forward(self, hidden):
+    def forward(self, hidden, image_mask=None):
         calls["MegaGate"] += 1
         check("hidden", hidden, (BF16, FP32), (None, None, self.weight.shape[1]))
         check("bias", self.bias, FP32)
         logits = functional.linear(hidden.flatten(0, 1), self.weight)
         scores = functional.softplus(logits.float()).sqrt()
-        ids = (scores + self.bias).topk(self.top_k).indices.flip(1)  # in no fixed order
+        bias = self.bias
+        if image_mask is not None:
+            check("image_mask", image_mask, torch.bool, hidden.shape[:2], contiguous=True)
+            check("bias_vl", self.bias_vl, FP32)
+            bias = torch.where(image_mask.view(-1, 1), self.bias_vl, bias)
+        ids = (scores + bias).topk(self.top_k).indices.flip(1)  # in no fixed order
         weights = scores.gather(1, ids)
         if self.top_k > 1:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return logits, self.scale * weights, ids
+
+
+class EarlierMegaGate(MegaGate):
+    """A revision with no vision mask, and with at least two experts for a token."""
+
+    def __init__(self, *, top_k, **settings):
+        if top_k < 2:
+            raise ValueError("top_k must be at least 2")
+        super().__init__(top_k=top_k, **settings)
 
 
 @dataclass(frozen=True)
@@ -101,6 +118,24 @@ class LaterMegaMoeExperts(MegaMoeExperts):
     def __init__(self, *, numerics_options=None, **sizes):
         require("swiglu_limit" not in sizes, "swiglu_limit belongs in numerics_options")
         super().__init__(**sizes, swiglu_limit=numerics_options and numerics_options.swiglu_limit)
+
+
+@dataclass(frozen=True)
+class SwiGLUParameters:
+    clamp_limit: float | None = None
+
+
+@dataclass(frozen=True)
+class LatestNumericsOptions:
+    apply_probs_before_fc2: bool = False
+
+
+class LatestMegaMoeExperts(MegaMoeExperts):
+    """Its clamp belongs to the activation, and its `numerics_options` are `LatestNumericsOptions`."""
+
+    def __init__(self, *, activation=None, numerics_options=None, **sizes):
+        require("swiglu_limit" not in sizes, "the clamp belongs in activation")
+        super().__init__(**sizes, swiglu_limit=activation and activation.clamp_limit)
 
 
 class MegaMhc(nn.Module):

@@ -1,6 +1,7 @@
 """The backend's calls beside the real wheel's schemas and meta kernels, at the sizes of real models.
 
-Meta tensors have no values, so a call that passes here cannot have waited for the device either.
+Meta tensors have no values, so a call that passes here cannot have waited for the device either. Only lists
+are read, and meta ones pass for full: `test_unused_slots.py` shows which calls read them.
 """
 
 import pytest

@@ -2,6 +2,7 @@
 
 import copy
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -71,18 +72,23 @@ def small_experts():
     return torch.randn(5, 8), torch.randint(4, (5, 2)), torch.rand(5, 2), *stacks
 
 
-@pytest.mark.parametrize("working_calls", [0, 2], ids=["in the self-check", "after it"])
-def test_an_operator_without_a_kernel_falls_back(monkeypatch, working_calls):
-    torch_npu, operands = stand_in("A3"), small_experts()
+def failing_after(working_calls, message):
+    torch_npu = stand_in("A3")
     results = iter([torch_npu.npu_grouped_matmul] * working_calls)
 
     def failing(*args, **kwargs):
         if operator := next(results, None):
             return operator(*args, **kwargs)
-        raise RuntimeError("aclnnGroupedMatmulV5 not in libopapi.so")
+        raise RuntimeError(message)
 
     torch_npu.npu_grouped_matmul = failing
-    install(monkeypatch, torch_npu)
+    return torch_npu
+
+
+@pytest.mark.parametrize("working_calls", [0, 2], ids=["in the self-check", "after it"])
+def test_an_operator_without_a_kernel_falls_back(monkeypatch, working_calls):
+    install(monkeypatch, failing_after(working_calls, "aclnnGroupedMatmulV5 not in libopapi.so"))
+    operands = small_experts()
     with pytest.warns(hmc_hf.FallbackWarning, match="RuntimeError: aclnnGroupedMatmulV5 not in libopapi.so"):
         assert torch.equal(moe_ffn(*operands, backend="ascend"), moe_ffn(*operands, backend="reference"))
 
@@ -211,6 +217,19 @@ def test_mxfp8_training_is_refused_at_patch_time(monkeypatch, chip, missing, mes
         ].isfinite()
 
 
+def test_a_schema_with_scale_alg_does_not_prove_its_kernel(monkeypatch):
+    torch_npu = stand_in("A5")
+    torch_npu.npu_grouped_dynamic_mx_quant = refusing = mock.Mock(
+        side_effect=RuntimeError("scale_alg needs aclnnGroupedDynamicMxQuantV2")
+    )
+    refusing.default = torch.ops.npu.npu_grouped_dynamic_mx_quant.default
+    install(monkeypatch, torch_npu)
+    with pytest.raises(
+        LowPrecisionCapabilityError, match=r"Experts cannot .* needs aclnnGroupedDynamicMxQuantV2"
+    ):
+        hmc_hf.patch_model(build("qwen3_moe"), mxfp8=True, backend="ascend")
+
+
 @pytest.fixture
 def on_an_npu_machine(monkeypatch):
     monkeypatch.setattr(_machine, "accelerator", lambda: types.SimpleNamespace(type="npu"))
@@ -231,8 +250,9 @@ def test_an_older_wheel_an_unknown_chip_and_no_device():
     assert not any(Npu(torch_npu).lacks(name) for name, chips in CHIPS_BY_OPERATOR.items() if "A5" in chips)
     torch_npu.npu_grouped_dynamic_mx_quant = torch.ops.aten.relu
     assert "has no scale_alg" in Npu(torch_npu).lacks("npu_grouped_dynamic_mx_quant")
-    torch_npu.npu.get_device_name = lambda: "Ascend310P3"
-    assert "not Ascend310P3" in Npu(torch_npu).lacks("npu_grouped_matmul")
+    for name in ("Ascend310P3", "Ascend910B"):
+        torch_npu.npu.get_device_name = lambda name=name: name
+        assert f"not {name} " in Npu(torch_npu).lacks("npu_grouped_matmul")
 
     def no_device():
         raise AssertionError("Invalid device id")
@@ -275,9 +295,11 @@ def test_processes_on_npus_join_over_hccl(monkeypatch, on_an_npu_machine):
     steps = []
     monkeypatch.setenv("LOCAL_RANK", "3")
     monkeypatch.setattr(torch.accelerator, "set_device_index", steps.append)
-    monkeypatch.setattr(dist, "init_process_group", steps.append)
+    monkeypatch.setattr(
+        dist, "init_process_group", lambda name, timeout: steps.extend((name, timeout.seconds))
+    )
     _loading.join_npus()
-    assert steps == [3, "hccl"]
+    assert steps == [3, "hccl", 7200]
 
 
 def test_accelerate_reads_the_config_for_eight_npus():

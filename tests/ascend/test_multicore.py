@@ -1,6 +1,7 @@
 """Huawei's megakernels, as far as a mock can show."""
 
 import copy
+import functools
 import sys
 import warnings
 
@@ -53,7 +54,11 @@ def assert_like_the_reference(module, *inputs):
         trained = [t for t in (*leaves, *module.parameters()) if t.requires_grad]
         results.append([*outputs, *torch.autograd.grad(loss, trained, materialize_grads=True)])
     for want, got in zip(*results, strict=True):
-        assert got.dtype == want.dtype and (not want.any() or relative_error(got, want.double()) < 3e-2)
+        assert got.dtype == want.dtype
+        if want.abs().max() < 1e-5:  # zero by cancellation, as the gradient of one normalised weight is
+            assert got.abs().max() < 1e-5
+        else:
+            assert relative_error(got, want.double()) < 3e-2
 
 
 def gate(**switches):
@@ -61,6 +66,14 @@ def gate(**switches):
         16, 12, Routing(**{"top_k": 3, "score": "sqrtsoftplus", "scale": 1.5} | switches), selection_bias=True
     )
     module.bias.normal_(std=0.1)
+    return module, torch.randn(2, 9, 16)
+
+
+def vision_gate():
+    module = Gate(16, 12, Routing(top_k=3, score="sqrtsoftplus"), selection_bias=True, vision_bias=True)
+    module.bias.normal_(std=0.1)
+    module.vision_bias.normal_()
+    module.forward = functools.partial(module.forward, vision_mask=(torch.rand(9, 2) < 0.5).T)
     return module, torch.randn(2, 9, 16)
 
 
@@ -86,6 +99,9 @@ def transposed_experts():
     ("name", "make"),
     [
         ("MegaGate", gate),
+        ("MegaGate", vision_gate),
+        ("MegaGate", lambda: gate(top_k=1)),
+        ("MegaGate", lambda: gate(top_k=1, normalize=False)),
         ("MegaMoeExperts", experts),
         ("MegaMoeExperts", lambda: experts(limit=1.0)),
         ("MegaMoeExperts", transposed_experts),
@@ -98,8 +114,20 @@ def test_each_kernel_gives_the_references_results(mock, name, make):
     assert library.load().outcomes == {name: {None: None}} and not npu_calls
 
 
-def test_the_clamp_of_a_later_revision(mock):
-    mock.MegaMoeExperts = multicore.LaterMegaMoeExperts
+@pytest.mark.parametrize(
+    "revision",
+    [
+        {"MegaMoeExperts": multicore.LaterMegaMoeExperts},
+        {
+            "MegaMoeExperts": multicore.LatestMegaMoeExperts,
+            "MegaMoeNumericsOptions": multicore.LatestNumericsOptions,
+            "SwiGLUParameters": multicore.SwiGLUParameters,
+        },
+    ],
+    ids=["numerics_options", "activation"],
+)
+def test_the_clamp_of_a_later_revision(mock, revision):
+    vars(mock).update(revision)
     assert_like_the_reference(*experts(limit=1.0))
     assert library.load().outcomes == {"MegaMoeExperts": {None: None}}
 
@@ -107,7 +135,42 @@ def test_the_clamp_of_a_later_revision(mock):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: gate(top_k=1, normalize=False), "weight of a single expert"),
+        (vision_gate, "this revision takes no vision mask"),
+        (lambda: gate(top_k=1), "top_k must be at least 2"),
+    ],
+)
+def test_what_an_earlier_gate_does_not_take_runs_on_ours(mock, make, reason):
+    mock.MegaGate = multicore.EarlierMegaGate
+    with pytest.warns(hmc_hf.FallbackWarning, match=f"MegaGate is not used: .*{reason}"):
+        assert_like_the_reference(*make())
+
+
+def test_a_bad_vision_mask_is_named(mock):
+    module, x = vision_gate()
+    module.backend = "ascend"
+    with pytest.raises(ValueError, match="vision_mask"):
+        Gate.forward(module, x, vision_mask=torch.ones(5, dtype=torch.bool))
+
+
+def test_a_refusal_inside_the_task_queue_is_fatal(mock, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise RuntimeError("The Inner error is reported as above. The process exits for this inner error")
+
+    module, x = gate()
+    module.backend = "ascend"
+    module(x)
+    with monkeypatch.context() as refusing:
+        refusing.setattr(multicore.MegaGate, "forward", refuse)
+        with pytest.raises(RuntimeError, match="task queue has ended"):
+            module(x)
+    with pytest.raises(RuntimeError, match="task queue has ended"):
+        module(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: gate(normalize=False), "one normalisation"),
         (lambda: gate(groups=3, top_groups=2), "no groups"),
         (lambda: experts(bias=True), "no bias"),
         (lambda: experts(dtype=torch.float32), "only bfloat16"),
@@ -162,7 +225,7 @@ def test_a_patched_model_uses_them_from_inside_a_checkpoint_or_inference(mock, i
 
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
-    [(library.SWITCH, "0", "turns it off"), (library.OPERATOR_PATH, "", "is not set: source")],
+    [(library.SWITCH, "0", "turns it off"), (library.OPERATOR_PATH, "", "is not set, and it is too late")],
 )
 def test_it_is_off_when_told_or_without_its_operators(mock, monkeypatch, variable, value, reason):
     monkeypatch.setenv(variable, value)

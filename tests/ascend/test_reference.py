@@ -1,5 +1,7 @@
 """The reference is every call's fallback on an NPU, so it must use only what an NPU has."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from hmc_hf._verify.cases import cases
 from hmc_hf._verify.run import _Call
 from hmc_kernels._packed import FP8
 from hmc_kernels._reference import codes
+from hmc_kernels._reference.common import argsort_ids
 from tests.ascend.test_contract import Recorder
 
 
@@ -55,3 +58,9 @@ def test_codes_as_bytes_equal_torchs_casts(without_fp8, element):
     ties = (exact[1:] + exact[:-1]) / 2
     values = torch.cat((exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1]), torch.randn(999)))
     assert torch.equal(codes.encode(values, element), values.to(element).view(torch.uint8))
+
+
+def test_ids_are_sorted_as_floats_on_a_device():
+    """Only integers go to an NPU's slow AI CPU."""
+    with mock.patch.object(torch.Tensor, "argsort", lambda ids, stable: ids.dtype):
+        assert argsort_ids(torch.empty(5, dtype=torch.int64, device="meta")) == torch.float32

@@ -128,6 +128,8 @@ def test_the_path_of_custom_operators_is_explained(monkeypatch, tmp_path, capsys
     [
         (torch.__version__, "libhccl.so: cannot open shared object file", "cannot find CANN"),
         ("2.1.0", "undefined symbol", "does not match torch"),
+        (".".join([*torch.__version__.split(".")[:2], "9"]), "undefined symbol", "does not match torch"),
+        (torch.__version__, "Two accelerators cannot be used at the same time", "+cpu' --index-url"),
     ],
 )
 def test_a_torch_npu_that_breaks_torchs_import_is_explained(tmp_path, version, error, said):
@@ -141,3 +143,32 @@ def test_a_torch_npu_that_breaks_torchs_import_is_explained(tmp_path, version, e
     )
     assert ended.returncode == 1 and said in ended.stderr and error in ended.stderr
     assert "Traceback" not in ended.stderr
+
+
+PATHS = """
+import os
+{first}
+import hmc_hf
+from hmc_kernels._multicore import library
+for said in (*map(os.getenv, ("ASCEND_CUSTOM_OPP_PATH", "LD_LIBRARY_PATH")), library.path_problem()):
+    print(said)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["", "import torch"])
+def test_an_installed_hyper_multicore_is_activated_unless_torch_came_first(tmp_path, first):
+    vendor = tmp_path.resolve() / "hyper_multicore/lib/vendors/hyper_multicore_nn"
+    (vendor / "op_api/lib").mkdir(parents=True)
+    (tmp_path / "hyper_multicore/__init__.py").write_text("raise ImportError('it would import torch')")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    environment = os.environ | {"PYTHONPATH": path, "LD_LIBRARY_PATH": "/cann"}
+    environment |= {} if first else {library.OPERATOR_PATH: "/another"}
+    said = subprocess.check_output(
+        [sys.executable, "-c", PATHS.format(first=first)], env=environment, text=True
+    )
+    operators, libraries, problem = said.splitlines()
+    if first:
+        assert (operators, libraries) == ("None", "/cann") and "too late once torch is imported" in problem
+    else:
+        assert (operators, libraries, problem) == (f"{vendor}:/another", f"{vendor}/op_api/lib:/cann", "None")

@@ -1,8 +1,12 @@
-"""Sparse flash MLA on torch_npu's sparse attention, with no wait for the device.
+"""Sparse flash MLA on torch_npu's sparse attention.
 
 The operator knows one list of keys, of width 512 + 64, and no window, mask or usable sink. So the batch
 becomes one sequence, each query lists the rows that it reads, narrower keys are filled with zeros, and sinks
 join through the log-sums afterwards.
+
+Only the forward on A2 and A3 masks a slot of -1. Elsewhere an unused slot names a padding key, which the last
+column gives a score so low that its share is 0. Keys of the full width have no column to spare, and are cut
+into causal runs instead, which alone waits for the device.
 """
 
 import math
@@ -11,14 +15,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from hmc_kernels._ascend.recipes import Recipe, is_half, not_empty, padded, unless
+from hmc_kernels._ascend.lists import MOST_SLOTS, SLOT_MULTIPLE, compacted, listed, picked, round_up, slots_of
+from hmc_kernels._ascend.recipes import Recipe, fitting, is_half, not_empty, padded, unless
+from hmc_kernels._ascend.runs import MOST_KEYS, equal_runs
 from hmc_kernels._ascend.runtime import Npu
 from hmc_kernels._keys import Keys
 
 LATENT, ROPE = 512, 64
-MOST_SLOTS = 8192
-_OPTIONS = {"sparse_block_size": 1, "sparse_mode": 0, "attention_mode": 2}
+FORWARD = "npu_sparse_flash_attention"
+_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
+_A5_HEADS = tuple(sorted((*_HEADS, 3, 6, 12, 24, 48)))
+#: The last column of queries and of padding keys. float16 holds both.
+_QUERY_MARK, _PADDING_MARK = 2.0**8, -(2.0**15)
+_LEAST_SCALE = 1e-4  # which leaves a padding key a score below -800
 
 
 def split(vectors: Tensor, heads: int, size: int = LATENT) -> tuple[Tensor, Tensor]:
@@ -29,87 +40,111 @@ def split(vectors: Tensor, heads: int, size: int = LATENT) -> tuple[Tensor, Tens
     return first, padded(vectors[..., size:], heads, ROPE)
 
 
-def slots_of(keys: Keys) -> int:
-    return keys.longest if keys.indices is None else keys.indices.shape[1]
+def _is_causal(npu: Npu, backward: bool) -> bool:
+    """One revision of the backward for A5 has no unmasked mode."""
+    return backward and npu.chip == "A5"
 
 
-def listed(keys: Keys, origin: Tensor) -> Tensor:
-    """[T, slots] int32: what each query reads, with its first row counted as `origin` [T, 1], or -1."""
-    _, begin, end = keys.spans.int()[..., None].unbind(1)
-    if keys.indices is None:
-        local = begin + torch.arange(keys.longest, dtype=torch.int32, device=begin.device)
-    else:
-        local = keys.indices.int()
-    return (local + origin.int()).masked_fill_((local < begin) | (local >= end), -1)
+def _padding_keys(npu: Npu, queries: int, slots: int, backward: bool) -> int:
+    """With no more keys than slots, the backward would ignore the lists and read them all.
 
-
-def compacted(indices: Tensor, slots: int, filler: int) -> tuple[Tensor, Tensor]:
-    """With the used slots first, and which queries [T] have none. The operators leave the results of such a
-    query unspecified, so it is given `filler`.
+    Under a causal mask, the first query must still see every key that may be listed.
     """
-    used = indices >= 0
-    places = (used.cumsum(1) - 1).masked_fill_(~used, slots)
-    result, idle = indices.new_full((len(indices), slots + 1), -1).scatter_(1, places, indices), ~used.any(1)
-    result[:, 0].masked_fill_(idle, filler)
-    return result[:, :slots].contiguous(), idle
+    return slots + (queries - 1 if _is_causal(npu, backward) else 0)
 
 
 class _Call:
-    """The operands that both passes share. The last key is a zero, for queries that read nothing."""
+    """The operands that both passes share.
 
-    def __init__(self, npu: Npu, q: Tensor, parts: Sequence[Keys | None]) -> None:
-        present, lists, first = [keys for keys in parts if keys is not None], [], 0
-        self.heads = q.shape[1] if npu.chip == "A5" else 1 << (q.shape[1] - 1).bit_length()
+    Attributes:
+        idle: [T, 1]: the queries that read nothing, whose results the operators leave unspecified.
+        log_copies: As `Lists` has them.
+    """
+
+    def __init__(self, npu: Npu, q: Tensor, parts: Sequence[Keys | None], backward: bool) -> None:
+        present, lists, count = [keys for keys in parts if keys is not None], [], 0
         for keys in present:
-            lists.append(listed(keys, keys.spans[:, :1] + first))
-            first += len(keys.rows)
-        indices, self.idle = compacted(torch.cat(lists, 1), sum(map(slots_of, present)), first)
-        rows = torch.cat([*(keys.rows for keys in present), q.new_zeros(1, q.shape[2])])
-        (query, query_rope), (key, key_rope) = split(q, self.heads), split(rows[:, None], 1)
-        key = key[None]
-        self.operands = (query[None], key, key, indices[None, :, None])
-        self.options = {"query_rope": query_rope[None], "key_rope": key_rope[None], **_OPTIONS}
+            lists.append(listed(keys, count))
+            count += len(keys.rows)
+        indices, rows = compacted(torch.cat(lists, 1)), torch.cat([keys.rows for keys in present])
+        self.heads = fitting(q.shape[1], _A5_HEADS if npu.chip == "A5" else _HEADS)
+        self.idle, multiple = indices[:, :1] < 0, SLOT_MULTIPLE if backward else 1
+        self.log_copies: Tensor | float = 0.0
+        causal = _is_causal(npu, backward)
+        if not backward and npu.chip != "A5":
+            rows = functional.pad(rows, (0, 0, 0, 1))
+            indices[:, :1].masked_fill_(self.idle, count)
+            self.runs = equal_runs(1, len(q), len(rows), q.device)
+        elif q.shape[2] < LATENT + ROPE:
+            slots = round_up(indices.shape[1], multiple)
+            q = padded(q, LATENT + ROPE)
+            rows = padded(rows, count + _padding_keys(npu, len(q), slots, backward), LATENT + ROPE)
+            q[..., -1], rows[count:, -1] = _QUERY_MARK, _PADDING_MARK
+            indices = padded(indices, slots, value=-1)
+            indices = indices.where(indices >= 0, torch.arange(count, count + slots, device=q.device).int())
+            self.runs = equal_runs(1, len(q), len(rows), q.device)
+        else:
+            self.runs, indices, self.log_copies = picked(indices, count, multiple)
+            self.runs.require_trainable()
+            causal = True
+        self.rows = len(rows)
+        query, query_rope = split(self.runs.of_queries(q), self.heads)
+        key, key_rope = split(self.runs.of_keys(rows)[:, None], 1)
+        self.operands = (query, key, key, indices[:, None].contiguous())
+        self.options = {"query_rope": query_rope, "key_rope": key_rope, "sparse_mode": 3 if causal else 0}
+        self.options |= {"sparse_block_size": 1, "attention_mode": 2}
+
+
+def attend(npu: Npu, q: Tensor, parts: Sequence[Keys | None], scale: float, out: Tensor | None) -> Tensor:
+    """Fills `out` [T, H, up to 512] and returns the log-sums [T, H], both without sinks."""
+    call, heads = _Call(npu, q, parts, backward=False), q.shape[1]
+    lengths = dict(zip(("actual_seq_lengths_query", "actual_seq_lengths_kv"), call.runs.ends, strict=True))
+    options = {"layout_query": "TND", "layout_kv": "TND", "return_softmax_lse": True}
+    result, largest, mass = getattr(npu, FORWARD)(*call.operands, scale, **lengths, **options, **call.options)
+    if out is not None:
+        call.runs.put(result[:, :heads, : out.shape[2]], out, 0)
+    own = largest.new_empty(len(q), heads)
+    call.runs.put((largest + mass.log())[0, :, :heads], own, -math.inf)
+    return own.masked_fill_(call.idle, -math.inf)
 
 
 def _mla(npu: Npu, q: Tensor, *args: Any) -> None:
     *parts, sinks, scale, out, log_sums = args
-    call, (_, heads, width) = _Call(npu, q, parts), q.shape
-    result, largest, mass = npu.npu_sparse_flash_attention(
-        *call.operands, scale, return_softmax_lse=True, **call.options
-    )
-    result = result[0, :, :heads, :width]
-    own = (largest + mass.log())[0, 0, :, :heads].masked_fill(call.idle[:, None], -math.inf)
+    own = attend(npu, q, parts, scale, values := out[..., :LATENT])
+    out[..., LATENT:] = 0
     if sinks is None:
         log_sums.copy_(own)
     else:
         log_sums.copy_(torch.logaddexp(own, sinks.float()))
-        result = result * (own - log_sums).exp().masked_fill_(call.idle[:, None], 0)[..., None]
-    out[..., :LATENT], out[..., LATENT:] = result, 0
+        values.copy_(values * (own - log_sums).exp().masked_fill_(own == -math.inf, 0)[..., None])
 
 
 def _mla_backward(npu: Npu, q: Tensor, out: Tensor, grad: Tensor, grad_q: Tensor, *args: Any) -> None:
     log_sums, parts, sinks, scale, grad_keys, _, grad_sinks = args
-    call, (_, heads, width) = _Call(npu, q, parts), q.shape
+    call, (_, heads, width) = _Call(npu, q, parts, backward=True), q.shape
+    runs = call.runs
     # The log-sums hold the sinks, so with them as the maxima, and sums of 1, the shares come out right.
-    shift = padded(log_sums.masked_fill(call.idle[:, None], 0), call.heads)[None, None]
-    given = (padded(tensor[..., :LATENT], call.heads, LATENT)[None] for tensor in (grad, out))
+    shift = padded(runs.of_queries(log_sums.masked_fill(call.idle, 0)) + call.log_copies, call.heads)[None]
+    given = (padded(runs.of_queries(tensor[..., :LATENT]), call.heads, LATENT) for tensor in (grad, out))
+    lengths = {"actual_seq_qlen": runs.ends[0], "actual_seq_kvlen": runs.ends[1], "layout": "TND"}
     of_q, of_keys, of_values, of_q_rope, of_key_rope = npu.npu_sparse_flash_attention_grad(
-        *call.operands, *given, shift, torch.ones_like(shift), scale, **call.options
+        *call.operands, *given, shift, torch.ones_like(shift), scale, **lengths, **call.options
     )
-    grad_q[..., :LATENT] = of_q[0, :, :heads, :width]
-    grad_q[..., LATENT:] = of_q_rope[0, :, :heads, : max(width - LATENT, 0)]
-    of_rows, first = torch.cat((of_keys + of_values, of_key_rope), dim=3)[0, :, 0, :width], 0
+    runs.put(of_q[:, :heads, :width], grad_q[..., :LATENT], 0)
+    runs.put(of_q_rope[:, :heads, : max(width - LATENT, 0)], grad_q[..., LATENT:], 0)
+    of_rows = runs.sum_by_key(torch.cat((of_keys + of_values, of_key_rope), dim=2)[:, 0, :width], call.rows)
+    first = 0
     for keys, target in zip(parts, grad_keys, strict=True):
         if target is not None:
             target.copy_(of_rows[first : first + len(target)])
         first += 0 if keys is None else len(keys.rows)
     if sinks is not None:
-        shares = (sinks - log_sums).exp().masked_fill_(call.idle[:, None], 0)
+        shares = (sinks - log_sums).exp().masked_fill_(call.idle, 0)
         grad_sinks.copy_(-(shares * (grad.float() * out).sum(2)).sum(0))
 
 
-def _limit(npu: Npu, q: Tensor, original: Keys | None, compressed: Keys | None, *_: Any) -> str | None:
-    heads, width = q.shape[1:]
+def _limit(npu: Npu, q: Tensor, original: Keys | None, compressed: Keys | None, *args: Any) -> str | None:
+    (heads, width), scale = q.shape[1:], args[1]
     values = original.values if original and not compressed else None
     slots = sum(slots_of(keys) for keys in (original, compressed) if keys)
     return unless(
@@ -121,16 +156,25 @@ def _limit(npu: Npu, q: Tensor, original: Keys | None, compressed: Keys | None, 
             "torch_npu's sparse attention takes values up to 512 wide, and keys up to 64 wider",
         ),
         (0 < slots <= MOST_SLOTS, "torch_npu's sparse attention is given lists of 1 to 8192 keys"),
+        (scale >= _LEAST_SCALE, f"a scale below {_LEAST_SCALE} would not hide unused slots from torch_npu"),
     )
 
 
 def _backward_limit(npu: Npu, q: Tensor, *args: Any) -> str | None:
-    *_, parts, _, _, _, shares, _ = args
-    unshared = all(wanted is None for wanted in shares)
-    return _limit(npu, q, *parts) or unless((unshared, "torch_npu's backward does not give each key's share"))
+    *_, parts, sinks, scale, _, shares, _ = args
+    present = [keys for keys in parts if keys]
+    padding = _padding_keys(npu, len(q), round_up(sum(map(slots_of, present))), backward=True)
+    longest = max(len(q), padding + sum(len(keys.rows) for keys in present))
+    return _limit(npu, q, *parts, sinks, scale) or unless(
+        (all(wanted is None for wanted in shares), "torch_npu's backward does not give each key's share"),
+        (
+            longest <= MOST_KEYS or q.shape[2] == LATENT + ROPE,  # runs are measured once they are cut
+            f"torch_npu's backward takes at most {MOST_KEYS} queries or padded keys in a batch",
+        ),
+    )
 
 
 RECIPES = {
-    "mla": Recipe(("npu_sparse_flash_attention",), _mla, _limit),
+    "mla": Recipe((FORWARD,), _mla, _limit),
     "mla_backward": Recipe(("npu_sparse_flash_attention_grad",), _mla_backward, _backward_limit),
 }

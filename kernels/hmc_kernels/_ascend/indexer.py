@@ -9,7 +9,6 @@ from torch import Tensor
 from hmc_kernels._ascend.recipes import Recipe, fitting, is_half, not_empty, padded, unless
 from hmc_kernels._ascend.runs import Runs, runs_of
 from hmc_kernels._ascend.runtime import Npu
-from hmc_kernels._device.kernels import DeclinedError
 from hmc_kernels._keys import Keys
 
 WIDTH = 128
@@ -27,12 +26,9 @@ def operands_in(runs: Runs, q: Tensor, keys: Keys, weights: Tensor, dtype: torch
     return operands(runs.of_queries(q), runs.of_keys(keys.rows), runs.of_queries(weights), dtype)
 
 
-def lengths(runs: Runs, dense: bool) -> dict[str, Any]:
+def lengths(runs: Runs) -> dict[str, Any]:
     """The keywords of the operators for training, which take their lengths as lists."""
-    if runs.most_keys > 128 * 1024:
-        raise DeclinedError("torch_npu trains an indexer on at most 131072 keys")
-    if dense and len(runs.query_ends) > 256:
-        raise DeclinedError("torch_npu's dense indexer takes at most 256 sequences")
+    runs.require_trainable()
     return {"actual_seq_qlen": runs.query_ends, "actual_seq_klen": runs.key_ends, "layout": "TND"}
 
 
@@ -69,7 +65,7 @@ def _indexer(npu: Npu, q: Tensor, keys: Keys, weights: Tensor, **outputs: Tensor
         _top_k(npu, q, keys, weights, outputs["picks"], outputs.get("scores"))
         return
     runs = runs_of(keys)
-    options = lengths(runs, dense=True)
+    options = lengths(runs)
     largest, mass = getattr(npu, STATISTICS)(*operands_in(runs, q, keys, weights, torch.float32), **options)
     runs.put(largest.flatten(), outputs["largest"], -math.inf)
     runs.put(mass.flatten(), outputs["mass"], 0)

@@ -2,22 +2,27 @@
 
 torch_npu's dense operator fits main attention up to 128 + 64 wide. Wider, absorbed attention takes the sparse
 one, which for the warm-up is given every visible key.
+
+Both take for their target the mean over the heads of exp(score - maximum) / sum, and do not normalise it. A
+window or a sink leaves the listed keys only a part of each head's attention, so that part is measured first.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hmc_kernels._ascend import indexer
-from hmc_kernels._ascend.attention import LATENT, MOST_SLOTS, ROPE, compacted, listed, slots_of, split
+from hmc_kernels._ascend import attention, indexer
+from hmc_kernels._ascend.attention import LATENT, ROPE, split
+from hmc_kernels._ascend.lists import MOST_SLOTS, Lists, compacted, listed, picked, slots_of, whole_spans
 from hmc_kernels._ascend.recipes import Recipe, fitting, padded, unless
 from hmc_kernels._ascend.runs import Runs, runs_of
 from hmc_kernels._ascend.runtime import Npu
 from hmc_kernels._keys import Keys, MainAttention
 
 _DENSE, _SPARSE = "npu_dense_lightning_indexer_grad_kl_loss", "npu_sparse_lightning_indexer_grad_kl_loss"
-_HEADS, _DENSE_SIZE, _MOST_QUERIES = (32, 64, 128), 128, 8192
+_HEADS, _DENSE_SIZE = (32, 64, 128), 128
 _SILENT = 1e30  # as the maximum of a head that was added, it leaves that head no share of the target
 
 
@@ -25,8 +30,20 @@ def _is_dense(keys: Keys, main: MainAttention) -> bool:
     return keys.indices is None and main.q.shape[2] <= _DENSE_SIZE + ROPE
 
 
+def _normalising(npu: Npu, keys: Keys, main: MainAttention) -> Tensor:
+    """[T, H]: the maxima under which, with sums of 1, each query's target sums to 1."""
+    total = torch.full_like(main.log_sums, -math.inf, dtype=torch.float32)
+    for skipped in range(0, slots_of(keys), MOST_SLOTS):  # only whole spans are longer than one list
+        spans = keys.spans.clone()
+        spans[:, 1] += skipped
+        part = Keys(main.keys, spans, keys.indices, min(keys.longest - skipped, MOST_SLOTS))
+        total = torch.logaddexp(total, attention.attend(npu, main.q, [part], main.scale, None))
+    log_share = (total - main.log_sums).logsumexp(1, keepdim=True)
+    return main.log_sums + (log_share - math.log(fitting(main.q.shape[1], _HEADS)))
+
+
 def _dense(npu: Npu, runs: Runs, index: list[Tensor], main: MainAttention) -> tuple[Tensor, ...]:
-    heads, options = fitting(main.q.shape[1], _HEADS), indexer.lengths(runs, dense=True)
+    heads, options = fitting(main.q.shape[1], _HEADS), indexer.lengths(runs)
     query, query_rope = split(main.q, heads, _DENSE_SIZE)
     key, key_rope = split(main.keys[:, None].expand(-1, heads, -1), heads, _DENSE_SIZE)
     shift = padded(main.log_sums, heads, value=_SILENT).T[..., None].contiguous()
@@ -35,15 +52,13 @@ def _dense(npu: Npu, runs: Runs, index: list[Tensor], main: MainAttention) -> tu
     return getattr(npu, _DENSE)(query, key, *index, *statistics, main.scale, **ropes, **options)
 
 
-def _sparse(npu: Npu, runs: Runs, index: list[Tensor], main: MainAttention, keys: Keys) -> tuple[Tensor, ...]:
-    heads, options = fitting(main.q.shape[1], _HEADS), indexer.lengths(runs, dense=False)
-    in_run = runs.of_queries(listed(keys, -keys.spans[:, 1:2]))
-    indices, idle = compacted(in_run, -(-slots_of(keys) // 1024) * 1024, 0)
-    # A query that lists no key gets one, with a share of 1 on both sides, and so has no loss.
-    query, query_rope = split(main.q.masked_fill(idle[:, None, None], 0), heads)
+def _sparse(npu: Npu, lists: Lists, index: list[Tensor], main: MainAttention) -> tuple[Tensor, ...]:
+    """Copies of a key divide its share equally, on both sides, which leaves the loss as it is."""
+    heads, options = fitting(main.q.shape[1], _HEADS), indexer.lengths(lists.runs)
+    query, query_rope = split(main.q, heads)
     key, key_rope = split(main.keys[:, None], 1)
-    shift = padded(main.log_sums.masked_fill(idle[:, None], 0), heads, value=_SILENT)[None]
-    rest = (indices[:, None], shift, torch.ones_like(shift), main.scale)
+    shift = padded(main.log_sums + lists.log_copies, heads, value=_SILENT)[None]
+    rest = (lists.indices[:, None], shift, torch.ones_like(shift), main.scale)
     return getattr(npu, _SPARSE)(
         query, key, *index, *rest, query_rope=query_rope, key_rope=key_rope, **options
     )
@@ -51,23 +66,22 @@ def _sparse(npu: Npu, runs: Runs, index: list[Tensor], main: MainAttention, keys
 
 def _indexer_kl(npu: Npu, q: Tensor, keys: Keys, weights: Tensor, main: MainAttention, *args: Any) -> None:
     _, _, grad_q, grad_keys, grad_weights, loss, _ = args
-    dense, (_, heads, width) = _is_dense(keys, main), q.shape
-    runs = runs_of(keys) if dense else runs_of(keys, _MOST_QUERIES)
-    index = indexer.operands_in(runs, q, keys, weights, torch.float32 if dense else q.dtype)
+    (_, heads, width), lists = q.shape, None
+    if not _is_dense(keys, main):
+        lists = whole_spans(keys) if keys.indices is None else picked(compacted(listed(keys)), len(keys.rows))
+    runs = lists.runs if lists else runs_of(keys)
+    index = indexer.operands_in(runs, q, keys, weights, q.dtype if lists else torch.float32)
     main = main._replace(
         q=runs.of_queries(main.q),
         keys=runs.of_keys(main.keys),
-        log_sums=runs.of_queries(main.log_sums).float(),
+        log_sums=runs.of_queries(_normalising(npu, keys, main)),
     )
     of_q, of_keys, of_weights, total = (
-        _dense(npu, runs, index, main) if dense else _sparse(npu, runs, index, main, keys)
+        _sparse(npu, lists, index, main) if lists else _dense(npu, runs, index, main)
     )
     runs.put(of_q[:, :heads, :width], grad_q, 0)
     runs.put(of_weights[:, :heads], grad_weights, 0)
-    of_keys = of_keys[:, 0, :width]
-    if runs.keys is not None:
-        of_keys = torch.zeros_like(grad_keys, dtype=torch.float32).index_add_(0, runs.keys, of_keys.float())
-    grad_keys.copy_(of_keys)
+    grad_keys.copy_(runs.sum_by_key(of_keys[:, 0, :width], len(grad_keys)))
     loss.copy_(total[0])
 
 
@@ -75,12 +89,19 @@ def _limit(npu: Npu, q: Tensor, keys: Keys, weights: Tensor, target: Any, *_: An
     if not isinstance(target, MainAttention):
         return "torch_npu's loss works its target out from the main attention, and cannot be given one"
     heads, width = target.q.shape[1:]
-    listable = _is_dense(keys, target) or slots_of(keys) <= MOST_SLOTS
-    return indexer.limit(npu, q, keys, weights) or unless(
-        (target.keys_per_entry == 1, "torch_npu's loss needs one key of the main attention for each entry"),
-        (heads <= 128 and width <= LATENT + ROPE, "torch_npu's loss takes up to 128 heads of 576 values"),
-        (listable, "torch_npu's loss takes lists of at most 8192 keys"),
+    dense = _is_dense(keys, target)
+    return (
+        indexer.limit(npu, q, keys, weights)
+        or npu.lacks(*((_DENSE, indexer.STATISTICS) if dense else ()))
+        or unless(
+            (
+                target.keys_per_entry == 1,
+                "torch_npu's loss needs one key of the main attention for each entry",
+            ),
+            (heads <= 128 and width <= LATENT + ROPE, "torch_npu's loss takes up to 128 heads of 576 values"),
+            (dense or slots_of(keys) <= MOST_SLOTS, "torch_npu's loss takes lists of at most 8192 keys"),
+        )
     )
 
 
-RECIPES = {"indexer_kl": Recipe((_SPARSE, _DENSE, indexer.STATISTICS), _indexer_kl, _limit)}
+RECIPES = {"indexer_kl": Recipe((_SPARSE, attention.FORWARD), _indexer_kl, _limit)}

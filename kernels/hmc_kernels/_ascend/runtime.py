@@ -2,19 +2,20 @@
 
 import importlib
 import importlib.util
+import re
 from typing import Any
 
 import torch
 
+from hmc_kernels._ascend import task_queue
 from hmc_kernels._device.kernels import UnavailableError
 
 HALF = (torch.bfloat16, torch.float16)
-_PREFIXES = {"Ascend910B": "A2", "Ascend910_93": "A3", "Ascend950": "A5", "Ascend910_95": "A5"}
+#: Plain Ascend910B, with no digit, is a chip of the first generation.
+_NAMES = {"A2": r"Ascend910B\d", "A3": "Ascend910_93", "A5": "Ascend950|Ascend910_95"}
 _EVERY, _OLDER, _A5 = ("A2", "A3", "A5"), ("A2", "A3"), ("A5",)
 
-#: One wheel serves all chips, so an operator's presence proves nothing. Huawei does not list the A5 for
-#: gating and the unquantized grouped matmul, nor the 950PR for dual-axis quantization. There the
-#: self-check decides.
+#: One wheel serves all chips, so an operator's presence proves nothing.
 CHIPS = {
     "npu_moe_gating_top_k": _EVERY,
     "npu_moe_gating_top_k_backward": _EVERY,
@@ -22,8 +23,8 @@ CHIPS = {
     "npu_moe_token_permute_grad": _EVERY,
     "npu_moe_token_unpermute": _EVERY,
     "npu_grouped_matmul": _EVERY,
-    "npu_swiglu": ("A2",),
-    "npu_swiglu_backward": ("A2",),
+    "npu_swiglu": _EVERY,
+    "npu_swiglu_backward": _EVERY,
     "npu_clipped_swiglu": _OLDER,
     "npu_mhc_pre": _A5,
     "npu_mhc_pre_backward": _A5,
@@ -42,6 +43,15 @@ CHIPS = {
     "npu_grouped_dynamic_mx_quant": _A5,
     "npu_quant_matmul": _A5,
     "float8_e8m0fnu": _A5,  # a type code
+}
+#: The chips, by name, for which Huawei does not list an operator that they may well have. The self-check
+#: decides, except where a refusal would be fatal.
+_UNCONFIRMED = {
+    "npu_moe_gating_top_k": _NAMES["A5"],
+    "npu_moe_gating_top_k_backward": _NAMES["A5"],
+    "npu_grouped_matmul": _NAMES["A5"],
+    "npu_dynamic_mx_quant_with_dual_axis": "Ascend950(?!DT)|Ascend910_95",
+    "npu_grouped_dynamic_mx_quant": "Ascend950(?!DT)|Ascend910_95",
 }
 #: Keywords that we pass, and that older wheels lack.
 _KEYWORDS = {"npu_grouped_dynamic_mx_quant": "scale_alg"}
@@ -64,7 +74,7 @@ class Npu:
                 f"torch_npu {self.version} finds no NPU ({error}): check the driver with `npu-smi info`, "
                 "and ASCEND_RT_VISIBLE_DEVICES"
             ) from error
-        self.chip = next((chip for start, chip in _PREFIXES.items() if start in self.device_name), None)
+        self.chip = next((chip for chip, name in _NAMES.items() if re.search(name, self.device_name)), None)
 
     def __getattr__(self, name: str) -> Any:
         if name not in CHIPS:
@@ -85,6 +95,12 @@ class Npu:
             if self.chip not in CHIPS[name]:
                 chips = " or ".join(CHIPS[name])
                 return f"{name} needs an Ascend {chips}, not {self.device_name} (torch_npu {self.version})"
+            unconfirmed = name in _UNCONFIRMED and re.search(_UNCONFIRMED[name], self.device_name)
+            if unconfirmed and task_queue.checks_arguments():
+                return (
+                    f"Huawei does not list {name} for {self.device_name}, and under {task_queue.VARIABLE}=2 "
+                    f"a refusal would end the process: set {task_queue.VARIABLE}=1 to try it"
+                )
             if keyword := _KEYWORDS.get(name):
                 schema = operator.default._schema
                 if keyword not in (argument.name for argument in schema.arguments):
@@ -94,7 +110,10 @@ class Npu:
 
 def find() -> Npu:
     if importlib.util.find_spec("torch_npu") is None:
-        raise UnavailableError("torch_npu is not installed: on an NPU machine, pip install 'hmc_hf[npu]'")
+        raise UnavailableError(
+            "torch_npu is not installed: on an NPU machine, install torch's CPU build and then the torch-npu "
+            "of the same release, as docs/ascend.md shows"
+        )
     try:
         module = importlib.import_module("torch_npu")
     except Exception as error:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from hmc_kernels._backends import BACKENDS
 from hmc_kernels._device import self_check
 
 Function = Callable[..., Sequence[Tensor]]
@@ -37,9 +38,7 @@ def fault_of(
         try:
             got = _results(theirs, operands, device)
         except Exception as error:
-            if self_check.is_out_of_memory(error):
-                raise
-            return self_check.describe(error)
+            return BACKENDS["ascend"].fault_from(error)
         with self_check.own_dtypes(cpu):
             want = _results(ours, operands, cpu)
     return self_check.judge(

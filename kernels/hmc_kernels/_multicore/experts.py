@@ -27,18 +27,17 @@ def _alone(world: Any) -> Any:
     return dist.new_group([dist.get_rank()], use_local_synchronization=True)
 
 
-def _clamp(library: Library, limit: float | None) -> dict[str, Any]:
-    """The option's name differs between revisions."""
+@functools.cache
+def _clamp(module: Any, limit: float | None) -> dict[str, Any]:
+    """Each revision spells it in one of three ways. The latest still has the second's class, which raises."""
     if limit is None:
         return {}
-    if "numerics_options" in inspect.signature(library.module.MegaMoeExperts).parameters:
-        return {"numerics_options": _numerics(library.module, limit)}
+    options = inspect.signature(module.MegaMoeExperts).parameters
+    if "activation" in options and hasattr(module, "SwiGLUParameters"):
+        return {"activation": module.SwiGLUParameters(clamp_limit=limit)}
+    if "numerics_options" in options and "swiglu_limit" not in options:
+        return {"numerics_options": module.MegaMoeNumericsOptions(swiglu_limit=limit)}
     return {"swiglu_limit": limit}
-
-
-@functools.cache
-def _numerics(module: Any, limit: float) -> Any:
-    return module.MegaMoeNumericsOptions(swiglu_limit=limit)
 
 
 def _executor(
@@ -74,7 +73,7 @@ def _check(library: Library, like: Tensor, activation: Activation, group: Any, r
 
     def theirs(x: Tensor, weights: Tensor, *stacks: Tensor) -> list[Tensor]:
         stacks = tuple(s if like.is_contiguous() else s.mT.contiguous().mT for s in stacks)
-        clamp = _clamp(library, activation.limit)
+        clamp = _clamp(library.module, activation.limit)
         built.append(_executor(library.module.MegaMoeExperts, stacks[1], 2, group, ranks, clamp))
         return twice(lambda x: _call(built[0], x, ids.to(device), weights, stacks), x)
 
@@ -131,7 +130,7 @@ def experts(
     check_ids("expert id", indices, count, unused=True)
 
     def run() -> Tensor:
-        build, clamp = functools.partial(library.build, NAME), _clamp(library, activation.limit)
+        build, clamp = functools.partial(library.build, NAME), _clamp(library.module, activation.limit)
         # It knows no unused slot, so those go to the last expert with a weight of 0.
         routes = indices.clamp(0, count - 1), weights.masked_fill(indices == count, 0)
         return _call(_executor(build, down, top_k, group, ranks, clamp), x, *routes, stacks)

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from hmc_kernels import _backends
-from hmc_kernels._device.self_check import describe, is_out_of_memory, own_dtypes
+from hmc_kernels._device.self_check import describe, own_dtypes
 from hmc_kernels._fallback import warn_once
 
 SWITCH, OPERATOR_PATH = "HMC_MULTICORE", "ASCEND_CUSTOM_OPP_PATH"
-_WAY_OUT = "source hyper_multicore_set_env.bash in the shell, before Python starts"
+_WAY_OUT = "import hmc_hf before torch, or source hyper_multicore_set_env.bash before Python starts"
+#: The values of `OPERATOR_PATH` that this process gave it before torch was imported.
+paths_set_in_time: set[str] = set()
 
 
 def _environment_at_start() -> bytes | None:
@@ -29,10 +31,10 @@ def _environment_at_start() -> bytes | None:
 def path_problem() -> str | None:
     """Why torch_npu may not have seen operators that were built out of its tree."""
     if not (folders := os.environ.get(OPERATOR_PATH)):
-        return f"{OPERATOR_PATH} is not set: {_WAY_OUT}"
+        return f"{OPERATOR_PATH} is not set, and it is too late once torch is imported: {_WAY_OUT}"
     if not any(Path(folder).is_dir() for folder in filter(None, folders.split(os.pathsep))):
         return f"{OPERATOR_PATH} names no folder that exists: {_WAY_OUT}"
-    at_start = _environment_at_start()
+    at_start = None if folders in paths_set_in_time else _environment_at_start()
     if at_start is not None and os.fsencode(f"{OPERATOR_PATH}={folders}") not in at_start.split(b"\0"):
         return f"{OPERATOR_PATH} was set late, and torch_npu reads it once, in `import torch`: {_WAY_OUT}"
     return None
@@ -76,7 +78,8 @@ class Library:
         collective: bool = False,
     ) -> Any:
         """The result of `run`, once `check` has found no fault. A `collective` cannot fall back later."""
-        key = (name, (device, form))
+        key, ascend = (name, (device, form)), _backends.BACKENDS["ascend"]
+        ascend.require_device()
         if key not in self.verdicts:
             with torch.inference_mode(False):
                 fault = check()
@@ -88,12 +91,11 @@ class Library:
                 with own_dtypes(device):
                     result = run()
             except (RuntimeError, TypeError, ValueError) as error:
-                if collective or is_out_of_memory(error):
-                    error.add_note(
-                        f"{SWITCH}=0 runs torch_npu's operators in place of hyper_multicore's {name}."
-                    )
+                error.add_note(f"{SWITCH}=0 runs torch_npu's operators in place of hyper_multicore's {name}.")
+                fault = ascend.fault_from(error)
+                if collective:
                     raise
-                self.verdicts[key] = f"it {describe(error)}"
+                self.verdicts[key] = f"it {fault}"
             else:
                 self.outcomes.setdefault(name, {})[None] = None
                 return result

@@ -30,6 +30,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def argsort_ids(ids: Tensor) -> Tensor:
+    """Stable. An NPU sorts integers on its slow AI CPU, and float32 holds every id below 2²⁴."""
+    return (ids if ids.is_cpu or ids.is_cuda else ids.float()).argsort(stable=True)
+
+
 def check_ids(what: str, ids: Tensor, count: int, unused: bool = False) -> None:
     """Raises unless all `ids` [T, ...] are below `count`, or equal to it where that means `unused`."""
     bad = (ids < 0) | (ids >= count + unused)

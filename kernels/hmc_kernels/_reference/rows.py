@@ -13,7 +13,7 @@ from hmc_kernels._older_torch import grouped_mm
 from hmc_kernels._options import Activation
 from hmc_kernels._packed import Packed
 from hmc_kernels._reference.activation import activate, activate_backward
-from hmc_kernels._reference.common import check_ids, widened
+from hmc_kernels._reference.common import argsort_ids, check_ids, widened
 from hmc_kernels._reference.quantize import quantize, rounded, values
 
 
@@ -34,7 +34,8 @@ class Rows:
 
     def __init__(self, indices: Tensor, experts: int, mxfp8: bool) -> None:
         self.indices, self.experts, self.mxfp8 = indices, experts, mxfp8
-        ids, order = indices.flatten().sort(stable=True)
+        order = argsort_ids(indices.flatten())
+        ids = indices.flatten()[order]
         edges = torch.searchsorted(ids, torch.arange(experts + 2, device=ids.device, dtype=ids.dtype))
         starts = edges.tolist()
         if starts[0] > 0 or starts[-1] < len(ids):

@@ -1,4 +1,4 @@
-"""Strict CPU emulations of torch_npu's operators, written from their documentation.
+"""Strict CPU emulations of torch_npu's operators, written from their documentation and their kernels' source.
 
 They share no code with `hmc_kernels`. A call outside the documented limits raises `ContractError`, and so
 does an option that is not emulated. Whatever the documentation leaves unspecified is garbage.

@@ -1,12 +1,16 @@
-"""Sparse flash attention. Under `sparse_mode=3`, an index that the query cannot see is ignored."""
+"""Sparse flash attention. Under `sparse_mode=3`, an index that the query cannot see is ignored.
+
+Only the forward on A2 and A3 masks slots of -1.
+"""
 
 import torch
 
 from .common import CHIPS, absent, check, chip, garbage, one_of, or_garbage, require
 from .dispatch import emulates
-from .sequences import Sequences, selected
+from .sequences import Sequences, selected, unmasked
 
 LATENT, ROPE = 512, 64
+LARGE_COUNTS = range(1024, 8193, 1024)
 
 
 def with_rope(sequences, query, key, query_rope, key_rope, key_heads, size):
@@ -71,14 +75,17 @@ def npu_sparse_flash_attention(
     maxima, sums = queries.new_zeros(2, tokens, heads)
     written = torch.zeros(tokens, 1, dtype=torch.bool)
     for rows, columns, visible in sequences:
-        mask = selected(indices[rows], visible)
+        if chip() == "A5":
+            mask, stray = unmasked(indices[rows], visible)
+        else:
+            mask, stray = selected(indices[rows], visible), torch.tensor([False])
         read = _read(keys[columns], mask)
         logits = (scale_value * queries[rows] @ read.T).where(mask[:, None], -torch.inf)
         maxima[rows] = logits.amax(-1).maximum(sink).float()
         powers = (logits - maxima[rows, :, None]).exp()
         sums[rows] = powers.sum(-1) + (sink - maxima[rows]).exp()
         out[rows] = powers @ read[:, :LATENT] / sums[rows, :, None]
-        written[rows] = mask.any(-1, keepdim=True)
+        written[rows] = (mask.any(-1) & ~stray)[:, None]
     out = or_garbage(written[..., None], out).to(query.dtype).view(query.shape)
     if not return_softmax_lse:
         return out, garbage((0,)), garbage((0,))
@@ -102,11 +109,16 @@ def npu_sparse_flash_attention_grad(
     next_tokens,
     **rest,
 ):
-    """Undocumented, so it is held to the forward's limits. A query with no key adds nothing to dk and dv."""
+    """A -1 reads the row before the keys into dq. Only the scatter of dk and dv skips it."""
     lengths = actual_seq_qlen, actual_seq_kvlen
     sequences = Sequences(query, key, layout, *lengths, sparse_mode, pre_tokens, next_tokens)
     queries, keys, indices = _operands(sequences, query, key, **rest)
     tokens, heads, _ = queries.shape
+    one_of("the width of sparse_indices", indices.shape[1], *LARGE_COUNTS)
+    require(heads.bit_count() == 1 or heads in (3, 6, 12, 24, 48), f"it has no kernel for {heads} heads")
+    require(max(map(max, sequences.sizes())) <= 128 * 1024, "at most 128K queries and keys in a sequence")
+    require(len(sequences.sizes()) <= 256, "at most 256 sequences")
+    require(chip() != "A5" or sparse_mode == 3, "a revision for A5 has no sparse_mode=0")
     grad_out = sequences.per_query("d_out", d_out, heads, LATENT)
     delta = (grad_out * sequences.per_query("out", out, heads, LATENT)).sum(-1, keepdim=True)
     maxima = sequences.read_statistic("softmax_max", softmax_max, 1, heads)[..., None]
@@ -116,10 +128,13 @@ def npu_sparse_flash_attention_grad(
     grad_values = keys.new_zeros(len(keys), LATENT)
     written = torch.zeros(tokens, 1, 1, dtype=torch.bool)
     for rows, columns, visible in sequences:
-        mask = selected(indices[rows], visible)
+        mask, stray = unmasked(indices[rows], visible)
+        if chip() != "A5" and visible.shape[1] <= indices.shape[1]:  # it then ignores the lists
+            mask, stray = visible, torch.zeros_like(stray)
         read, mask = _read(keys[columns], mask), mask[:, None]
-        written[rows] = mask.any(-1, keepdim=True)
-        live_queries, live_grad = (values[rows].where(written[rows], 0) for values in (queries, grad_out))
+        live = mask.any(-1, keepdim=True)
+        written[rows] = live & ~stray[:, None, None]
+        live_queries, live_grad = (values[rows].where(live, 0) for values in (queries, grad_out))
         logits = scale_value * live_queries @ read.T
         probabilities = ((logits - maxima[rows]).exp() / sums[rows]).where(mask, 0)
         grad_probabilities = live_grad @ read[:, :LATENT].T

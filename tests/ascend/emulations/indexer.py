@@ -2,13 +2,12 @@
 
 import torch
 
-from .attention import LATENT, with_rope
+from .attention import LARGE_COUNTS, LATENT, with_rope
 from .common import CHIPS, absent, chip, garbage, one_of, or_garbage, require, top_k
 from .dispatch import emulates
-from .sequences import Sequences, selected
+from .sequences import Sequences, unmasked
 
 _SIZE = 128
-_LARGE_COUNTS = range(1024, 8193, 1024)
 
 
 def _operands(sequences, query, key, weights, fp32_weights=True):
@@ -41,7 +40,7 @@ def npu_lightning_indexer(
 ):
     absent(block_table=block_table)
     one_of("layout_key", layout_key, layout_query)
-    require(1 <= sparse_count <= 2048 or sparse_count in _LARGE_COUNTS, f"sparse_count is {sparse_count}")
+    require(1 <= sparse_count <= 2048 or sparse_count in LARGE_COUNTS, f"sparse_count is {sparse_count}")
     lengths = actual_seq_lengths_query, actual_seq_lengths_key
     sequences = Sequences(query, key, layout_query, *lengths, **masking)
     require(query.shape[-2] <= 64, "at most 64 heads")
@@ -69,12 +68,7 @@ def _training_sequences(query_index, key_index, actual_seq_qlen, actual_seq_klen
     sequences = Sequences(query_index, key_index, layout, *lengths, **masking)
     one_of("the number of index heads", query_index.shape[-2], 8, 16, 32, 64)
     require(all(keys <= 128 * 1024 for _, keys in sequences.sizes()), "at most 128K keys")
-    return sequences
-
-
-def _dense_sequences(query_index, key_index, **layout):
-    one_of("sparse_mode", layout["sparse_mode"], 3)
-    sequences = _training_sequences(query_index, key_index, **layout)
+    one_of("sparse_mode", masking["sparse_mode"], 3)
     require(len(sequences.sizes()) <= 256, "at most 256 sequences")
     require(all(queries <= keys for queries, keys in sequences.sizes()), "S1 must be at most S2")
     return sequences
@@ -82,7 +76,7 @@ def _dense_sequences(query_index, key_index, **layout):
 
 @emulates("A2", "A3")
 def npu_dense_lightning_indexer_softmax_lse(query_index, key_index, weights, **layout):
-    sequences = _dense_sequences(query_index, key_index, **layout)
+    sequences = _training_sequences(query_index, key_index, **layout)
     queries, keys, weights = _operands(sequences, query_index, key_index, weights)
     maxima, sums = queries.new_zeros(2, len(queries))
     for rows, columns, visible in sequences:
@@ -93,7 +87,7 @@ def npu_dense_lightning_indexer_softmax_lse(query_index, key_index, weights, **l
 
 
 def _target(sequences, query, key, query_rope, key_rope, softmax_max, softmax_sum, scale_value, dense):
-    """A function that rebuilds one sequence's head-summed attention from the given statistics."""
+    """A function that rebuilds one sequence's mean over the heads of attention. Nothing normalises it."""
     require(query.dim() >= 3, "query must have heads")
     heads = query.shape[-2]
     one_of("the number of attention heads", heads, 32, 64, 128)
@@ -104,8 +98,7 @@ def _target(sequences, query, key, query_rope, key_rope, softmax_max, softmax_su
 
     def target(rows, columns, mask):
         logits = scale_value * torch.einsum("thd,jhd->thj", queries[rows], keys[columns])
-        total = ((logits - maxima[rows]).exp() / sums[rows]).sum(1).where(mask, 0)
-        return total / total.sum(-1, keepdim=True)
+        return ((logits - maxima[rows]).exp() / sums[rows]).mean(1).where(mask, 0)
 
     return target
 
@@ -118,14 +111,14 @@ def _kl_loss(sequences, inputs, target, indices=None, statistics=None):
     loss, floor = queries.new_zeros(1), 1e-8 if dense else torch.finfo(torch.float64).tiny
     require(all(keys or not queries for queries, keys in sequences.sizes()), "a sequence has no keys")
     for rows, columns, visible in sequences:
-        mask = visible if dense else selected(indices[rows], visible)
+        mask, stray = (visible, torch.tensor([False])) if dense else unmasked(indices[rows], visible)
         require(mask.any(-1).all(), "a query with no valid index leaves the summed loss unspecified")
         scores = _scores(queries[rows], keys[columns], weights[rows]).where(mask, -torch.inf)
         if dense:
             predicted = (scores - statistics[0][rows]).exp() / statistics[1][rows]
         else:
             predicted = scores.softmax(-1)
-        wanted = target(rows, columns, mask)
+        wanted = or_garbage(~stray[:, None], target(rows, columns, mask))  # a -1 leaves a stale row
         loss += (wanted * (wanted.clamp(min=floor).log() - predicted.clamp(min=floor).log())).sum()
         products, grad_scores = queries[rows] @ keys[columns].T, (predicted - wanted)[:, None]
         grad_products = grad_scores * weights[rows, :, None] * (products > 0)
@@ -146,7 +139,7 @@ def npu_dense_lightning_indexer_grad_kl_loss(
     query_index, key_index, weights, softmax_max_index, softmax_sum_index, **rest
 ):
     attention = _take_attention(rest)
-    sequences = _dense_sequences(query_index, key_index, **rest)
+    sequences = _training_sequences(query_index, key_index, **rest)
     statistics = (
         sequences.read_statistic("softmax_max_index", softmax_max_index, 1),
         sequences.read_statistic("softmax_sum_index", softmax_sum_index, 1),
@@ -162,6 +155,6 @@ def npu_sparse_lightning_indexer_grad_kl_loss(query_index, key_index, weights, s
     sequences = _training_sequences(query_index, key_index, **rest)
     require(all(queries <= 8 * 1024 for queries, _ in sequences.sizes()), "at most 8K queries")
     indices = sequences.per_query("sparse_indices", sparse_indices, 1, None, dtypes=torch.int32)[:, 0]
-    one_of("the width of sparse_indices", indices.shape[1], *_LARGE_COUNTS)
+    one_of("the width of sparse_indices", indices.shape[1], *LARGE_COUNTS)
     target = _target(sequences, **attention, dense=False)
     return _kl_loss(sequences, (query_index, key_index, weights), target, indices=indices)

@@ -145,13 +145,13 @@ def _halves(x, dim, interleaved=False):
     return x.double().chunk(2, dim)
 
 
-@emulates("A2")
+@emulates(*CHIPS)
 def npu_swiglu(self, dim):
     gate, up = _halves(self, dim)
     return (F.silu(gate) * up).to(self.dtype)
 
 
-@emulates("A2")
+@emulates(*CHIPS)
 def npu_swiglu_backward(grad_output, self, dim):
     gate, up = _halves(self, dim)
     check("grad_output", grad_output, self.dtype, gate.shape, contiguous=True)

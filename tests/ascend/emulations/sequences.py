@@ -85,3 +85,12 @@ def selected(indices, visible):
     named = torch.zeros(len(indices), keys + 1, dtype=torch.bool).scatter_(1, indices + 1, True)[:, 1:]
     require(named.sum() == valid.sum(), "sparse_indices must not repeat a key within a row")
     return named & visible
+
+
+def unmasked(indices, visible):
+    """For a kernel that takes a query's first min(K, visible keys) slots and never tests their sign.
+
+    Returns the keys that they name, and the queries [S1] that read a -1, and so whatever lies in memory.
+    """
+    is_read = torch.arange(indices.shape[1]) < visible.sum(1, keepdim=True)
+    return selected(indices.where(is_read, -1), visible), (is_read & (indices < 0)).any(1)
