@@ -19,6 +19,7 @@ from hmc_kernels._device.kernels import Kernel, Toolkit
 from hmc_kernels._dumps import files, replay
 from hmc_kernels._dumps.forms import FORMS
 from hmc_kernels._dumps.values import movable, parts
+from tests.ascend.contract import calls as npu_calls
 from tests.diagnostics.kernel_calls import blocks, every_kernel, opened, step
 
 SAMPLES = Path(__file__).parents[1] / "dumps"
@@ -257,3 +258,46 @@ def test_an_option_that_is_younger_than_the_dump_takes_its_default(tmp_path, com
 def test_an_empty_folder(tmp_path, command):
     status, text = command(tmp_path)
     assert status == 1 and "holds no dumps" in text
+
+
+def boundary_step(backend):
+    torch.manual_seed(0)
+    module = hk.HyperBoundary(32, backend=backend)
+    x, y = (torch.randn(20, *shape).half().requires_grad_() for shape in ((4, 32), (32,)))
+    outputs = module(x, y, None, torch.rand(20, 4), torch.rand(20, 4, 4))
+    sum((out.float() * torch.randn(out.shape)).sum() for out in outputs).backward()
+
+
+@pytest.mark.parametrize("backend", ["portable", "triton", "ascend_A5"], indirect=True)
+def test_the_boundarys_backward_replays_without_a_forward(tmp_path, monkeypatch, command, backend):
+    forward, backward = record(tmp_path, lambda: boundary_step(backend), kernel="mhc")
+    made, given = files.read(forward)[1].outputs, files.read(backward)[1].inputs
+    assert torch.equal(given["cache"], made["cache"]) and torch.equal(given["mixed"], made["x_out"])
+    monkeypatch.setattr(_cpu, "mhc", None)
+    monkeypatch.setattr(_reference, "mhc", None)
+    npu_calls.clear()
+    status, text = command(backward, "--backend", backend, "--device", "cpu")
+    assert status == 0 and "NOT RUN" not in text, text
+    assert not npu_calls["npu_mhc_pre"] and not npu_calls["npu_mhc_post"]
+
+
+def test_the_forwards_caches_are_shared_and_never_written(tmp_path, monkeypatch):
+    seen, written, kernel, write = {}, [], _cpu.mhc_backward, files.write
+
+    def backward(mixed, cache, *rest):
+        seen.update(mixed=(mixed, mixed.clone()), cache=(cache, cache.clone()))
+        kernel(mixed, cache, *rest)
+
+    monkeypatch.setattr(_cpu, "mhc_backward", backward)
+    monkeypatch.setattr(files, "write", lambda *args: written.extend(args[2]) or write(*args))
+    record(tmp_path, lambda: boundary_step("cpu"), kernel="mhc", direction="backward", level="L1")
+    for name, (tensor, before) in seen.items():
+        views = [entry.copy for entry in written if entry.name == name]
+        assert [view.data_ptr() for view in views] == [tensor[0].data_ptr(), tensor[16].data_ptr()]
+        assert torch.equal(tensor, before)
+
+
+@pytest.mark.parametrize("stage", ["rms_norm_grad", "pre_and_mapping", "phi_rms", "streams_and_post"])
+def test_a_stage_of_the_boundarys_backward_has_the_caches_that_it_reads(tmp_path, stage):
+    (path,) = record(tmp_path, lambda: boundary_step("cpu"), kernel="mhc", direction="backward", stage=stage)
+    assert {"mixed", "cache"} <= set(files.read(path)[1].inputs)

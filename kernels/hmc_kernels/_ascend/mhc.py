@@ -80,23 +80,32 @@ def _logits_backward(npu: Npu, grad: Tensor | None, logits: Tensor, mixing: Mixi
     return grad.masked_fill_((logits < low) | (logits > high), 0)
 
 
-def _pre_backward(npu: Npu, x: Tensor, inputs: Inputs, mixing: Mixing, given: Outputs, grads: Inputs) -> Any:
-    """Returns the streams' gradient. Running the pre again is one pass over them, and saves its caches."""
-    made = _pre(npu, x, inputs, mixing)
-    grad_h = torch.zeros_like(made.h) if given.out is None else given.out
+def _pre_backward(
+    npu: Npu, x: Tensor, cache: Tensor, inputs: Inputs, mixing: Mixing, given: Outputs, grads: Inputs
+) -> Any:
+    """Returns the streams' gradient. All that the operator wants of the forward pass follows from `cache`."""
+    (phi, alpha, bias), n = _parameters(inputs), x.shape[1]
+    projected, inverse_rms = padded(cache[:, :-1], len(phi)), cache[:, -1].contiguous()
+    normed = (projected * inverse_rms[:, None]).split((n, n, n * n), 1)
+    terms = zip(normed, alpha, bias.split((n, n, n * n)), strict=True)
+    pre, post, logits = (part * scale + offset for part, scale, offset in terms)
+    pre, post = pre.sigmoid() + mixing.epsilon, 2 * post.sigmoid()
+    grad_h = torch.zeros_like(x[:, 0]) if given.out is None else given.out
     if inputs.gain is not None:
-        grad_h = normalise_backward(grad_h.float(), made.h.float(), inputs, mixing, grads)
-    grad_post = torch.zeros_like(made.post) if given.post is None else given.post * (mixing.post_scale / 2)
+        h = weigh(pre, x.float()).to(x.dtype)
+        grad_h = normalise_backward(grad_h.float(), h.float(), inputs, mixing, grads)
+    grad_post = torch.zeros_like(post) if given.post is None else given.post * (mixing.post_scale / 2)
     grad, *of_parameters, _ = npu.npu_mhc_pre_backward(
         x,
-        *_parameters(inputs)[:2],
+        phi,
+        alpha,
         grad_h.to(x.dtype).contiguous(),
         grad_post.contiguous(),
-        _logits_backward(npu, given.comb, made.logits, mixing),
-        made.inverse_rms,
-        made.projected,
-        made.pre,
-        made.post,
+        _logits_backward(npu, given.comb, logits.unflatten(1, (n, n)), mixing),
+        inverse_rms,
+        projected,
+        pre,
+        post,
         hc_eps=mixing.epsilon,
     )
     for target, whole in zip((grads.phi, grads.alpha, grads.bias), of_parameters, strict=True):
@@ -111,7 +120,7 @@ def _mhc_backward(
     if inputs.phi is None:
         grad = torch.zeros_like(mixed) if given.x_out is None else given.x_out
     else:
-        grad = _pre_backward(npu, mixed.contiguous(), inputs, mixing, given, grads)
+        grad = _pre_backward(npu, mixed.contiguous(), cache, inputs, mixing, given, grads)
     if inputs.y is None:
         grads.x.copy_(grad)
         return

@@ -76,6 +76,7 @@ class Operand(Argument):
     Attributes:
         masked: -inf is one of its ordinary values.
         grouped: Its blocks restart at the call's `ends`, if there are any.
+        shared: The forward pass left it for backward, which only reads it. So a dump takes a view of it.
     """
 
     name: str
@@ -83,6 +84,7 @@ class Operand(Argument):
     output: bool = False
     masked: bool = False
     grouped: bool = False
+    shared: bool = False
 
     def read(self, value: Any, call: Call) -> None:
         if value is not None:

@@ -53,7 +53,7 @@ class Dumper(Recorder):
             self._stop(site, why)
             run()
             return
-        before = {name: on_host(value) for name, value in inputs.items()}
+        before = {name: on_host(value, call.form.operands[name].shared) for name, value in inputs.items()}
         fallback = run()
         try:
             for task, rows in selection.tasks(call):

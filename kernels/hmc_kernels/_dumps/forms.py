@@ -125,7 +125,7 @@ _FORMS = (
     ),
     Form(
         "mhc_backward",
-        *(*_in("mixed cache"), _STREAMS, _MIXING),
+        *(*(Operand(name, "tokens", shared=True) for name in ("mixed", "cache")), _STREAMS, _MIXING),
         _record(Outputs, _MHC_OUTPUTS, *_in("grad_x_out grad_pre grad_post grad_comb grad_out"), Argument()),
         _record(
             Inputs,

@@ -64,11 +64,12 @@ _STAGES = {
     "mhc_backward": {
         "pack": "phi",
         "output_init": "grad_phi grad_alpha grad_bias grad_gain",
-        "rms_norm_grad": "gain grad_gain | grad_out",
+        "rms_norm_grad": "gain grad_gain | grad_out mixed cache alpha bias last_pre",
         "pre_and_mapping": f"alpha bias | mixed cache last_pre grad_out {_MIX_GRADIENTS}",
         "phi_rms": "phi grad_phi grad_alpha grad_bias | mixed cache",
-        "streams_and_post": "grad_x grad_x_out x y last_post last_comb grad_y grad_last_post grad_last_comb",
-        "reduce": "grad_alpha grad_bias grad_gain",
+        "streams_and_post": "grad_x grad_x_out x y last_post last_comb grad_y grad_last_post grad_last_comb"
+        " | mixed cache",
+        "reduce": "grad_alpha grad_bias grad_gain | cache",
     },
 }
 

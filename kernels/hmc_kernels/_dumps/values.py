@@ -34,8 +34,10 @@ def movable(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
 
-def on_host(value: Value) -> Value:
-    """A contiguous copy."""
+def on_host(value: Value, shared: bool = False) -> Value:
+    """A contiguous copy. If it may be `shared`, a contiguous tensor on the CPU is not copied."""
+    if shared and isinstance(value, Tensor) and value.is_cpu and value.is_contiguous():
+        return value.detach()
 
     def copy(tensor: Tensor) -> Tensor:
         source = movable(tensor.detach())
