@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hmc_hf import patch_model, patch_report, quantize_model
 from hmc_hf._bench import boundary, models, peers
-from hmc_hf._bench.workloads import WORKLOADS, Work, modules_of
+from hmc_hf._bench.workloads import WORKLOADS, Work, expert_losses, modules_of
 from hmc_hf._machine import peak_bytes
 from hmc_kernels._backends import BACKENDS
 from hmc_kernels._device.backend import DeviceBackend
@@ -35,6 +35,7 @@ class Setup:
     steps: int
     quantize: bool = False
     mxfp8: bool = False
+    loss_steps: int = 0  # that train the experts before a step is timed
 
 
 def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Module, Work]:
@@ -50,8 +51,8 @@ def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Mo
             else module
         )
         return module, boundary.work(module, run, tokens, dtype)
-    model, text = models.load(setup.model, dtype, setup.random_weights)
-    model.to(setup.device).eval()
+    model, text = models.load(setup.model, dtype, setup.random_weights, setup.device)
+    model.eval()
     if side == PATCHED:
         patch_model(
             quantize_model(model) if setup.quantize else model, mxfp8=setup.mxfp8, backend=setup.backend
@@ -131,10 +132,13 @@ def measure(setup: Setup, workload: str, tokens: int, side: str, rival: float = 
     transformers.logging.disable_progress_bar()
     device, (model, work) = torch.device(setup.device), _prepare(setup, workload, tokens, side)
     hopeless = math.inf if side in peers.PEERS else _WARM_UP_SECONDS + 3 * rival
+    losses = expert_losses(model, tokens, setup.loss_steps) if setup.loss_steps else None
     times = _time(work.step, device, setup.steps, hopeless)
     seconds = statistics.median(times)
     result: dict[str, Any] = {"seconds": seconds, "all_seconds": times, "tokens_s": work.tokens / seconds}
     result["peak_mb"] = _peak_mb(work.step, device)
+    if losses:
+        result["losses"] = losses
     if side == PATCHED:
         result["backends"] = sorted({row.backend for row in patch_report(model).rows if row.backend})
         result["fallbacks"] = _fallbacks()

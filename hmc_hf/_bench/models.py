@@ -45,23 +45,25 @@ def config_of(name: str) -> Any:
     return transformers.DeepseekV4Config(**_V4_MINI_FIELDS) if name == V4_MINI else read_config(name)
 
 
-def _random_model(config: Any, dtype: torch.dtype) -> Any:
-    drawn = auto_class(config).from_config(config, dtype=dtype)
+def _random_model(config: Any, dtype: torch.dtype, device: str) -> Any:
+    with torch.device(device):
+        drawn = auto_class(config).from_config(config, dtype=dtype)
     weights = drawn.state_dict()
     for name, table in weights.items():
         if name.endswith("tid2eid"):  # a new hash table sends every token to expert 0
             experts = len(weights[name.replace("tid2eid", "weight")])
-            table.copy_(torch.rand(len(table), experts).topk(table.shape[1]).indices)
+            table.copy_(torch.rand(len(table), experts, device=device).topk(table.shape[1]).indices)
     # Loading them leaves in float32 the parameters that a checkpoint would have so.
-    return drawn.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+    return drawn.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, device_map=device)
 
 
-def load(name: str, dtype: torch.dtype, random_weights: bool) -> tuple[Any, Tensor]:
-    """The model, and token ids for it: Python's own manual, or noise for random weights."""
+def load(name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu") -> tuple[Any, Tensor]:
+    """The model on `device`, and token ids for it: Python's own manual, or noise for random weights."""
     config = config_of(name)
     if random_weights:
-        return _random_model(config, dtype), torch.randint(config.get_text_config().vocab_size, (1 << 18,))
-    model = auto_class(config).from_pretrained(name, dtype=dtype)
+        model = _random_model(config, dtype, device)
+        return model, torch.randint(config.get_text_config().vocab_size, (1 << 18,))
+    model = auto_class(config).from_pretrained(name, dtype=dtype).to(device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     text = manual_tokens(tokenizer)
     if len(text.unique()) < 2:

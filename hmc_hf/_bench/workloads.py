@@ -12,6 +12,7 @@ from hmc_hf import patch_report
 
 PROMPT_TOKENS, NEW_TOKENS = 16, 48
 _RECORDED_TOKENS = 512
+_STEP_SIZE = 2.0**-11  # a few steps of bfloat16, for weights of about 0.02
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,24 @@ def train(model: Any, text: Tensor, tokens: int) -> Work:
 
     model.train()
     return Work(step, tokens, forward)
+
+
+def expert_losses(model: Any, tokens: int, steps: int) -> list[float]:
+    """The losses on one batch of noise, while only the experts learn it. The same seed gives every side it.
+
+    A step follows the gradients' signs, which needs no optimizer's memory, and is not lost in 16 bits.
+    """
+    generator, losses = torch.Generator().manual_seed(0), []
+    ids = torch.randint(model.config.get_text_config().vocab_size, (1, tokens), generator=generator)
+    for _ in range(steps):
+        loss = model(input_ids=ids.to(model.device), labels=ids.to(model.device), use_cache=False).loss
+        loss.backward()
+        losses.append(loss.item())
+        with torch.no_grad():
+            for stack in (weight for weight in model.parameters() if weight.ndim == 3):
+                stack.sub_(stack.grad.sign(), alpha=_STEP_SIZE)
+        model.zero_grad()
+    return losses
 
 
 def prefill(model: Any, text: Tensor, tokens: int) -> Work:

@@ -1,6 +1,6 @@
 """A call of each operator, in bfloat16, and at real models' widths where kernels depend on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,11 +14,24 @@ from hmc_kernels._ops.mla import latent_attention
 from hmc_kernels._ops.moe_ffn import run_experts
 from hmc_kernels._ops.packed_linear import packed_linear
 from hmc_kernels._ops.quantize import quantize
-from hmc_kernels._packed import ROWWISE, Packed
+from hmc_kernels._packed import ROWWISE, Packed, scales_shape
 from hmc_kernels._streams import Inputs
 
-_HIDDEN, _WIDTH, _EXPERTS, _TOP_K, _RANK = 256, 128, 16, 4, 8
 _LIMITED = Activation(limit=2.0)
+_SQUARE = (128, 128)
+
+
+class Sizes(NamedTuple):
+    """By default, small enough for the reference on a CPU."""
+
+    hidden: int = 256
+    width: int = 128
+    experts: int = 16
+    top_k: int = 4
+    rank: int = 8
+    heads: int = 16
+    index_heads: int = 16
+    picks: int = 32
 
 
 class Case(NamedTuple):
@@ -44,7 +57,7 @@ def _gate(routing: Routing, backend: str, logits: Tensor, bias: Tensor) -> list[
     return [torch.zeros_like(logits).scatter_add(1, indices, weights)]
 
 
-def _gates(tokens: int) -> list[Case]:
+def _gates(tokens: int, sizes: Sizes) -> list[Case]:
     routings = {
         "softmax": Routing(top_k=8),
         "sigmoid in groups": Routing(top_k=8, score="sigmoid", groups=8, top_groups=4, scale=2.5),
@@ -63,8 +76,9 @@ def _float_experts(activation: Activation, mxfp8: bool, backend: str, *operands:
     return [run_experts(x, ids, weights, gate_up, down, *settings) if y is None else y]
 
 
-def _packed_experts(backend: str, x: Tensor, weights: Tensor, ids: Tensor, *parts: Tensor) -> list[Tensor]:
-    gate_up, down = Packed(parts[0], parts[1], ROWWISE), Packed(parts[2], parts[3], ROWWISE)
+def _packed_experts(block: tuple[int, int], backend: str, *operands: Tensor) -> list[Tensor]:
+    x, weights, ids, *parts = operands
+    gate_up, down = Packed(parts[0], parts[1], block), Packed(parts[2], parts[3], block)
     return [run_experts(x, ids, weights, gate_up, down, None, None, Activation(), False, backend)]
 
 
@@ -73,13 +87,23 @@ def _packed(weight: Tensor) -> list[Tensor]:
     return [packed.codes, packed.scales]
 
 
-def _experts(tokens: int) -> list[Case]:
-    inputs = [_draw(tokens, _HIDDEN), _wide(tokens, _TOP_K)]
+def _fp4(like: Tensor) -> list[Tensor]:
+    codes = torch.randint(256, (*like.shape[:-1], like.shape[-1] // 2), dtype=torch.uint8)
+    return [codes, torch.randint(120, 123, scales_shape(like.shape, ROWWISE), dtype=torch.uint8)]
+
+
+def _fp8(like: Tensor) -> list[Tensor]:
+    return [(64 * like).to(torch.float8_e4m3fn), (0.5 + torch.rand(scales_shape(like.shape, _SQUARE))) / 64]
+
+
+def _experts(tokens: int, sizes: Sizes) -> list[Case]:
+    hidden, width, experts, top_k, rank = sizes[:5]
+    inputs = [_draw(tokens, hidden), _wide(tokens, top_k)]
     stacks = [
-        _draw(_EXPERTS, *shape, size=shape[1] ** -0.5) for shape in ((2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH))
+        _draw(experts, *shape, size=shape[1] ** -0.5) for shape in ((2 * width, hidden), (hidden, width))
     ]
-    ids = torch.rand(tokens, _EXPERTS - 1).argsort(1)[:, :_TOP_K].contiguous()  # the last expert is idle
-    factors = [_wide(_EXPERTS, _RANK, size, size=0.1) for size in (_HIDDEN, 2 * _WIDTH, _WIDTH, _HIDDEN)]
+    ids = torch.rand(tokens, experts - 1).argsort(1)[:, :top_k].contiguous()  # the last expert is idle
+    factors = [_wide(experts, rank, size, size=0.1) for size in (hidden, 2 * width, width, hidden)]
     plain, operands = partial(_float_experts, Activation()), [*inputs, *stacks]
     # A value that rounds to the other side of a limit, or to another 8-bit code, moves a whole gradient.
     return [
@@ -87,7 +111,19 @@ def _experts(tokens: int) -> list[Case]:
         Case("experts, with a limit", partial(_float_experts, _LIMITED, False), operands, [ids], 8e-2),
         Case("experts, with LoRA", partial(plain, False), [*operands, *factors], [ids]),
         Case("experts, MXFP8 training", partial(plain, True), operands, [ids], 8e-2),
-        Case("experts, packed", _packed_experts, inputs, [ids, *_packed(stacks[0]), *_packed(stacks[1])]),
+        *(
+            Case(
+                f"experts, {name}",
+                partial(_packed_experts, block),
+                inputs,
+                [ids, *pack(stacks[0]), *pack(stacks[1])],
+            )
+            for name, pack, block in (
+                ("packed", _packed, ROWWISE),
+                ("FP4", _fp4, ROWWISE),
+                ("FP8", _fp8, _SQUARE),
+            )
+        ),
     ]
 
 
@@ -101,15 +137,16 @@ def _boundary(mixing: Mixing, shifted: bool, backend: str, *operands: Any) -> li
     return [result for place, result in enumerate(results) if shifted or place != 1]
 
 
-def _streams(tokens: int) -> list[Case]:
+def _streams(tokens: int, sizes: Sizes) -> list[Case]:
+    hidden = sizes.hidden
     mixes = [_wide(tokens, 4), _wide(tokens, 4, 4, size=0.5)]
     parameters = [
-        _wide(24, 4 * _HIDDEN, size=(4 * _HIDDEN) ** -0.5),
+        _wide(24, 4 * hidden, size=(4 * hidden) ** -0.5),
         1 + _wide(3, size=0.1),
         _wide(24),
-        _wide(_HIDDEN),
+        _wide(hidden),
     ]
-    operands = [_draw(tokens, 4, _HIDDEN), _draw(tokens, _HIDDEN), *mixes, *parameters]
+    operands = [_draw(tokens, 4, hidden), _draw(tokens, hidden), *mixes, *parameters]
     clamped = Mixing(clamp_min=-2.0, clamp_max=2.0)
     # The three scales' gradients are sums that nearly cancel.
     return [
@@ -125,10 +162,10 @@ def _streams(tokens: int) -> list[Case]:
     ]
 
 
-def _top_k(ratio: int, backend: str, q: Tensor, k: Tensor, weights: Tensor) -> list[Tensor]:
+def _top_k(count: int, ratio: int, backend: str, q: Tensor, k: Tensor, weights: Tensor) -> list[Tensor]:
     """Near ties may fall either way, so the picks are judged by their true scores."""
     k = k[:, : k.shape[1] // ratio]
-    picks = ops.lightning_indexer(q, k, weights, 32, layout=Layout(ratio=ratio), backend=backend)
+    picks = ops.lightning_indexer(q, k, weights, count, layout=Layout(ratio=ratio), backend=backend)
     picked = k[0].float()[picks[0].clamp(min=0)]
     scores = (weights[0, :, None] @ (q[0].float() @ picked.mT).relu())[:, 0]
     return [scores.masked_fill(picks[0] < 0, 0)]
@@ -156,18 +193,23 @@ def _latent(backend: str, q: Tensor, kv: Tensor, picks: Tensor) -> list[Tensor]:
     return [latent_attention(q, kv, picks, 512, sinks=None, scale=0.04, backend=backend)[0]]
 
 
-def _attention(tokens: int) -> list[Case]:
-    index = [_draw(1, tokens, 16, 128), _draw(1, tokens, 128, size=0.1), _wide(1, tokens, 16, size=0.25)]
-    picks = ops.lightning_indexer(index[0], index[1], index[2], 32, backend="reference")
-    few = torch.rand(1, tokens, tokens // 4).argsort(2)[..., :32].int()
-    q, kv = _draw(1, tokens, 16, 576), _draw(1, tokens, 576)
+def _attention(tokens: int, sizes: Sizes) -> list[Case]:
+    heads, index_heads, slots = sizes[5:]
+    index = [
+        _draw(1, tokens, index_heads, 128),
+        _draw(1, tokens, 128, size=0.1),
+        _wide(1, tokens, index_heads, size=index_heads**-0.5),
+    ]
+    picks = ops.lightning_indexer(index[0], index[1], index[2], slots, backend="reference")
+    few = torch.rand(1, tokens, tokens // 4).argsort(2)[..., :slots].int()
+    q, kv = _draw(1, tokens, heads, 576), _draw(1, tokens, 576)
     narrow = q[..., :192].contiguous(), kv[..., :192].contiguous()
     sparse_lse = ops.sparse_flash_mla(q, kv, ori_sparse_indices=picks, backend="reference")[1]
     dense_lse = ops.sparse_flash_mla(*narrow, backend="reference")[1]
-    v4 = [_draw(1, tokens, 16, 512), _draw(1, tokens, 512), _draw(1, tokens // 4, 512), _wide(16)]
+    v4 = [_draw(1, tokens, heads, 512), _draw(1, tokens, 512), _draw(1, tokens // 4, 512), _wide(heads)]
     return [
-        Case("indexer", partial(_top_k, 1), (), index),
-        Case("indexer, compressed keys", partial(_top_k, 4), (), index),
+        Case("indexer", partial(_top_k, slots, 1), (), index),
+        Case("indexer, compressed keys", partial(_top_k, slots, 4), (), index),
         Case("indexer, log-sum-exp", _statistics, (), index),
         Case("indexer, dense KL loss", _loss, index, [*narrow, dense_lse], 5e-2),
         Case("indexer, sparse KL loss", _loss, index, [q, kv, sparse_lse, picks], 5e-2),
@@ -195,8 +237,9 @@ def _products(backend: str, x: Tensor, stack: Tensor, counts: Tensor) -> list[Te
     ]
 
 
-def _mxfp8(tokens: int) -> list[Case]:
-    x, stack = _draw(tokens, _HIDDEN), _draw(3, _WIDTH, _HIDDEN)
+def _mxfp8(tokens: int, sizes: Sizes) -> list[Case]:
+    hidden, width = sizes[:2]
+    x, stack = _draw(tokens, hidden), _draw(3, width, hidden)
     counts = torch.tensor([tokens // 3, 0, tokens - tokens // 3])
 
     def frozen(backend: str, x: Tensor, codes: Tensor, scales: Tensor) -> list[Tensor]:
@@ -210,7 +253,18 @@ def _mxfp8(tokens: int) -> list[Case]:
     ]
 
 
-def cases(tokens: int) -> list[Case]:
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        torch.default_generator.manual_seed(0)
-        return [case for group in (_gates, _experts, _streams, _attention, _mxfp8) for case in group(tokens)]
+_GROUPS = {group.__name__[1:]: group for group in (_gates, _experts, _streams, _attention, _mxfp8)}
+
+
+def cases(
+    tokens: int,
+    sizes: Sizes | None = None,
+    groups: Iterable[str] = _GROUPS,
+    device: torch.device | None = None,
+) -> Iterator[Case]:
+    """Their operands are drawn on `device`, or else on the CPU, a group at a time."""
+    for group in groups:
+        with torch.random.fork_rng(devices=[]), torch.device(device or "cpu"):
+            torch.default_generator.manual_seed(0)
+            drawn = _GROUPS[group](tokens, sizes or Sizes())
+        yield from drawn

@@ -1,4 +1,4 @@
-"""Runs one case: its error against the reference on the CPU, what ran it, and its time."""
+"""Runs one case: its error against the reference, what ran it, and its time."""
 
 import statistics
 import time
@@ -58,13 +58,16 @@ class _Call:
 
 def _error(got: list[Tensor], want: list[Tensor]) -> float:
     pairs = zip(got, want, strict=True)
-    return max(relative_error(one.detach().cpu(), other.detach()) for one, other in pairs)
+    return max(relative_error(one.detach().to(other.device), other.detach()) for one, other in pairs)
 
 
-def verify(case: Case, device: torch.device, backend: str) -> Outcome:
-    """The reference is checked on the device too, since every fallback rests on it."""
+def verify(case: Case, device: torch.device, backend: str, oracle: torch.device | None = None) -> Outcome:
+    """The true results are the reference's on the device `oracle`, or else on the CPU.
+
+    The reference is checked on `device` too, since every fallback rests on it.
+    """
     try:
-        want, call = _Call(case, torch.device("cpu"))("reference"), _Call(case, device)
+        want, call = _Call(case, oracle or torch.device("cpu"))("reference"), _Call(case, device)
         warn_once.cache_clear()
         with warnings.catch_warnings(record=True, action="always") as caught:
             error = _error(call(backend), want)

@@ -265,7 +265,7 @@ def boundary_step(backend):
     module = hk.HyperBoundary(32, backend=backend)
     x, y = (torch.randn(20, *shape).half().requires_grad_() for shape in ((4, 32), (32,)))
     outputs = module(x, y, None, torch.rand(20, 4), torch.rand(20, 4, 4))
-    sum((out.float() * torch.randn(out.shape)).sum() for out in outputs).backward()
+    sum((out.float() * torch.randn(out.shape)).sum() for out in (outputs[0], *outputs[2:])).backward()
 
 
 @pytest.mark.parametrize("backend", ["portable", "triton", "ascend_A5"], indirect=True)

@@ -82,7 +82,7 @@ def dense_training(kernels, inputs, outputs):
     with mock.patch("torch._scaled_mm", side_effect=scaled_mm) as calls:
         kernels.mxfp8_linear(x, weight, None, kept, y)
         kernels.mxfp8_linear_backward(y, kept, weight, x, weight)
-    assert calls.call_count == (3 if kernels.properties.capability == 100 else 0)
+    assert calls.call_count == (6 if kernels.properties.capability == 100 else 0)  # with the self-check's
 
 
 def frozen_linear(kernels, form, inputs, outputs):

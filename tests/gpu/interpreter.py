@@ -1,6 +1,6 @@
 """Makes Triton's interpreter quicker, and lets it see faults that only a GPU would show.
 
-It reaches into the interpreter of the Triton release that the `dev` extra pins.
+It reaches into the interpreter of Triton 3.5 to 3.9.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from hmc_kernels import _triton
 from hmc_kernels._device.operands import tensors_in
 
 #: Set this to interpret the tests, and to compile the cases, for which CI has no time.
@@ -67,6 +68,7 @@ def quicken():
 
     if not triton.knobs.runtime.interpret:
         return
+    _triton.load()  # it mends older interpreters
     np.seterr(all="ignore")  # masked lanes compute with anything
     patch = _remember(interpreter._patch_lang, lambda function: function.__module__)
 

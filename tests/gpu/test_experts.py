@@ -207,6 +207,30 @@ def test_sorting_many_slots(triton):
     assert torch.equal(rows.weights, weights.flatten()[order])
 
 
+def test_more_groups_than_a_program_looks_through_at_once(triton):
+    inputs = draw(6, 16, 16, 300, 2)
+    inputs["indices"] = torch.tensor([[0, 255], [256, 299], [299, 300], [255, 3], [257, 256], [300, 300]])
+    with torch.no_grad():
+        assert relative_error(experts(**inputs), moe_ffn(**inputs, backend="reference").double()) < 1e-5
+
+
+def test_the_self_check_has_the_calls_own_widths_and_tiles(checking, monkeypatch):
+    """A fault that only one binary has is found at its first call, though another has passed."""
+    right = checking.toolkit.kernels["moe_ffn"].run
+
+    def wrong(x, indices, weights, gate_up, *rest):
+        faulty = x.shape[1] == 48 and indices.numel() // len(gate_up) > 64
+        return right(x, indices, weights, gate_up, *rest) * (2 if faulty else 1)
+
+    checking.toolkit.kernels["moe_ffn"] = Kernel(wrong)
+    with torch.no_grad():
+        experts(**draw(70, 32, 16, 2, 2)), experts(**draw(8, 48, 16, 2, 2))
+        with pytest.warns(FallbackWarning, match="failed the self-check"):
+            experts(**draw(70, 48, 16, 2, 2))
+    assert [bool(verdict) for verdict in checking.verdicts.values()] == [False, False, True]
+    checking.verdicts.clear()
+
+
 def test_many_rows_decode_a_weight_once(triton, monkeypatch):
     monkeypatch.setattr("hmc_kernels._triton.mxfp8.MANY_ROWS", 8)
     weight, tensors = draw_packed("fp8", 40, 64), {"x": torch.randn(2, 5, 64), "bias": torch.randn(40)}

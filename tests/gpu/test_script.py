@@ -1,10 +1,10 @@
 """`scripts/gpu-check`, and the benchmark's parts for accelerators and peers, at a tiny size on the CPU."""
 
 import functools
-import importlib.util
 import json
-import subprocess
+import os
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -16,35 +16,30 @@ from hmc_hf._cli import main
 from hmc_kernels._device.backend import DeviceBackend
 from hmc_kernels._device.kernels import Kernel, Toolkit
 from tests import tiny_models
+from tests.gpu.backend import triton_backend
+
+sys.path.append(str(Path(__file__).parents[2] / "scripts"))
+
+from gpu_check import cli, commands, operators, training, workers
+from gpu_check.settings import Settings
 
 LIGER = "liger_kernel.transformers.monkey_patch"
 
 
-@pytest.fixture
-def script():
-    spec = importlib.util.spec_from_file_location(
-        "gpu_check", Path(__file__).parents[2] / "scripts/gpu_check.py"
-    )
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
 def side(seconds, saved_mb, **more):
-    return {"seconds": seconds, "saved_mb": saved_mb, "peak_mb": 100 + saved_mb} | more
+    return {"seconds": seconds, "saved_mb": saved_mb, "peak_mb": 100 + saved_mb, "losses": [9.0, 8.5]} | more
 
 
-def ours(seconds=1.0, saved_mb=50.0, backends=("reference", "triton"), fallbacks=()):
-    return side(seconds, saved_mb, backends=backends, fallbacks=fallbacks)
+def ours(seconds=1.0, saved_mb=50.0, backends=("reference", "triton"), fallbacks=(), **more):
+    return side(seconds, saved_mb, backends=backends, fallbacks=fallbacks, **more)
 
 
 OTHERS = {"grouped_mm": side(3.0, 100), "eager": side(9.0, 500), "compiled": side(2.0, 40)}
 
 
-def test_ratios_are_to_the_faster_stock_and_to_the_fastest_peer(script):
-    findings = script.judge("v4-mini", OTHERS | {"liger": {"error": "absent"}, "hmc_hf": ours()})
+def test_ratios_are_to_the_faster_stock_and_to_the_fastest_peer():
+    findings = training.judge("v4-mini", OTHERS | {"liger": {"error": "absent"}, "hmc_hf": ours()})
     assert [(result, passed) for _, result, passed in findings] == [
-        ("did not run: absent", None),
-        ("reference, triton", True),
         ("3.00x stock (grouped_mm), target at least 3x", True),
         ("0.50x stock (grouped_mm), target at most 0.5x", True),
         ("0.75x stock (grouped_mm)", None),
@@ -65,57 +60,133 @@ def test_ratios_are_to_the_faster_stock_and_to_the_fastest_peer(script):
         ("granite", {"hmc_hf": ours(fallbacks=["mla: wrong"])}, ["fallback"]),
         ("granite", {"hmc_hf": {"error": "killed"}}, ["hmc_hf", "targets"]),
         ("granite", {"hmc_hf": ours(), "grouped_mm": {"error": "?"}, "eager": {"error": "?"}}, ["targets"]),
+        ("qwen3-moe", {"hmc_hf": ours(losses=[9.1, 8.6])}, ["losses of hmc_hf"]),
+        ("qwen3-moe", {"hmc_hf": ours(losses=[9.0, 8.56])}, ["losses of hmc_hf"]),
+        ("qwen3-moe", {"hmc_hf": ours(losses=[9.0, torch.nan])}, ["losses of hmc_hf"]),
+        ("qwen3-moe", {"hmc_hf": ours(), "liger": side(1.0, 9, losses=[1.0, 2.0])}, []),
     ],
 )
-def test_what_fails_the_check(script, model, change, failed):
-    findings = script.judge(model, OTHERS | change)
-    assert [check.split(": ")[1] for check, _, passed in findings if passed is False] == failed
+def test_what_fails_the_check(monkeypatch, tmp_path, model, change, failed):
+    sides = OTHERS | {"liger": {"error": "absent"}} | change
+    monkeypatch.setattr(training, "results_of", lambda work, *args, deadline: [sides[args[3]]])
+    findings = training.check(model, Settings("cpu", 8, tmp_path, False, 0))
+    assert [check.split(", ")[1] for check, _, passed in findings if passed is False] == failed
 
 
-def test_a_whole_run_goes_on_after_a_failure(script, tmp_path, monkeypatch, capsys):
-    commands, graphs = [], []
+def in_this_process(work, *args, deadline):
+    try:
+        yield from work(*args)
+    except ValueError as error:
+        raise workers.WorkerError(str(error)) from error
 
-    def run(command, **_):
-        commands.append(" ".join(command))
-        return subprocess.CompletedProcess(command, int("pytest" in command))
 
-    def in_this_process(function, *args):
-        try:
-            return function(*args)
-        except ValueError as error:
-            return {"error": str(error)}
-
-    tiny = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
-    monkeypatch.setattr(script, "GRANITE", script.GRANITE | tiny | {"num_local_experts": 8})
-    monkeypatch.setattr(script, "subprocess", types.SimpleNamespace(run=run))
-    monkeypatch.setattr(compare, "_in_a_new_process", in_this_process)
+@pytest.fixture
+def rehearse(monkeypatch, tmp_path):
+    """Returns the exit status and the summary's lines."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(measure, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(measure, "_WARM_UP_SECONDS", -1e9)  # every side is hopeless once it has a rival
+    monkeypatch.setattr("hmc_hf._verify.run._MOST_REPEATS", 1)
     monkeypatch.setitem(sys.modules, LIGER, None)
+    for module in (operators, training):
+        monkeypatch.setattr(module, "results_of", in_this_process)
+
+    def run(*parts):
+        status = cli.main(["--rehearse", "--out", str(tmp_path), "--only", *parts])
+        return status, [
+            " ".join(line.split()) for line in (tmp_path / "summary.txt").read_text().splitlines()
+        ]
+
+    return run
+
+
+def test_a_whole_run_goes_on_after_a_failure_and_writes_as_it_goes(rehearse, tmp_path, monkeypatch, capsys):
+    started, graphs = [], []
+
+    def run(log, *arguments, deadline):
+        started.append((" ".join(arguments), (tmp_path / "summary.txt").read_text()))
+        log.write_text("[gw0] PASSED a.py::one\n[gw1] FAILED a.py::two\n")
+        return int("pytest" in arguments)
+
+    monkeypatch.setattr(commands, "run_python", run)
+    monkeypatch.setitem(training._SMALL, "num_hidden_layers", 1)
     traced = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     monkeypatch.setattr(torch, "compile", traced)
-    steps = ["--only", "doctor", "tests", "granite"]
-    assert script.main([*steps, "--device", "cpu", "--tokens", "16", "--out", str(tmp_path)]) == 1
-    assert "'doctor', '--verify'" in commands[0] and "tests/gpu tests/kernels" in commands[1]
-    sides = json.loads((tmp_path / "granite.json").read_text())["results"][0]["sides"]
-    steps = {name: len(result.get("all_seconds", ())) for name, result in sides.items()}
-    assert graphs and steps == {"grouped_mm": 10, "eager": 1, "compiled": 10, "liger": 0, "hmc_hf": 10}
-    summary = (tmp_path / "summary.txt").read_text()
-    assert summary in capsys.readouterr().out
-    lines = [" ".join(line.split()) for line in summary.splitlines()]
-    assert lines[1:3] == ["ok hmc-hf doctor --verify exit status 0", "FAILED tests exit status 1"]
-    assert "pip install liger-kernel" in lines[3] and lines[4].startswith("FAILED granite: backends")
+    with triton_backend(monkeypatch):
+        status, lines = rehearse("tests", "qwen3-moe", "doctor")
+    assert status == 1 and graphs and "tests/kernels" in started[0][0] and "'--verify'" in started[1][0]
     assert (
-        sum("x stock" in line for line in lines) == sum("x the fastest peer" in line for line in lines) == 3
+        "qwen3-moe, speed" in started[1][1]
+        and (tmp_path / "summary.txt").read_text() in capsys.readouterr().out
     )
+    assert [line for line in lines if line.startswith("FAILED")] == [
+        "FAILED test: [gw1] FAILED a.py::two",
+        "FAILED tests: 1 passed, 1 failed; exit status 1; see tests.txt",
+    ]
+    assert any(line.startswith("ok qwen3-moe, losses of hmc_hf") for line in lines)
+    assert any("pip install liger-kernel" in line for line in lines)
+    assert list(json.loads((tmp_path / "qwen3-moe.json").read_text())["results"][0]["sides"]) == [
+        *training.SIDES
+    ]
 
 
-def test_the_script_refuses_before_it_runs_anything(script, tmp_path, monkeypatch, capsys):
+def test_the_losses_show_a_wrong_gradient(rehearse, monkeypatch):
+    def wrong(*args):
+        right.run(*args)
+        args[-1][4][0].neg_()  # one expert's down projection
+
+    monkeypatch.setitem(training._SMALL, "num_hidden_layers", 1)
+    monkeypatch.setattr(training, "SIDES", training.SIDES[:2])
+    with triton_backend(monkeypatch) as backend:
+        right, backend.toolkit.kernels["moe_ffn_backward"] = backend.kernel("moe_ffn_backward"), Kernel(wrong)
+        status, lines = rehearse("qwen3-moe")
+    assert status == 1 and any(line.startswith("FAILED qwen3-moe, losses of hmc_hf") for line in lines)
+
+
+def test_a_wrong_kernel_or_a_fallback_fails_its_case(rehearse, monkeypatch):
+    monkeypatch.setattr(operators, "CALLS", [("Qwen3-MoE", None, 8, ("gates",))])
+    with triton_backend(monkeypatch) as backend:
+        right = backend.kernel("route_backward").run
+        backend.toolkit.kernels["route_backward"] = Kernel(
+            lambda *args: right(*args) * (2 if args[3].score == "sigmoid" else 1),
+            lambda *args: "it is not to" if args[3].score == "sqrtsoftplus" else None,
+        )
+        status, lines = rehearse("kernels")
+    verdicts = [
+        (line.split()[0], line.partition(": ")[2].split(";")[0]) for line in lines if "gate, " in line
+    ]
+    assert status == 1 and verdicts == [("ok", "ok"), ("FAILED", "WRONG"), ("FAILED", "ok, with a fallback")]
+
+
+@pytest.mark.parametrize(
+    ("ending", "seconds", "said"),
+    [
+        ("os._exit(7)", 60, "ended with status 7"),
+        ("1 / 0", 60, "ZeroDivisionError"),
+        ("time.sleep(99)", 3, "time"),
+    ],
+)
+def test_a_worker_that_dies_or_hangs_keeps_its_earlier_results(tmp_path, monkeypatch, ending, seconds, said):
+    name = f"work_{said[:4]}"
+    (tmp_path / f"{name}.py").write_text(f"import os, time\ndef work():\n    yield 1\n    {ending}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    results = workers.results_of(__import__(name).work, deadline=time.monotonic() + seconds)
+    assert next(results) == 1
+    with pytest.raises(workers.WorkerError, match=said):
+        next(results)
+
+
+def test_a_command_is_stopped_at_the_deadline_and_no_worker_starts_after_it(tmp_path):
+    assert workers.run_python(tmp_path / "log", "-c", "import time; time.sleep(99)", deadline=0) is None
+    with pytest.raises(workers.WorkerError, match="no time left"):
+        next(workers.results_of(print, deadline=0))
+
+
+def test_the_script_refuses_before_it_runs_anything(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     (tmp_path / "file").touch()
     for arguments, cause in (([], "no CUDA GPU"), (["--device", "cpu"], "name another folder")):
         with pytest.raises(SystemExit):
-            script.main([*arguments, "--out", str(tmp_path / "file")])
+            cli.main([*arguments, "--out", str(tmp_path / "file")])
         assert cause in capsys.readouterr().err
 
 

@@ -34,13 +34,16 @@ def load() -> Toolkit:
         import triton
     except Exception as error:
         raise UnavailableError(f"Triton does not import ({error}): pip install 'hmc_hf[cuda]'") from error
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+    release = tuple(map(int, triton.__version__.split(".")[:2]))
+    if release < _OLDEST_TRITON:
         raise UnavailableError(
             f"Triton {triton.__version__} is too old: the kernels need {'.'.join(map(str, _OLDEST_TRITON))} "
             "or newer. Reinstall a CUDA build of torch, which brings its own"
         )
     if not triton.knobs.runtime.interpret:
         _check_gpus()
+    elif release < (3, 7):
+        importlib.import_module(f"{__name__}.interpreter").mend()
     from hmc_kernels._triton.launch import LaunchError
 
     device_types = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)

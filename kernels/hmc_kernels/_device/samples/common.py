@@ -38,21 +38,27 @@ class RowClass(NamedTuple):
     """
     Attributes:
         tile: The height of the tiles, or `MANY_ROWS`.
-        alignment: 32, 16 or 1. Triton compiles a quantizer anew for each. 0 where it does not matter.
+        alignments: 32, 16 or 1, of the tokens and of their rows. Triton compiles a quantizer anew for each.
     """
 
     tile: int
-    alignment: int
+    alignments: tuple[int, ...]
 
     @classmethod
-    def of(cls, rows: int, groups: int | None = None, quantized: bool = False) -> "RowClass":
+    def of(
+        cls, tokens: int, groups: int | None = None, rows_each: int = 1, quantized: bool = False
+    ) -> "RowClass":
+        rows = tokens * rows_each
         tile = MANY_ROWS if groups is None and rows >= MANY_ROWS else tile_rows(rows // (groups or 1))
-        return cls(tile, (1 if rows % 16 else math.gcd(rows, 32)) if quantized else 0)
+        return cls(
+            tile, tuple(1 if n % 16 else math.gcd(n, 32) for n in ((tokens, rows) if quantized else ()))
+        )
 
     @functools.cache  # noqa: B019 (there are only a few classes)
     def fewest(self, groups: int | None = None, rows_each: int = 1) -> int:
-        """A small count of tokens, of `rows_each` rows, that is of this class and fills most of a tile."""
+        """A small count of tokens that is of this class, and fills most of a tile."""
         usual = {16: 10, 64: 40, 128: 72, MANY_ROWS: MANY_ROWS}[self.tile] * (groups or 1) // rows_each + 1
         counts = (*range(usual, usual + 32), *range(usual - 1, 0, -1))
-        alike = (n for n in counts if RowClass.of(n * rows_each, groups, bool(self.alignment)) == self)
-        return next(alike, usual)
+        return next(
+            (n for n in counts if RowClass.of(n, groups, rows_each, bool(self.alignments)) == self), usual
+        )

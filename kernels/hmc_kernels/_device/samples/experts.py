@@ -25,15 +25,18 @@ def _decoded(*everything: Any) -> list[Tensor]:
 def _sizes(x: Tensor, indices: Tensor, weights: Tensor, *args: Any) -> tuple[RowClass, Hashable]:
     _, down, _, _, updates, mxfp8 = args[:6]
     ranks = tuple(update and update.inward.shape[1] for update in updates)
-    return RowClass.of(indices.numel(), down.shape[0], mxfp8), (indices.shape[1], *down.shape[1:], ranks)
+    (tokens, top_k), (experts, *widths) = indices.shape, down.shape
+    return RowClass.of(tokens, experts, top_k, mxfp8), (top_k, *widths, ranks)
 
 
 def _moe_ffn(x: Tensor, indices: Tensor, weights: Tensor, *args: Any) -> Sample:
     gate_up, down, gate_up_bias, down_bias, updates, mxfp8, kept, activation = args
     draw, top_k, (real_experts, hidden, width) = Draw(), indices.shape[1], down.shape
-    # With one token, only many experts can have few rows each.
-    experts = max(GROUPS, min(real_experts, -(-top_k // 16)))
-    tokens, projected = _sizes(x, indices, weights, *args)[0].fewest(experts, top_k), gate_up.shape[1]
+    rows, projected = _sizes(x, indices, weights, *args)[0], gate_up.shape[1]
+    # The fewest tokens that are aligned as the call's are may need more experts, to leave each few rows.
+    least = top_k * max(rows.alignments[:1], default=1)
+    experts = max(GROUPS, min(real_experts, least // (rows.tile + 1) + 1))
+    tokens = rows.fewest(experts, top_k)
     # Expert 0 may fill more than a tile, expert 1 is idle, and the last id marks unused slots.
     ids = draw.integers(indices, experts + 2, tokens, top_k)
     small_updates = tuple(

@@ -54,7 +54,7 @@ def _packed_linear(x: Tensor, weight: Packed, bias: Any) -> Sample:
 
 
 def _matmul_sizes(left: Packed, right: Packed, ends: Any, *_: Any) -> tuple[Any, ...]:
-    return RowClass.of(left.shape[0], None if ends is None else len(ends), True), *right.shape[-2:]
+    return RowClass.of(left.shape[0], None if ends is None else len(ends), quantized=True), *right.shape[-2:]
 
 
 def _mxfp8_matmul(left: Packed, right: Packed, ends: Any, bias: Any, out: Tensor) -> Sample:
