@@ -3,6 +3,7 @@
 Shapes use these letters: T tokens, H hidden size, I expert width, E experts, K experts for each token.
 """
 
+from hmc_kernels import _versions  # noqa: F401  # before anything uses torch
 from hmc_kernels._fallback import FallbackWarning
 from hmc_kernels._modules import Experts, Gate, HyperBoundary
 from hmc_kernels._mxfp8_tensor import MXFP8Tensor, mxfp8_quantize

@@ -1,4 +1,4 @@
-"""What older releases of torch have only under another name."""
+"""Tells older releases of torch apart, and reaches what they have only under another name."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from hmc_kernels._versions import release
+
+
+def is_before(version: str) -> bool:
+    return release(torch.__version__) < release(version)
 
 
 def cpu_capabilities() -> Mapping[str, Any]:
