@@ -26,7 +26,7 @@ _ROTARY, _INTERFACE = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS"
 #: Too many queries to stream the keys past them, and too few to repay packing the keys.
 _TORCH_QUERIES = range(5, 48)
 #: Arguments that transformers' sdpa function acts on and our operator does not.
-_UNSERVED = {"softcap", "position_bias", "cache"}
+_UNSERVED = ("softcap", "position_bias", "cache")
 
 
 def recognises(module: nn.Module) -> bool:
@@ -64,7 +64,7 @@ def _serves(q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]) 
     if (
         kwargs.get("dropout")
         or kwargs.get("output_attentions")
-        or any(kwargs[name] is not None for name in _UNSERVED & kwargs.keys())
+        or any(kwargs.get(name) is not None for name in _UNSERVED)
     ):
         return False
     if mask is not None and not (_plain_mask(mask) and mask.shape[3] == k.shape[2]):

@@ -78,7 +78,7 @@ def _launch(
     *inputs: Tensor,
 ) -> Tensor:
     parts: list[Any] = []
-    for stack, update in zip(tensors, updates, strict=False):
+    for stack, update in zip(tensors[:2], updates, strict=True):
         if isinstance(stack, Packed):
             parts += (stack.codes, stack.scales, stack.block, stack.transposed != module.is_transposed)
         else:

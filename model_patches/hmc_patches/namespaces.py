@@ -1,7 +1,7 @@
 """Runs a stock function's own code with some of its names bound to other things."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
@@ -22,6 +22,11 @@ def globals_of(stock: Any) -> dict[str, Any]:
 def parameters_of(function: Callable[..., Any]) -> list[str]:
     """After `self`."""
     return list(inspect.signature(inspect.unwrap(function)).parameters)[1:]
+
+
+def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments. The compiler of torch 2.9 cannot trace a zip of unequal lengths."""
+    return {**{names[place]: value for place, value in enumerate(args[: len(names)])}, **kwargs}
 
 
 def require_names(stock: Any, *names: str) -> None:

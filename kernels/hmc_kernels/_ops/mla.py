@@ -105,7 +105,7 @@ def _check(operands: tuple[Any, ...], layout: Layout, backend: str) -> Batch:
 def _switches(
     q: Tensor, window: tuple[int, int], scale: float | None, values: int | None = None
 ) -> tuple[int | None, int, int, float]:
-    valid = isinstance(window, tuple | list) and len(window) == 2
+    valid = isinstance(window, (tuple, list)) and len(window) == 2  # torch 2.9 cannot compile a union
     if not valid or not all(isinstance(side, int) and side >= -1 for side in window):
         raise ValueError(f"window must be two integers of at least -1, not {window!r}")
     if scale is not None and not -math.inf < scale < math.inf:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hmc_patches.loss import head
-from hmc_patches.namespaces import parameters_of
+from hmc_patches.namespaces import by_name, parameters_of
 from hmc_patches.sparse import training
 from hmc_patches.sparse.lesson import KEYWORD, Lesson
 from hmc_patches.state import Patch, UnsupportedError, patch_of
@@ -66,7 +66,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
         if current is None or KEYWORD in kwargs:
             return stock.forward(self, *args, **kwargs)
         fused, indexers = current.detail
-        call = dict(zip(names, args, strict=False)) | kwargs
+        call = by_name(names, args, kwargs)
         if fused:
             skips = kwargs.pop("skip_logits", None)
             fused = (self.training if skips is None else skips) and call.get("labels") is not None

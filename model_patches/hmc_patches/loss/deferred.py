@@ -19,7 +19,7 @@ from hmc_patches.state import warn
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, (int, float))  # torch 2.9 cannot compile a union
 
 
 def _forwarded(name: str) -> Callable[..., Any]:

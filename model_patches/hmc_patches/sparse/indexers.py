@@ -11,7 +11,7 @@ from hmc_kernels import Layout, lightning_indexer
 from hmc_kernels._shared_spans import spans_follow_from
 from hmc_patches import probe
 from hmc_patches.architectures import SPARSE
-from hmc_patches.namespaces import accepts_old_cache_name, globals_of, parameters_of
+from hmc_patches.namespaces import accepts_old_cache_name, by_name, globals_of, parameters_of
 from hmc_patches.rows import Indexer
 from hmc_patches.sparse.common import checked_offsets, same_dtype, tokens_seen
 from hmc_patches.sparse.lesson import KEYWORD, Pupil
@@ -168,7 +168,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     row, names, namespace = SPARSE[stock.__name__], parameters_of(stock.forward), globals_of(stock)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        given = dict(zip(names, args, strict=False)) | kwargs
+        given = by_name(names, args, kwargs)
         call, lesson = _Call(*[given.get(name) for name in _Call._fields]).detached(), given.get(KEYWORD)
         if given.get("cu_seq_lens_q") is not None:
             checked_offsets(given["cu_seq_lens_q"], call.hidden_states.shape[0] * call.hidden_states.shape[1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import masking_utils
 
-from hmc_patches.namespaces import globals_of, parameters_of, with_names
+from hmc_patches.namespaces import by_name, globals_of, parameters_of, with_names
 from hmc_patches.sparse.common import checked_offsets, other_implementation
 from hmc_patches.sparse.v4_packing import KEYWORD, Packing
 from hmc_patches.state import Patch, patch_of, warn_stock
@@ -110,7 +110,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
             warn_stock(self, f"a part of its attention is not patched, so it builds the dense mask{leak}")
             return stock.forward(self, *args, **kwargs)
         if packed:
-            return windowed(self, **_packed_call(self, dict(zip(names, args, strict=False)) | kwargs))
+            return windowed(self, **_packed_call(self, by_name(names, args, kwargs)))
         return windowed(self, *args, **kwargs)
 
     return forward
