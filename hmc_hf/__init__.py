@@ -1,6 +1,6 @@
 """Makes Hugging Face mixture-of-experts models train and run faster: `hmc_hf.patch_model(model)`."""
 
-from hmc_hf import _npu_import  # noqa: F401  # before anything imports torch
+from hmc_hf import _npu_import, _versions  # noqa: F401  # in this order, before anything imports torch
 from hmc_hf._dump import NonFiniteError, dump, watch_non_finite
 from hmc_hf._from_pretrained import from_pretrained
 from hmc_hf._patch import patch_model, unpatch_model

@@ -13,6 +13,7 @@ from hmc_hf._patch import patch_model
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import WEIGHTS, CheckpointError, Source, read_headers
 from hmc_hf._quantized.quantizer import Request
+from hmc_hf._versions import require
 
 _PATCH_OPTIONS = tuple(inspect.signature(patch_model).parameters)[1:]
 #: A config has fields of these names, but they are meant for the load.
@@ -52,7 +53,9 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
     wants_info = kwargs.pop("output_loading_info", False)
     source = Source(path, kwargs)
     base = None if "config" in kwargs else adapter_base(source.name, kwargs)
-    if base is not None:  # these two say where the adapter is
+    if base is not None:
+        require(f"the adapter {source.name}", "peft")
+        # These two say where the adapter is.
         kwargs = {name: value for name, value in kwargs.items() if name not in ("revision", "subfolder")}
     model, info = load_unpatched(base or path, **kwargs)
     patch_model(model, **patch_options)

@@ -14,7 +14,7 @@ from hmc_hf._report import TRAINING, backend_for, check_model, placement, summar
 from hmc_kernels import FallbackWarning
 from hmc_kernels._ascend.capability import LowPrecisionCapabilityError, require_mxfp8
 from hmc_kernels._backends import BACKENDS, FOR_DEVICE, check_backend, choose
-from hmc_patches import patcher, precision
+from hmc_patches import adapters, older_fsdp, patcher, precision
 from hmc_patches.kinds import LOSS
 from hmc_patches.loss import Losses
 from hmc_patches.sharded import as_gathered
@@ -75,6 +75,7 @@ def patch_model(
     if skip and not mxfp8:
         raise ValueError("mxfp8_skip has no effect by itself: set mxfp8=True")
     check_backend(backend)
+    adapters.check(model)
     if backend == "cpu":
         choose(backend, "cpu", torch.float32)  # raises now, and not in the first forward, if it is not built
     elif backend in FOR_DEVICE.values() and isinstance(problem := BACKENDS[backend].toolkit, str):
@@ -101,6 +102,7 @@ def patch_model(
         for reason in dict.fromkeys(filter(None, slow)):
             _warn(f"some modules will run on the reference backend: {reason}")
     patcher.apply(model, steps)
+    older_fsdp.mend_experts(model)
     return model
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hmc_hf import LowPrecisionCapabilityError
 from hmc_hf._cli import bench, doctor, finetune, generate, inspect, profile, quantize, replay
+from hmc_kernels._versions import VersionError
 
 _COMMANDS = {
     "doctor": doctor,
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = argparse.Namespace(command="finetune", flags=words[1:]) if own_parser else parser.parse_args(words)
     try:
         return _COMMANDS[args.command].run(args)
-    except (OSError, ValueError, LowPrecisionCapabilityError) as error:
+    except (OSError, ValueError, LowPrecisionCapabilityError, VersionError) as error:
         print(f"hmc-hf {args.command}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

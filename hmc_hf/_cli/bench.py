@@ -15,6 +15,7 @@ from hmc_hf._bench.models import GRANITE, V4_MINI, config_of
 from hmc_hf._bench.workloads import WORKLOADS
 from hmc_hf._cli.arguments import positive
 from hmc_hf._loading import auto_class
+from hmc_hf._versions import require
 from hmc_kernels._backends import BACKENDS, choose
 
 _WORKLOADS = (*WORKLOADS, boundary.NAME)
@@ -74,6 +75,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
             raise ValueError(f"cannot write {path}: name a file in a folder that exists and is writable")
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise ValueError(f"--plot {args.plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if args.plot:
+        require("--plot", "matplotlib")
 
 
 def run(args: argparse.Namespace) -> int:

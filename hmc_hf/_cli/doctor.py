@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 
-from hmc_hf import _machine
+from hmc_hf import _machine, _versions
 from hmc_hf._table import format_table
 from hmc_kernels._ascend import RECIPES
 from hmc_kernels._backends import BACKENDS, FOR_DEVICE, choose
 from hmc_kernels._cpu import library
 from hmc_kernels._multicore import library as multicore
+from hmc_kernels._versions import installed
 
 _TOKENS = 256
 
@@ -70,6 +71,14 @@ def _ascend() -> list[str]:
     return ["\n".join(lines), format_table(("Ascend function", "runs on"), rows)]
 
 
+def _packages() -> str:
+    rows = []
+    for name, use in _versions.USES.items():
+        problem = _versions.problem(name)
+        rows.append((name, use, f"unavailable: it {problem}" if problem else str(installed(name))))
+    return format_table(("package", "needed for", "status"), rows)
+
+
 def _describe() -> str:
     accelerator = _machine.accelerator()
     devices = ["cpu", *([accelerator.type] if accelerator else [])]
@@ -77,6 +86,7 @@ def _describe() -> str:
         ", ".join(f"{name} {version}" for name, version in _machine.versions().items())
         + f"\nprocessor: {_machine.processor()}"
         + f"\naccelerator: {_machine.device_name(accelerator) if accelerator else 'none'}",
+        _packages(),
         format_table(("backend", "status"), [(name, _backend_status(name)) for name in BACKENDS]),
         *_ascend(),
         format_table(("CPU build", "status"), [(name, _build_status(name)) for name in library.BUILDS]),

@@ -2,8 +2,11 @@
 
 import argparse
 
+from hmc_hf._versions import require
+
 
 def run(args: argparse.Namespace) -> int:
+    require("fine-tuning", "accelerate", "datasets", "peft")
     from hmc_hf._finetune.run import finetune
 
     finetune(args.flags)

@@ -5,17 +5,25 @@ import signal
 import sys
 from pathlib import Path
 
-from accelerate.utils import convert_file_size_to_int
 from safetensors import SafetensorError
 from tqdm import tqdm
 
 from hmc_hf._quantized.convert import Conversion
 from hmc_hf._quantized.files import check_vacant
+from hmc_hf._versions import problem
+
+
+def _with_unit(text: str) -> int:
+    if found := problem("accelerate"):
+        raise argparse.ArgumentTypeError(f"a size with a unit {found}")
+    from accelerate.utils import convert_file_size_to_int
+
+    return convert_file_size_to_int(text)
 
 
 def _size(text: str) -> int:
     try:
-        size = int(text) if text.isdecimal() else convert_file_size_to_int(text)
+        size = int(text) if text.isdecimal() else _with_unit(text)
     except ValueError:
         size = 0
     if size < 1:
@@ -44,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-shard-size",
         type=_size,
-        default="2GB",
+        default=2 * 10**9,
         metavar="SIZE",
         help="it bounds the memory used (default: 2GB)",
     )

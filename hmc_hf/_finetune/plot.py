@@ -3,9 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from torch import Tensor
+
+
+def _whole_ticks(*axes: Any) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    for axis in axes:
+        axis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _curves(axes: Any, history: list[dict[str, float]], labels: dict[str, str], title: str) -> None:
@@ -15,7 +20,7 @@ def _curves(axes: Any, history: list[dict[str, float]], labels: dict[str, str], 
                 *zip(*points, strict=True), "o-" if len(points) < 30 else "-", label=label, markersize=4
             )
     axes.set(title=title, xlabel="step")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _whole_ticks(axes.xaxis)
     axes.grid(alpha=0.3)
     if len(axes.lines) > 1:
         axes.legend()
@@ -23,6 +28,8 @@ def _curves(axes: Any, history: list[dict[str, float]], labels: dict[str, str], 
 
 def draw(history: list[dict[str, float]], load: Tensor, path: Path) -> None:
     """`load` has the tokens of each layer's experts."""
+    from matplotlib.figure import Figure
+
     panels = 3 if load.any() else 1
     figure = Figure(figsize=(4.6 * panels, 3.6), layout="constrained")
     loss, *rest = figure.subplots(1, panels, squeeze=False)[0]
@@ -32,7 +39,6 @@ def draw(history: list[dict[str, float]], load: Tensor, path: Path) -> None:
         shares = load * load.shape[1] / load.sum(1, keepdim=True).clamp(min=1)
         image = rest[1].imshow(shares.numpy(), aspect="auto", interpolation="nearest", vmin=0)
         rest[1].set(title="Load over the run (1 is even)", xlabel="expert", ylabel="expert layer")
-        for axis in (rest[1].xaxis, rest[1].yaxis):
-            axis.set_major_locator(MaxNLocator(integer=True))
+        _whole_ticks(rest[1].xaxis, rest[1].yaxis)
         figure.colorbar(image)
     figure.savefig(path, dpi=110)

@@ -129,6 +129,5 @@ def finetune(argv: Sequence[str]) -> None:
         on_first(lambda: folder.begin(output, record, start))
         trainer.train(start.checkpoint)
         trainer.finish()
-    say(
-        f"{output} has the {'adapter' if options.method == 'lora' else 'model'}, and a plot in {folder.PLOT}."
-    )
+    drawn = f", and a plot in {folder.PLOT}" if (output / folder.PLOT).exists() else ""
+    say(f"{output} has the {'adapter' if options.method == 'lora' else 'model'}{drawn}.")

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import peft
 import torch
 from transformers import Trainer
@@ -14,6 +15,7 @@ from hmc_hf._finetune import folder, plot
 from hmc_hf._finetune.adapter_names import make_loadable
 from hmc_hf._finetune.monitor import Monitor
 from hmc_hf._finetune.ranks import on_first, say
+from hmc_hf._versions import problem
 from hmc_patches.sharded import is_fsdp
 
 _WEIGHTS = "*model*.safetensors*"
@@ -139,6 +141,13 @@ class SavingTrainer(Trainer):
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
         self.monitor.restore(Path(checkpoint))
 
+    def _load_rng_state(self, checkpoint: str) -> None:
+        """numpy 1 and 2 pickle an array under different names, and Trainer allows only that of its own."""
+        rebuild: Any = np.empty(0).__reduce__()[0]
+        names = (f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core"))
+        with torch.serialization.safe_globals([(rebuild, name) for name in names]):
+            super()._load_rng_state(checkpoint)
+
     def _load_from_checkpoint(self, *args: Any) -> None:
         """The model was loaded from it. Trainer would lose the experts that are saved under other names."""
 
@@ -166,7 +175,10 @@ class SavingTrainer(Trainer):
                     shutil.copyfile(Path(best, path.name), path)
             self.state.save_to_json(staged / TRAINER_STATE_NAME)
             self.monitor.save(staged)
-            plot.draw(self.state.log_history, self.monitor.load, staged / folder.PLOT)
+            if lack := problem("matplotlib"):
+                say(f"{folder.PLOT} is skipped, since it {lack}")
+            else:
+                plot.draw(self.state.log_history, self.monitor.load, staged / folder.PLOT)
             folder.finish(staged, self.record)
 
         on_first(publish)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -11,6 +12,7 @@ from typing import IO, Any
 from torch import Tensor
 
 from hmc_hf._profiling import routing
+from hmc_hf._versions import problem
 
 MARK = "hmc_hf profile"
 _NAMES = ("trace{}.json", "profile{}.txt", "expert_load{}.png")
@@ -57,7 +59,7 @@ def write(
     text: str,
     load: Mapping[str, Tensor],
 ) -> list[Path]:
-    """Returns the paths that were written. Without a load there is no picture."""
+    """Returns the paths that were written. Without a load, or matplotlib, there is no picture."""
     trace, table, picture = paths
     with _replacing(trace) as file:
         file.write(f'{{"otherData": {json.dumps({"generator": MARK} | details)},\n"traceEvents": ['.encode())
@@ -66,7 +68,10 @@ def write(
         file.write(b"\n]}\n")
     with _replacing(table) as file:
         file.write(f"{text}\n".encode())
-    if not load:
+    lack = problem("matplotlib") if load else None
+    if lack:
+        warnings.warn(f"hmc_hf: {picture.name} is skipped, since it {lack}", stacklevel=4)
+    if lack or not load:
         picture.unlink(missing_ok=True)  # it would be taken for this profile's
         return [trace, table]
     with _replacing(picture) as file:

@@ -15,12 +15,25 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from hmc_kernels._low_rank import LowRank
+from hmc_kernels._versions import VersionError, shortfall
 from hmc_patches import expert_calls, expert_shards, linear_adapters
 from hmc_patches.packed.weights import packing_of, stored
 from hmc_patches.state import UPDATES, patch_of, unreadable, warn
 from hmc_patches.swap import namesake, set_class
 
+PEFT = "0.22"
 _STOCK = "_hmc_wrapper"
+
+
+def _require_peft() -> None:
+    if problem := shortfall("peft", PEFT):
+        raise VersionError(f"an adapter on a patched model {problem}")
+
+
+def check(model: nn.Module) -> None:
+    """Call it before changing a model that may have adapters already."""
+    if any(type(module).__module__.startswith("peft.") for module in model.modules()):
+        _require_peft()
 
 
 def _innermost(module: nn.Module) -> Any:
@@ -57,6 +70,8 @@ def _update(wrapper: Any, adapters: list[str]) -> LowRank | str:
 
 @functools.cache
 def _subclass(stock: Any) -> type:
+    _require_peft()
+
     def merge(self: Any, *args: Any, **kwargs: Any) -> None:
         if _is_packed(self):
             raise ValueError(

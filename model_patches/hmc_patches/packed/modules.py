@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.packed_linear import packed_linear
 from hmc_kernels._packed import Packed
-from hmc_patches import expert_calls, experts
+from hmc_patches import expert_calls, experts, older_fsdp
 from hmc_patches.linears import project
 from hmc_patches.packed.weights import (
     PACKING,
@@ -111,6 +111,7 @@ def _rebuild(stock: type, fused: bool) -> nn.Module:
 
 def pack(module: Any, weights: Mapping[str, Packed], obstacle: str | None) -> None:
     """Puts these in the places of the module's weights of the same names."""
+    older_fsdp.let_integers_shard()
     unswap(module)
     module.compute_dtype = getattr(module, next(iter(weights))).dtype  # PEFT gives adapters this dtype
     for name, packed in weights.items():
