@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.distributed.utils import is_dtensor
 
+from hmc_patches import strided_shards
+
 _BATCHES = "_hmc_batches"  # on the experts: how many ranks hold distinct batches
 
 
@@ -35,6 +37,7 @@ def shard_adapters(wrapper: Any) -> None:
 
     if stack.ndim < 3:
         raise ValueError(f"under expert parallelism only stacks take adapters, not {wrapper.parameter_name}")
+    strided_shards.let_gather()
     mesh, ranks = stack.device_mesh, implementation.ep_mesh
     vars(base)[_BATCHES] = mesh.size() // implementation.tp_mesh.size()
     for adapter in wrapper.lora_A:
