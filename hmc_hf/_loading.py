@@ -13,6 +13,7 @@ import transformers
 from hmc_hf import _machine
 from hmc_hf._quantized.files import CheckpointError, Source
 
+HCCL_TIMEOUT = timedelta(hours=2)  # ranks load a large model unevenly
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 
 
@@ -21,7 +22,7 @@ def join_npus() -> None:
     on_npu = getattr(_machine.accelerator(), "type", None) == "npu"
     if on_npu and "LOCAL_RANK" in os.environ and not dist.is_initialized():
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("hccl", timeout=timedelta(hours=2))  # ranks load a large model unevenly
+        dist.init_process_group("hccl", timeout=HCCL_TIMEOUT)
 
 
 def adapter_base(name: str, options: Mapping[str, Any] | None = None) -> str | None:

@@ -16,6 +16,7 @@ import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
 from hmc_hf import _machine
+from hmc_hf._loading import HCCL_TIMEOUT
 
 _LORA_LEARNING_RATE = 2e-4
 #: Flags of `TrainingArguments` that would replace our kernels, our checkpoints or our split of the batches.
@@ -156,8 +157,11 @@ def _defaults(options: Options, given: dict[str, Any]) -> dict[str, Any]:
         defaults["eval_strategy"] = "steps" if "eval_steps" in given else "epoch"
     elif given.get("eval_strategy", "no") != "no" or any(map(given.get, ("eval_on_start", "do_eval"))):
         raise ValueError("there is nothing to evaluate on: give --eval-data, --eval-split or --eval-fraction")
-    if _machine.accelerator() is None:  # without use_cpu, several processes would each train alone
+    accelerator = _machine.accelerator()
+    if accelerator is None:  # without use_cpu, several processes would each train alone
         defaults |= {"use_cpu": True, "dataloader_pin_memory": False}
+    elif accelerator.type == "npu":
+        defaults["ddp_timeout"] = int(HCCL_TIMEOUT.total_seconds())
     return defaults
 
 

@@ -18,8 +18,11 @@ from hmc_hf import _machine
 from hmc_hf._cli.arguments import positive
 
 PARTS: dict[str, Callable[[Settings], Iterator[Finding]]] = {
-    "kernels": operators.check,
-    **{model: functools.partial(training.check, model) for model in training.SHAPES},
+    "kernels": functools.partial(operators.check, "kernels"),
+    "qwen3-moe": functools.partial(training.check, "qwen3-moe"),
+    "v4-mini": functools.partial(training.check, "v4-mini"),
+    "more-kernels": functools.partial(operators.check, "more-kernels"),
+    "granite": functools.partial(training.check, "granite"),
     "tests": commands.tests,
     "doctor": commands.doctor,
 }
@@ -44,7 +47,8 @@ def main(arguments: list[str] | None = None) -> int:
     add("--out", type=Path, default=ROOT / "build/gpu-check", help="for reports (default: build/gpu-check)")
     args = parser.parse_args(arguments)
     if args.rehearse:
-        os.environ["TRITON_INTERPRET"], args.device = "1", "cpu"
+        args.device = "cpu"
+        os.environ.update(TRITON_INTERPRET="1", LIGER_FUSED_MOE_AUTOTUNE="0")  # tuning needs a driver
     if args.device.startswith("cuda") and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no CUDA GPU: see docs/gpu.md for how to install")
     out = args.out.resolve()

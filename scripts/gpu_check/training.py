@@ -17,10 +17,9 @@ from hmc_hf._bench.measure import PATCHED, Setup, measure
 from hmc_hf._bench.models import V4_MINI, config_of
 from hmc_kernels._backends import BACKENDS
 
-QWEN3 = "qwen3-moe"
 SHAPES: dict[str, dict[str, Any]] = {
     # 8 of the 48 layers of Qwen3-30B-A3B.
-    QWEN3: {
+    "qwen3-moe": {
         "model_type": "qwen3_moe",
         "vocab_size": 151936,
         "hidden_size": 2048,
@@ -109,7 +108,7 @@ def _report_side(model: str, side: str, sides: dict[str, dict[str, Any]]) -> Ite
         )
         return
     memory = f"keeps {result['saved_mb']:,.0f} MB, peak {result['peak_mb']:,.0f} MB"
-    yield Finding(f"{model}, {side}", f"{1e3 * result['seconds']:.4g} ms, {memory}")
+    yield Finding(f"{model}, {side}", f"{1e3 * result['seconds']:,.1f} ms, {memory}")
     if side == PATCHED:
         yield Finding(f"{model}, backends", ", ".join(result["backends"]), "triton" in result["backends"])
         yield from (Finding(f"{model}, fallback", reason, False) for reason in result["fallbacks"])
@@ -136,7 +135,8 @@ def check(model: str, settings: Settings) -> Iterator[Finding]:
     rehearsal, folder = settings.rehearsal, settings.out / model
     _config(model, rehearsal).save_pretrained(folder)
     backend, steps, tokens = ("triton", 1, 32) if rehearsal else ("auto", 10, settings.tokens)
-    setup = Setup(str(folder), "bfloat16", settings.device, backend, True, steps, loss_steps=4)
+    dtype = "float32" if rehearsal else "bfloat16"  # the interpreter gets Liger-Kernel's bfloat16 wrong
+    setup = Setup(str(folder), dtype, settings.device, backend, True, steps, loss_steps=4)
     sides: dict[str, dict[str, Any]] = {}
     report = describe(setup) | {"results": [{"workload": "train", "tokens": tokens, "sides": sides}]}
     for side in SIDES:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import hmc_hf
 from hmc_hf import LowPrecisionCapabilityError, _loading, _machine
+from hmc_hf._finetune import options
 from hmc_kernels import Activation, Layout, Routing, _deferred, lightning_indexer, moe_ffn, route
 from hmc_kernels._ascend.runs import runs_of
 from hmc_kernels._ascend.runtime import CHIPS as CHIPS_BY_OPERATOR
@@ -144,14 +145,14 @@ def test_a_limit_is_kept_on_both_sides(ascend, call, within, beyond, reason):
 
 def test_the_emulations_refuse_what_the_meta_kernels_let_through():
     torch_npu, x = stand_in("A5"), torch.ones(64, 32, dtype=torch.bfloat16)
-    options = {"dst_type": torch.float8_e4m3fn, "scale_alg": 1}
-    torch_npu.npu_grouped_dynamic_mx_quant(x.to("meta"), torch.tensor([64], device="meta"), **options)
+    keywords = {"dst_type": torch.float8_e4m3fn, "scale_alg": 1}
+    torch_npu.npu_grouped_dynamic_mx_quant(x.to("meta"), torch.tensor([64], device="meta"), **keywords)
     with pytest.raises(ContractError, match="dtype of group_index"):
-        torch_npu.npu_grouped_dynamic_mx_quant(x, torch.tensor([64]), **options)
+        torch_npu.npu_grouped_dynamic_mx_quant(x, torch.tensor([64]), **keywords)
     with pytest.raises(ContractError, match="available on A5, not on A2"):
-        stand_in("A2").npu_dynamic_mx_quant(x, **options)
+        stand_in("A2").npu_dynamic_mx_quant(x, **keywords)
     with pytest.raises(RuntimeError, match="block_size"):
-        torch_npu.npu_grouped_dynamic_mx_quant(x, torch.tensor([64]).int(), block_size=32, **options)
+        torch_npu.npu_grouped_dynamic_mx_quant(x, torch.tensor([64]).int(), block_size=32, **keywords)
 
 
 @pytest.mark.parametrize("chip", ["A2"])
@@ -300,6 +301,10 @@ def test_processes_on_npus_join_over_hccl(monkeypatch, on_an_npu_machine):
     )
     _loading.join_npus()
     assert steps == [3, "hccl", 7200]
+
+
+def test_fine_tuning_on_npus_waits_as_long(on_an_npu_machine):
+    assert options._defaults(options.Options(), {})["ddp_timeout"] == 7200
 
 
 def test_accelerate_reads_the_config_for_eight_npus():

@@ -55,7 +55,9 @@ def attention(kernels, heads, width, slots, window=None, dtype=torch.bfloat16, s
         [keys and keys.rows for keys in parts],
         [None, torch.empty(TOKENS, slots) if shares else None],
     )
-    kernels.mla_backward(q, q, q, q, log_sums, parts, sinks, 0.05, grads, means, torch.empty(heads))
+    kernels.mla_backward(
+        q, q, q, q, log_sums, parts, sinks, 0.05, grads, means, torch.empty(heads if window else 0)
+    )
 
 
 CASES = {

@@ -143,7 +143,7 @@ def test_the_losses_show_a_wrong_gradient(rehearse, monkeypatch):
 
 
 def test_a_wrong_kernel_or_a_fallback_fails_its_case(rehearse, monkeypatch):
-    monkeypatch.setattr(operators, "CALLS", [("Qwen3-MoE", None, 8, ("gates",))])
+    monkeypatch.setitem(operators.CALLS, "kernels", [("Qwen3-MoE", None, 8, ("gates",))])
     with triton_backend(monkeypatch) as backend:
         right = backend.kernel("route_backward").run
         backend.toolkit.kernels["route_backward"] = Kernel(
