@@ -54,7 +54,8 @@ def _random_model(config: Any, dtype: torch.dtype, device: str) -> Any:
             experts = len(weights[name.replace("tid2eid", "weight")])
             table.copy_(torch.rand(len(table), experts, device=device).topk(table.shape[1]).indices)
     # Loading them leaves in float32 the parameters that a checkpoint would have so.
-    return drawn.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, device_map=device)
+    placed = {} if device == "cpu" else {"device_map": device}  # which needs accelerate
+    return drawn.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, **placed)
 
 
 def load(name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu") -> tuple[Any, Tensor]:

@@ -19,6 +19,7 @@ from tests.parity import assert_near, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::hmc_hf.FallbackWarning")
 on_a2 = pytest.mark.parametrize("chip", ["A2"])
+on_a2_and_a5 = pytest.mark.parametrize("chip", ["A2", "A5"])  # A3 has the kernels of A2
 
 
 def half(*shape):
@@ -49,6 +50,7 @@ def attend(backend, width=576, queries=20, slots=8, score=0.0, indices=None):
     return out[..., :512], sums.nan_to_num(neginf=0), grad_q[..., 1:], grad_keys[:, 1:]
 
 
+@on_a2_and_a5
 @pytest.mark.parametrize("score", [0.0, -150.0])
 @pytest.mark.parametrize(("width", "slots"), [(576, 8), (576, 20), (512, 8), (544, 5)])
 def test_attention_with_padding_and_short_lists(ascend, chip, monkeypatch, width, slots, score):
@@ -62,6 +64,7 @@ def test_attention_with_padding_and_short_lists(ascend, chip, monkeypatch, width
     assert reads.count(40) == (0 if width < 576 else 2 if chip == "A5" else 1)
 
 
+@on_a2_and_a5
 def test_lists_that_cannot_be_expressed_are_declined(ascend):
     for indices, reason in ((pick((2, 20), 20, 8), "also skips keys"), (picks(2, 20, 9), "9 do not divide")):
         results = (attend(backend, indices=indices) for backend in (ascend, _reference))

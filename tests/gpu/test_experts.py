@@ -3,6 +3,7 @@
 import copy
 import warnings
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ from hmc_kernels import (
     MXFP8Tensor,
     Routing,
     _backends,
+    _triton,
     moe_ffn,
     mxfp8_grouped_matmul,
     mxfp8_linear,
@@ -22,7 +24,7 @@ from hmc_kernels import (
     route,
 )
 from hmc_kernels._device.backend import DeviceBackend
-from hmc_kernels._device.kernels import Kernel
+from hmc_kernels._device.kernels import Kernel, UnavailableError
 from hmc_kernels._ops.packed_linear import packed_linear
 from tests import tiny_models
 from tests.gpu import interpreter
@@ -335,17 +337,19 @@ def test_the_self_check_catches_a_wrong_kernel(checking, monkeypatch):
 
 @pytest.mark.parametrize("in_self_check", [True, False])
 def test_a_kernel_that_does_not_compile_falls_back_and_says_why(checking, monkeypatch, in_self_check):
-    """The second is one that fails only at the real sizes, after others have written their results."""
+    """The second is one that fails only in the real call, after others have written their results."""
     from triton.runtime.errors import OutOfResources
 
     from hmc_kernels._triton import dispatch
 
-    def run(*args, run=dispatch._combine.run, **constants):
-        if in_self_check or constants["WIDTH"] == 72:
+    def start(grid, *args, kernel=dispatch._combine, **constants):
+        if in_self_check or args[-1] == 3:
             raise OutOfResources(300000, 232448, "shared memory")
-        return run(*args, **constants)
+        kernel[grid](*args, **constants)
 
-    monkeypatch.setattr(dispatch._combine, "run", run)
+    failing = mock.MagicMock(__name__="_combine")
+    failing.__getitem__.side_effect = lambda grid: partial(start, grid)
+    monkeypatch.setattr(dispatch, "_combine", failing)
     inputs = draw(3, experts=2)
     with pytest.warns(FallbackWarning, match="moe_ffn is .* OutOfResources in _combine: .* shared memory"):
         torch.testing.assert_close(experts(**inputs), plain(**inputs))
@@ -374,3 +378,9 @@ def test_a_kernel_starts_on_its_tensors_device(triton, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda index: entered.append(index) or device(-1))
     experts(**draw(1, experts=2))
     assert entered == [3] * 4
+
+
+def test_a_triton_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.4.0")
+    with pytest.raises(UnavailableError, match=r"Triton 3\.4\.0 is too old: the kernels need 3\.5 or newer"):
+        _triton.load()

@@ -5,10 +5,11 @@ import importlib
 import torch
 
 from hmc_kernels._device.kernels import Kernel, Toolkit, UnavailableError
+from hmc_kernels._versions import release
 
 _MODULES = ("route", "moe_ffn", "mxfp8", "mhc", "indexer", "mla")
 _OLDEST_CAPABILITY = (8, 0)  # the first with bfloat16 tensor cores
-_OLDEST_TRITON = (3, 5)
+_OLDEST_TRITON = "3.5"
 
 
 def _check_gpus() -> None:
@@ -34,15 +35,14 @@ def load() -> Toolkit:
         import triton
     except Exception as error:
         raise UnavailableError(f"Triton does not import ({error}): pip install 'hmc_hf[cuda]'") from error
-    release = tuple(map(int, triton.__version__.split(".")[:2]))
-    if release < _OLDEST_TRITON:
+    if release(triton.__version__) < release(_OLDEST_TRITON):
         raise UnavailableError(
-            f"Triton {triton.__version__} is too old: the kernels need {'.'.join(map(str, _OLDEST_TRITON))} "
+            f"Triton {triton.__version__} is too old: the kernels need {_OLDEST_TRITON} "
             "or newer. Reinstall a CUDA build of torch, which brings its own"
         )
     if not triton.knobs.runtime.interpret:
         _check_gpus()
-    elif release < (3, 7):
+    elif release(triton.__version__) < (3, 7):
         importlib.import_module(f"{__name__}.interpreter").mend()
     from hmc_kernels._triton.launch import LaunchError
 

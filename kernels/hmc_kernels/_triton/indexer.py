@@ -70,6 +70,8 @@ def _score_tiles(q: Tensor, keys: Keys) -> dict[str, int]:
         together = 16
     block = 256 if device.interpreted else 32 if q.dtype == torch.float32 else 64
     stages = 3 if q.element_size() * columns <= 256 else 1
+    if device.capability >= 100 and launch.RELEASE < (3, 6):  # its pipeliner crashes on this loop
+        stages = 1
     return {
         "GROUP": max(together // lanes, 1),
         "LANES": lanes,

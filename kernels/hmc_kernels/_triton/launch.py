@@ -11,7 +11,10 @@ import triton
 from torch import Tensor
 
 from hmc_kernels._device.operands import tensors_in
+from hmc_kernels._versions import release
 
+#: Of Triton, for the faults of older ones.
+RELEASE = release(triton.__version__)
 #: The most programs on each axis of a grid.
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 #: Options of a launch that keep its `tl.device_assert`s, without Triton's own on every integer operation.

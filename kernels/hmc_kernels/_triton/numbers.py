@@ -7,9 +7,11 @@ it loads, computes in float32, and `narrow`s what it stores or hands to `dot`.
 import triton
 import triton.language as tl
 
+from hmc_kernels._triton.launch import RELEASE
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 #: Before 3.6, Triton splits a float32 operand only into terms of TF32.
-_SPLITS_INTO_BF16 = tl.constexpr(not triton.__version__.startswith("3.5."))
+_SPLITS_INTO_BF16 = tl.constexpr(RELEASE >= (3, 6))
 
 
 @triton.jit
