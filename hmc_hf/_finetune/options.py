@@ -42,6 +42,7 @@ class Options:
     eval_split: str | None = _flag(None, "the split to evaluate on, of --eval-data or else of --data")
     eval_fraction: float = _flag(0.0, "or the share of --data to hold out")
     chat_template: str | None = _flag(None, "a Jinja file to use in place of the tokenizer's template")
+    preview: int = _flag(0, "print this many examples as the model will see them, and train nothing")
     max_length: int = _flag(1024, "the most tokens in an example, and in a packed row")
     packing: bool = _flag(False, "join short examples into rows of --max-length tokens")
     method: Literal["lora", "full", "indexer"] = _flag("lora", "train adapters, all weights, or the indexers")
@@ -102,7 +103,8 @@ def _from_yaml(path: str, known: Sequence[str]) -> list[str]:
 
 
 def _check(options: Options, given: dict[str, Any]) -> None:
-    if missing := [dashed(name) for name in ("model", "data", "output_dir") if not given.get(name)]:
+    needed = ("model", "data") if "preview" in given else ("model", "data", "output_dir")
+    if missing := [dashed(name) for name in needed if not given.get(name)]:
         raise ValueError(f"give {' and '.join(missing)}, as flags or in the file of --config")
     for name in filter(given.get, _REFUSED):
         raise ValueError(
@@ -110,6 +112,7 @@ def _check(options: Options, given: dict[str, Any]) -> None:
         )
     for name, least in (
         ("max_length", 2),
+        ("preview", 1),
         ("lora_r", 1),
         ("lora_alpha", 1),
         ("expert_parallel", 1),

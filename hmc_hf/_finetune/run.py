@@ -8,27 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from hmc_hf import patch_report
-from hmc_hf._finetune import folder, gathers, leak, model
+from hmc_hf._finetune import folder, gathers, inputs, leak, model, preview
 from hmc_hf._finetune.batches import Batches, Collator
-from hmc_hf._finetune.data import load_examples, pack
+from hmc_hf._finetune.data import pack
 from hmc_hf._finetune.options import Options, Settings, parse
 from hmc_hf._finetune.ranks import on_first, say, set_threads
 from hmc_hf._finetune.trainer import FineTuner
-from hmc_hf._loading import adapter_base, read_config, read_tokenizer
+from hmc_hf._loading import adapter_base, read_config
 from hmc_kernels._ascend.capability import require_mxfp8
 from hmc_kernels._backends import BACKENDS
 
 
-def _read_model_files(options: Options) -> tuple[Any, Any]:
+def _read_config(options: Options) -> Any:
     name = str(options.model)
     if adapter_base(name):
         raise ValueError(
             f"{name} is an adapter: name its base model, and a checkpoint of it in --resume-from-checkpoint"
         )
-    config, tokenizer = read_config(name), read_tokenizer(name)
-    if options.chat_template:
-        tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
-    return config, tokenizer
+    return read_config(name)
 
 
 def _set_balancing(config: Any, coefficient: float | None) -> bool:
@@ -45,40 +42,8 @@ def _set_balancing(config: Any, coefficient: float | None) -> bool:
     return bool(text.router_aux_loss_coef)
 
 
-def _read_data(settings: Settings, tokenizer: Any, record: folder.Record) -> tuple[Any, Any]:
-    """The training and held-out examples. It fills in the record's fingerprint."""
-    options, today = settings.options, datetime.date.fromisoformat(record.date)
-
-    def read(title: str, sources: Any, split: str) -> Any:
-        examples = load_examples(sources, tokenizer, max_length=options.max_length, split=split, today=today)
-        say("\n  ".join((title, *examples.notes)))
-        return examples
-
-    examples = read("Training data:", options.data, options.split)
-    rows, record.data = examples.dataset, examples.fingerprint
-    if on_first(lambda: record.data) != record.data:
-        raise ValueError("this process read other training data than the first: give all the same files")
-    if options.eval_data or options.eval_split:
-        held_out = read("Held-out data:", options.eval_data or options.data, options.eval_split or "test")
-        if held_out.fingerprint == record.data and not options.eval_data:
-            raise ValueError(
-                f"--data has no separate split {options.eval_split!r}: give --eval-data or --eval-fraction"
-            )
-        if held_out.fingerprint == record.data:
-            say("That is the training data, so eval_loss says nothing of unseen text.")
-        return rows, held_out.dataset
-    if not options.eval_fraction:
-        return rows, None
-    count = max(1, round(options.eval_fraction * len(rows)))
-    if count >= len(rows):
-        raise ValueError(f"--eval-fraction would hold out all {len(rows)} examples")
-    parts = rows.train_test_split(count, seed=settings.training.seed, keep_in_memory=True)
-    say(f"{count} of them are held out.")
-    return parts["train"], parts["test"]
-
-
-def _batches(network: Any, settings: Settings, tokenizer: Any, rows: Any, held_out: Any) -> Batches:
-    options = settings.options
+def _batches(network: Any, settings: Settings, given: inputs.Inputs) -> Batches:
+    options, tokenizer, rows, held_out = settings.options, given.tokenizer, given.rows, given.held_out
     pad_id = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
 
     def probe() -> leak.Verdict:
@@ -99,6 +64,9 @@ def _batches(network: Any, settings: Settings, tokenizer: Any, rows: Any, held_o
 def finetune(argv: Sequence[str]) -> None:
     settings = parse(argv)
     options, training, output = settings.options, settings.training, Path(settings.training.output_dir)
+    if options.preview:
+        given = inputs.read(options, _read_config(options), training.seed, datetime.date.today())
+        return on_first(lambda: preview.show(given, options.preview))
     if training.n_gpu > 1:
         training._n_gpu = 1
         say("Only the first device trains: start the command with accelerate launch to use them all.")
@@ -106,9 +74,10 @@ def finetune(argv: Sequence[str]) -> None:
         require_mxfp8(BACKENDS["ascend"], experts=True)
     set_threads(options.threads)
     record = on_first(lambda: folder.first_record(settings))
-    config, tokenizer = _read_model_files(options)
+    config = _read_config(options)
     balances = _set_balancing(config, options.router_aux_loss_coef)
-    rows, held_out = _read_data(settings, tokenizer, record)
+    given = inputs.read(options, config, training.seed, datetime.date.fromisoformat(record.date))
+    record.data = given.fingerprint
     with contextlib.ExitStack() as stack:
 
         def claim() -> folder.Start:
@@ -124,8 +93,8 @@ def finetune(argv: Sequence[str]) -> None:
             gathers.spare(network)
         say(str(patch_report(network)))
         say(f"{network.num_parameters(only_trainable=True):,} weights train.")
-        batches = _batches(network, settings, tokenizer, rows, held_out)
-        trainer = FineTuner(network, training, tokenizer, batches, record, balances)
+        batches = _batches(network, settings, given)
+        trainer = FineTuner(network, training, given, batches, record, balances)
         on_first(lambda: folder.begin(output, record, start))
         trainer.train(start.checkpoint)
         trainer.finish()

@@ -13,6 +13,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 
 from hmc_hf._finetune import folder, plot
 from hmc_hf._finetune.adapter_names import make_loadable
+from hmc_hf._finetune.inputs import Inputs
 from hmc_hf._finetune.monitor import Monitor
 from hmc_hf._finetune.ranks import on_first, say
 from hmc_hf._versions import problem
@@ -57,6 +58,7 @@ def _save_alone(model: Any, output_dir: Any, state: dict[str, Any] | None) -> No
 class SavingTrainer(Trainer):
     record: folder.Record
     monitor: Monitor
+    inputs: Inputs
 
     def _stage(self) -> Path:
         return on_first(lambda: folder.stage(Path(self.args.output_dir)))
@@ -86,7 +88,7 @@ class SavingTrainer(Trainer):
             if first:
                 _save_alone(model, output_dir, state)
         if first:
-            self.processing_class.save_pretrained(output_dir)
+            self.inputs.save(Path(output_dir), model)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         state, staged = self.state, self._stage()

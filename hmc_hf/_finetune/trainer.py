@@ -13,6 +13,7 @@ from transformers.distributed.utils import is_dtensor
 from hmc_hf._finetune import ranks
 from hmc_hf._finetune.batches import REAL, Batches, Filled, Rows, count_targets
 from hmc_hf._finetune.folder import Record
+from hmc_hf._finetune.inputs import Inputs
 from hmc_hf._finetune.monitor import Monitor
 from hmc_hf._finetune.saving import SavingTrainer
 from hmc_hf._quantized.quantizer import packed_modules
@@ -24,9 +25,10 @@ class FineTuner(SavingTrainer):
     _replicated: Sequence[Tensor] = ()
 
     def __init__(
-        self, model: Any, args: Any, tokenizer: Any, batches: Batches, record: Record, balances: bool
+        self, model: Any, args: Any, inputs: Inputs, batches: Batches, record: Record, balances: bool
     ) -> None:
         self.record, self._balances, self._order = record, balances, None
+        self.inputs = inputs
         self.monitor, self._held_out = Monitor(model, args.device), torch.zeros(2, device=args.device)
         self._fuses = any(
             getattr(getattr(patch_of(m), "detail", None), "fused", False) for m in model.modules()
@@ -41,7 +43,7 @@ class FineTuner(SavingTrainer):
             batches.collator,
             Rows(batches.rows),
             None if batches.held_out is None else Rows(batches.held_out),
-            tokenizer,
+            inputs.tokenizer,
             callbacks=[self.monitor],
         )
         args.save_only_model = only_model
