@@ -1,5 +1,6 @@
 """Finds a model's config and class from what a user typed."""
 
+import copy
 import os
 from collections.abc import Mapping
 from datetime import timedelta
@@ -69,3 +70,9 @@ def named_class(config: Any) -> Any:
     """
     found = getattr(transformers, (config.architectures or ["-"])[0], None)
     return found if getattr(found, "config_class", None) is type(config) else None
+
+
+def meta_model(config: Any) -> Any:
+    """The stock model that `from_pretrained` would build, without weights."""
+    with torch.device("meta"):
+        return (named_class(config) or auto_class(config).from_config)(copy.deepcopy(config))

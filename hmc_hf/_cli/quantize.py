@@ -77,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
         f"{written / conversion.source_bytes:.0%} of the source's, with {len(conversion.choice.weights)} "
         "modules in MXFP8."
     )
+    if conversion.unloaded:
+        print(f"Carried over unchanged: {conversion.unloaded}.")
     print(
         "Open it with hmc_hf.from_pretrained"
         + (", or with transformers." if conversion.opens_in_stock else ".")

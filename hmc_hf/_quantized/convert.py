@@ -1,5 +1,6 @@
 """Quantizes a checkpoint on disk, holding one shard of the result at a time."""
 
+import itertools
 import json
 import math
 import shutil
@@ -7,13 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hmc_hf._loading import auto_class, named_class, read_config
+from hmc_hf._loading import meta_model, read_config
 from hmc_hf._quantize import VLLM_SCALE, announce, check_finite, check_for_vllm, quantize_weight
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import (
@@ -21,13 +20,16 @@ from hmc_hf._quantized.files import (
     INDEX,
     WEIGHTS,
     CheckpointError,
-    Entry,
     Source,
     read_headers,
+    read_tensors,
+    shard_name,
+    split,
     staged,
     write_json,
 )
 from hmc_hf._quantized.quantizer import unquantized_modules
+from hmc_hf._unloaded import among
 from hmc_kernels._packed import BLOCK
 from hmc_patches.packed import routes, targets
 from hmc_patches.packed.weights import SCALE
@@ -52,20 +54,20 @@ class Conversion:
         config, source = read_config(name), Source(name, {})
         if found := formats.detect(source, config):
             raise ValueError(f"{name} is already quantized ({found.name}): start from the original weights")
-        paths = source.shards(getattr(config, "transformers_weights", None) or WEIGHTS)
-        if not paths:
-            raise CheckpointError(f"{name} has no {WEIGHTS}: load it with transformers and save it again")
-        self.paths, self.entries = {Path(path).name: path for path in paths}, read_headers(paths)
+        self.paths = source.weights(config)
+        if not self.paths:
+            raise CheckpointError(f"{name} has no {WEIGHTS}: download or save the model again")
+        self.entries = read_headers(self.paths)
         reading.check_plain(self.entries)
         self.folder = Path(
             name if Path(name).is_dir() else snapshot_download(name, ignore_patterns=["*/*", *_WEIGHT_FILES])
         )
         self.for_vllm = for_vllm
 
-        with torch.device("meta"):
-            model = (named_class(config) or auto_class(config).from_config)(config)
+        model = meta_model(config)
         shapes = {key: entry.shape for key, entry in self.entries.items()}
         found_routes, strays = routes.trace(model, routes.family_transforms(model), shapes)
+        self.unloaded = among(model, self.entries, strays)
         self.choice = targets.choose(model, skip)
         self.choice.fit(model, found_routes, shapes)
         self.columnwise = self._directions(model, found_routes, shapes)
@@ -85,7 +87,7 @@ class Conversion:
         wanted, directions = self.choice.parameters(), {}
         for route in [route for route in found if route.target in wanted]:
             converted = reading.checked_shapes(model, route, shapes, self.entries)
-            wanted -= converted.keys()
+            wanted.difference_update(converted)
             columnwise = targets.is_columnwise(model.get_submodule(route.target.rpartition(".")[0]))
             for key in route.sources:
                 if self.entries[key].dtype not in FLOATS:
@@ -99,59 +101,36 @@ class Conversion:
 
     @property
     def source_bytes(self) -> int:
-        return sum(Path(path).stat().st_size for path in self.paths.values())
+        return sum(Path(path).stat().st_size for path in self.paths)
 
     def _size(self, key: str) -> int:
-        entry: Entry = self.entries[key]
-        values = math.prod(entry.shape)
-        if key in self.columnwise:
-            return values + values // BLOCK
-        return values * FLOATS.get(entry.dtype, torch.int64).itemsize
-
-    def _shards(self, most_bytes: int) -> list[list[str]]:
-        shards: list[list[str]] = []
-        room = 0
-        for key in self.entries:
-            if not shards or self._size(key) > room:
-                shards.append([])
-                room = most_bytes
-            shards[-1].append(key)
-            room -= self._size(key)
-        return shards
+        values = math.prod(self.entries[key].shape)
+        return values + values // BLOCK if key in self.columnwise else self.entries[key].nbytes
 
     def _convert(self, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         if key not in self.columnwise:
-            yield key, tensor.clone()
+            yield key, tensor
             return
         check_finite(key, tensor)
         packed = quantize_weight(tensor, self.columnwise[key])
         yield key, packed.codes
         yield key + (VLLM_SCALE if self.for_vllm else SCALE), packed.scales
 
-    def _read(self, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
-        """A file is mapped into memory, so it is opened anew now and then to let go of what has been read."""
-        left = keys[::-1]
-        while left:
-            name, read = self.entries[left[-1]].file, 0
-            with safe_open(self.paths[name], "pt") as file:
-                while left and self.entries[left[-1]].file == name and read < 1 << 27:
-                    read += self._size(left[-1])
-                    yield left[-1], file.get_tensor(left.pop())
-
     def write(self, folder: Path, most_bytes: int, progress: Callable[[int], object]) -> int:
         """Returns the bytes of weights written.
 
         `progress` is told the bytes of each tensor that has been read.
         """
-        shards, total = self._shards(most_bytes), 0
+        shards = split({key: self._size(key) for key in self.entries}, most_bytes)
+        originals, total = read_tensors(self.entries), 0
         weight_map: dict[str, str] = {}
         with staged(folder) as stage:
             for number, keys in enumerate(shards, 1):
                 tensors: dict[str, Tensor] = {}
-                for key, tensor in self._read(keys):
+                for key, tensor in itertools.islice(originals, len(keys)):
                     tensors.update(self._convert(key, tensor))
                     progress(tensor.nbytes)
-                name = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+                name = shard_name(number, len(shards))
                 save_file(tensors, stage / name, metadata={"format": "pt"})
                 weight_map |= dict.fromkeys(tensors, name)
                 total += sum(tensor.nbytes for tensor in tensors.values())

@@ -1,36 +1,83 @@
 """A checkpoint's files, and what their headers say."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
+from torch import Tensor
+from transformers.modeling_utils import str_to_torch_dtype
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from hmc_hf._durable import settle
+from hmc_hf._errors import CheckpointError, reading_file
 
-WEIGHTS = "model.safetensors"
+WEIGHTS, PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 INDEX = ".index.json"
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 #: The arguments of `from_pretrained` that say where files come from.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-
-
-class CheckpointError(ValueError):
-    """A checkpoint that cannot be loaded as the model it stands for."""
+MAX_SETTINGS_BYTES, MAX_TABLE_BYTES = 16 << 20, 128 << 20  # a table has a line for each tensor or token
+MAX_DEPTH, MAX_TENSORS, MAX_KEY_LENGTH = 32, 1 << 20, 512
+_DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 
 
 class Entry(NamedTuple):
-    file: str
+    file: str  # as a message names it
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
+    path: str
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * str_to_torch_dtype.get(self.dtype, torch.uint8).itemsize
+
+
+def check_size(path: str, most_bytes: int) -> None:
+    if (size := Path(path).stat().st_size) > most_bytes:
+        raise CheckpointError(
+            f"{path} has {size:,} bytes, and the limit for such a file is {most_bytes >> 20} MiB: is it the "
+            "right file?"
+        )
+
+
+def read_json(path: str, most_bytes: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
+    with reading_file(path, "is not valid JSON"):
+        check_size(path, most_bytes)
+        content = json.loads(Path(path).read_text(encoding="utf-8"))
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object: download or save it again")
+    level: list[Any] = [content]
+    for _ in range(MAX_DEPTH):
+        members = (one.values() if isinstance(one, dict) else one for one in level)
+        level = [one for one in itertools.chain.from_iterable(members) if isinstance(one, dict | list)]
+    if level:
+        raise CheckpointError(f"{path} is nested more than {MAX_DEPTH} levels deep: is it the right file?")
+    return content
+
+
+def leaves_folder(name: str) -> bool:
+    """By its name alone: every file in the hub's cache is a link to another folder."""
+    return PurePath(name).is_absolute() or ".." in PurePath(name).parts
+
+
+def check_inside(name: Any, where: str) -> None:
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise CheckpointError(f"{where} must name a file, not {name!r:.80}: download or save it again")
+    if leaves_folder(name):
+        raise CheckpointError(
+            f"{where} names {name!r:.200}, which is outside the model's folder: move the file into the "
+            "folder, and name it from there"
+        )
 
 
 class Source:
@@ -41,6 +88,9 @@ class Source:
         self.options = {key: options[key] for key in HUB_OPTIONS if key in options}
 
     def find(self, file: str) -> str | None:
+        local = Path(self.name, self.options.get("subfolder") or "", file)
+        if os.path.lexists(local) and not local.is_file():  # transformers would take it for absent
+            raise CheckpointError(f"{local} is a broken link, or is not a file: download or save it again")
         return cached_file(
             self.name,
             file,
@@ -49,52 +99,122 @@ class Source:
             _raise_exceptions_for_connection_errors=False,
         )
 
-    def read_json(self, file: str) -> dict[str, Any] | None:
+    def read_json(self, file: str, most_bytes: int = MAX_SETTINGS_BYTES) -> dict[str, Any] | None:
         path = self.find(file)
-        if path is None:
-            return None
-        try:
-            content = json.loads(Path(path).read_bytes())
-        except ValueError as error:
-            raise CheckpointError(f"{path} is not valid JSON ({error}): download it again") from error
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{path} must hold a JSON object")
-        return content
+        return None if path is None else read_json(path, most_bytes)
 
     def shards(self, weights: str) -> list[str]:
-        """The paths of this safetensors file or its shards. There are none if it is absent."""
-        weights = weights.removesuffix(INDEX)
-        if path := self.find(weights):
+        """The paths of this file of weights or its shards. There are none if it is absent."""
+        if not weights.endswith(INDEX) and (path := self.find(weights)):
             return [path]
-        if not (path := self.find(weights + INDEX)):
+        if not (path := self.find(weights.removesuffix(INDEX) + INDEX)):
             return []
-        try:
-            return get_checkpoint_shard_files(self.name, path, **self.options)[0]
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
-            raise CheckpointError(f"{path} is no index of shards ({error!r}): download it again") from error
+        index = read_json(path, MAX_TABLE_BYTES)
+        files = index.get("weight_map")
+        if not (files and isinstance(files, dict) and isinstance(index.get("metadata"), dict)):
+            raise CheckpointError(
+                f"{path} is no index of shards, which has a weight_map and metadata: download it again"
+            )
+        for name in files.values():
+            check_inside(name, path)
+        return get_checkpoint_shard_files(self.name, path, **self.options)[0]
+
+    def weights(self, config: Any, variant: str | None = None, safetensors: bool | None = None) -> list[str]:
+        """The paths that transformers would load, given its `variant` and `use_safetensors`."""
+        if (named := getattr(config, "transformers_weights", None)) is not None:
+            check_inside(named, f"transformers_weights in the config.json of {self.name}")
+            if not (paths := self.shards(named)):
+                raise CheckpointError(f"{self.name} has no {named}, which its config.json names: restore it")
+            return paths
+        names = [WEIGHTS] * (safetensors is not False) + [PICKLED_WEIGHTS] * (not safetensors)
+        found = (self.shards(name.replace(".", f".{variant}.") if variant else name) for name in names)
+        return next(filter(None, found), [])
+
+
+def is_pickled(path: str) -> bool:
+    return not path.endswith(".safetensors")
+
+
+def _unpickle(path: str) -> dict[str, Tensor]:
+    """The tensors are mapped, and not read, unless the file is from before torch 1.6."""
+    size = Path(path).stat().st_size
+    if zipped := zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > size:
+                raise ValueError("it is compressed, which torch.save never does")
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    if not isinstance(tensors, dict) or not all(isinstance(one, Tensor) for one in tensors.values()):
+        raise ValueError("it does not hold tensors by name")
+    if any(tensor.nbytes > size for tensor in tensors.values()):
+        raise ValueError("it has a tensor that is larger than the file")
+    return tensors
+
+
+def _header(path: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+    Path(path).open("rb").close()  # safetensors calls every failure to open a missing file
+    if is_pickled(path):
+        return {key: (_DTYPE_NAMES[one.dtype], tuple(one.shape)) for key, one in _unpickle(path).items()}
+    with safe_open(path, "pt", backend="pread") as file:
+        slices = ((key, file.get_slice(key)) for key in file.offset_keys())
+        return {key: (one.get_dtype(), tuple(one.get_shape())) for key, one in slices}
 
 
 def read_headers(paths: Iterable[str]) -> dict[str, Entry]:
+    """Of safetensors or .bin files."""
     entries: dict[str, Entry] = {}
-    for path in paths:
-        name = Path(path).name
-        try:
-            with safe_open(path, "pt") as file:
-                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-                own = {
-                    key: Entry(name, one.get_dtype(), tuple(one.get_shape())) for key, one in slices.items()
-                }
-        except (SafetensorError, OSError) as error:
+    absolute = [Path(path).absolute() for path in paths]
+    folder = os.path.commonpath([path.parent for path in absolute]) if absolute else ""
+    for path in absolute:
+        name = str(path.relative_to(folder))
+        with reading_file(path, "is missing, truncated or damaged"):
+            header = _header(str(path))
+            longest = max(map(len, header), default=0)
+        if len(entries) + len(header) > MAX_TENSORS or longest > MAX_KEY_LENGTH:
             raise CheckpointError(
-                f"{path} is missing, truncated or damaged ({error}): download it again"
-            ) from error
-        if twice := own.keys() & entries.keys():
-            key = min(twice)
-            raise CheckpointError(
-                f"{key} is in both {entries[key].file} and {name}: the shards are of different saves"
+                f"{path} passes the limit of {MAX_TENSORS:,} tensors in a checkpoint, or of {MAX_KEY_LENGTH} "
+                "characters in a tensor's name: is it the right file?"
             )
-        entries |= own
+        for key, (dtype, shape) in sorted(header.items()):
+            if key in entries:
+                raise CheckpointError(
+                    f"{key} is in both {entries[key].file} and {name}: the shards are of different saves"
+                )
+            entries[key] = Entry(name, dtype, shape, str(path))
     return entries
+
+
+def read_tensors(entries: Mapping[str, Entry]) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, each in memory of its own."""
+    for path, own in itertools.groupby(entries, lambda key: entries[key].path):
+        with reading_file(path, "has changed or gone since it was opened"), contextlib.ExitStack() as stack:
+            keys = list(own)
+            header = _header(path)
+            if changed := [key for key in keys if header.get(key) != entries[key][1:3]]:
+                raise ValueError(f"{changed[0]} is no longer what it was")
+            if is_pickled(path):
+                mapped = _unpickle(path)
+                tensors = (mapped[key].clone(memory_format=torch.contiguous_format) for key in keys)
+            else:
+                file = stack.enter_context(safe_open(path, "pt", backend="pread"))
+                tensors = (file.get_tensor(key) for key in keys)
+            yield from zip(keys, tensors, strict=True)
+
+
+def split(sizes: Mapping[str, int], most_bytes: int) -> list[list[str]]:
+    """The keys of each shard, in order. A tensor that is larger than a shard gets its own."""
+    shards: list[list[str]] = []
+    room = 0
+    for key, size in sizes.items():
+        if not shards or size > room:
+            shards.append([])
+            room = most_bytes
+        shards[-1].append(key)
+        room -= size
+    return shards
+
+
+def shard_name(number: int, count: int) -> str:
+    return WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -33,10 +33,12 @@ class Plan(NamedTuple):
     Attributes:
         weights: For each module, its packed weights on the meta device.
         transforms: What takes the checkpoint's keys, scales included, to the model's.
+        strays: The keys that lead to nothing in the model, scales included, with their names in memory.
     """
 
     weights: dict[str, dict[str, Packed]]
     transforms: list[Any]
+    strays: dict[str, str]
 
 
 def check_plain(entries: Mapping[str, Entry]) -> None:
@@ -221,4 +223,5 @@ def plan(model: Any, transforms: list[Any], entries: Mapping[str, Entry], format
         raise CheckpointError(
             f"config.json says that the checkpoint is {format.name}, but none of its weights is packed"
         )
-    return Plan(dict(weights), reader.transforms)
+    strays |= {scale: strays[key] + SCALE for key in strays if (scale := reader.scale_keys.get(key))}
+    return Plan(dict(weights), reader.transforms, strays)

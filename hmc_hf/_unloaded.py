@@ -1,0 +1,97 @@
+"""The tensors of a checkpoint that its model class never loads, such as draft layers or a vision tower.
+
+`save_pretrained` writes only what was loaded, so whatever writes a model carries these over.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from hmc_hf._loading import meta_model
+from hmc_hf._quantized import files, formats, reading
+from hmc_hf._quantized.files import INDEX, WEIGHTS, Entry, Source
+from hmc_patches.packed import routes
+
+_SHARD_BYTES = 1 << 30
+#: Older checkpoints hold these buffers, which a model now computes.
+_COMPUTED = re.compile(r"(^|\.)(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)$")
+_PART = re.compile(r"(model\.)?((language_model\.)?layers\.\d+|[^.]+)")
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    entries: dict[str, Entry]
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self.entries)
+
+    def __bool__(self) -> bool:
+        return bool(self.entries)
+
+    def __str__(self) -> str:
+        """Such as "12 tensors that the model does not load (mtp)"."""
+        parts = list(dict.fromkeys(found[0] for key in self.entries if (found := _PART.match(key))))
+        named = ", ".join(parts[:4]) + (", ..." if len(parts) > 4 else "")
+        count = len(self.entries)
+        return f"{count:,} tensor{'s' * (count != 1)} that the model does not load ({named})"
+
+    def carry_over(self, folder: Path) -> None:
+        """Adds them, as further shards, to the model that `save_pretrained` has written in `folder`.
+
+        It holds 1 GiB at a time, or one tensor. The shards are renamed, so `folder` must be a staged one.
+        """
+        if not self:
+            return
+        source = Source(folder, {})
+        saved = files.read_headers(source.shards(WEIGHTS))
+        if not saved:
+            raise FileNotFoundError(f"{folder} has no {WEIGHTS} to add {self} to")
+        lacking = {key: entry for key, entry in self.entries.items() if key not in saved}
+        added = files.split({key: entry.nbytes for key, entry in lacking.items()}, _SHARD_BYTES)
+        if not added:
+            return
+        earlier = list(dict.fromkeys(entry.path for entry in saved.values()))
+        count = len(earlier) + len(added)
+        names = {path: files.shard_name(number, count) for number, path in enumerate(earlier, 1)}
+        weight_map = {key: names[entry.path] for key, entry in saved.items()}
+        tensors = files.read_tensors(lacking)
+        for number, keys in enumerate(added, len(earlier) + 1):
+            name = files.shard_name(number, count)
+            save_file(dict(itertools.islice(tensors, len(keys))), folder / name, metadata={"format": "pt"})
+            weight_map |= dict.fromkeys(keys, name)
+        for path, name in names.items():  # transformers would prefer a model.safetensors to the index
+            Path(path).rename(folder / name)
+        metadata = (source.read_json(WEIGHTS + INDEX, files.MAX_TABLE_BYTES) or {}).get("metadata", {})
+        metadata["total_size"] = sum(entry.nbytes for entry in (saved | lacking).values())
+        files.write_json(folder / (WEIGHTS + INDEX), {"metadata": metadata, "weight_map": weight_map})
+
+
+def among(model: Any, entries: Mapping[str, Entry], strays: Mapping[str, str]) -> Unloaded:
+    """`strays` has the keys that lead to nothing in the model, with their names in memory."""
+    stale = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    if getattr(model.config, "tie_word_embeddings", False):
+        stale.add("lm_head.weight")  # a copy of the embeddings, which may since have trained
+    kept = {key for key, name in strays.items() if name not in stale and not _COMPUTED.search(key)}
+    return Unloaded({key: entry for key, entry in entries.items() if key in kept})
+
+
+def in_files(model: Any, paths: Iterable[str], format: formats.Format | None = None) -> Unloaded:
+    """`model` is a stock one, of which only the names and shapes count."""
+    entries, transforms = files.read_headers(paths), routes.family_transforms(model)
+    if format is None:
+        return among(model, entries, routes.trace(model, transforms, entries)[1])
+    return among(model, entries, reading.plan(model, transforms, entries, format).strays)
+
+
+def find(name: str, config: Any) -> Unloaded:
+    """Those of a folder or a hub name, in safetensors or .bin files. It reads no weights."""
+    source = Source(name, {})
+    format = formats.detect(source, config)
+    paths = source.shards(format.weights) if format and format.weights else source.weights(config)
+    return in_files(meta_model(config), paths, format)
