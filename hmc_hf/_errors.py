@@ -9,18 +9,23 @@ from collections.abc import Iterator
 import torch
 
 _NO_MEMORY = re.compile(r"can(not|'t) allocate memory|not enough memory|out of memory|bad_alloc", re.I)
-_LONGEST_CAUSE = 300
+_LONGEST_CAUSE = 500
 
 
 class CheckpointError(ValueError):
     """A checkpoint that cannot be loaded as the model it stands for."""
 
 
+class OutputError(OSError):
+    """Standard output is closed or full."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch and safetensors report it on a CPU in words alone."""
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno == errno.ENOMEM
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_NO_MEMORY.search(str(error)))
+    in_words = not isinstance(error, ValueError) and _NO_MEMORY.search(str(error))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(in_words)
 
 
 def cause(error: BaseException) -> str:
@@ -32,15 +37,17 @@ def cause(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def reading_file(path: str | os.PathLike[str], fault: str) -> Iterator[None]:
-    """Blames the file for whatever is raised: a parser can fail with any type."""
+def reading_file(
+    path: str | os.PathLike[str], fault: str, way_out: str = "download or save it again"
+) -> Iterator[None]:
+    """Blames the file for whatever is raised: a parser can fail with any type, and one in Rust can panic."""
     try:
         yield
-    except CheckpointError:
+    except (CheckpointError, OutputError, KeyboardInterrupt, SystemExit, GeneratorExit):
         raise
     except PermissionError as error:
         raise CheckpointError(f"{error.filename or path} cannot be read: check its permissions") from error
-    except Exception as error:
+    except BaseException as error:
         if is_out_of_memory(error):
-            raise MemoryError(f"while reading {path}") from error
-        raise CheckpointError(f"{path} {fault} ({cause(error)}): download or save it again") from error
+            raise MemoryError(f"{path}: {cause(error)}") from error
+        raise CheckpointError(f"{path} {fault} ({cause(error)}): {way_out}") from error

@@ -4,14 +4,25 @@ import copy
 import inspect
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
 
-from hmc_hf._loading import adapter_base, auto_class, join_npus, named_class
+from hmc_hf import _file_checks
+from hmc_hf._errors import CheckpointError, reading_file
+from hmc_hf._loading import (
+    adapter_base,
+    auto_class,
+    check_size,
+    join_npus,
+    load_config,
+    meta_model,
+    named_class,
+)
 from hmc_hf._patch import patch_model
-from hmc_hf._quantized import formats, reading
-from hmc_hf._quantized.files import WEIGHTS, CheckpointError, Source, read_headers
+from hmc_hf._quantized import carried, formats, reading
+from hmc_hf._quantized.files import WEIGHTS, Entry, Source, read_headers
 from hmc_hf._quantized.quantizer import Request
 from hmc_hf._versions import require
 
@@ -26,20 +37,10 @@ def _read_config(source: Source, options: dict[str, Any]) -> tuple[Any, dict[str
     if isinstance(config, transformers.PreTrainedConfig):
         return copy.deepcopy(config), options
     held = {name: options.pop(name) for name in _NOT_FOR_THE_CONFIG if name in options}
-    config, unused = transformers.AutoConfig.from_pretrained(
-        config or source.name,
-        return_unused_kwargs=True,
-        trust_remote_code=held.get("trust_remote_code", False),
-        **options,
-    )
+    trust = held.get("trust_remote_code", False)
+    config, unused = load_config(config or source.name, trust_remote_code=trust, **options)
     unused.pop("name_or_path", None)
     return config, unused | held | source.options
-
-
-def _loader(config: Any, options: dict[str, Any]) -> Any:
-    if options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
-        return transformers.AutoModelForCausalLM
-    return named_class(config) or auto_class(config)
 
 
 def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -47,7 +48,8 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
 
     It takes the arguments of `patch_model`, and those of transformers' `from_pretrained`, such as `dtype`,
     `device_map`, `max_memory` and `offload_folder`. It raises `CheckpointError` rather than leave a weight
-    unscaled or random. A PEFT adapter comes as a `PeftModel`, on the base model that it names.
+    unscaled or random. A PEFT adapter comes as a `PeftModel`, on the base model that it names, and
+    with its own generation config if it has one.
     """
     patch_options = {name: kwargs.pop(name) for name in _PATCH_OPTIONS if name in kwargs}
     wants_info = kwargs.pop("output_loading_info", False)
@@ -57,6 +59,8 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
         require(f"the adapter {source.name}", "peft")
         # These two say where the adapter is.
         kwargs = {name: value for name, value in kwargs.items() if name not in ("revision", "subfolder")}
+        if kwargs.get("generation_config") is None:
+            kwargs["generation_config"] = _file_checks.read_generation_config(source)
     model, info = load_unpatched(base or path, **kwargs)
     patch_model(model, **patch_options)
     if base is not None:
@@ -67,31 +71,49 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
 def with_adapter(model: Any, name: str, **options: Any) -> Any:
     import peft  # slow to import
 
-    with warnings.catch_warnings():
+    files = _file_checks.check_adapter(Source(name, options))
+    with reading_file(files, "does not load on this model"), warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         try:
             return peft.PeftModel.from_pretrained(model, name, **options)
         except UserWarning as warning:
             raise CheckpointError(
-                f"PEFT would leave weights of the adapter {name} untrained: is it of another model, or "
+                f"PEFT would leave weights of the adapter {files} untrained: is it of another model, or "
                 f"incomplete? {str(warning)[:300]}"
             ) from None
+
+
+def check_files(source: Source, config: Any, options: Mapping[str, Any]) -> dict[str, Entry]:
+    """Of all that transformers will read beside the config. Returns the headers of the weights."""
+    if options.get("generation_config") is None:
+        _file_checks.read_generation_config(source)
+    if source.find("adapter_config.json"):
+        _file_checks.check_adapter(source)
+    return read_headers(source.weights(config, options.get("variant"), options.get("use_safetensors")))
 
 
 def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, Any]:
     """The model, and transformers' loading info."""
     source = Source(path, kwargs)
+    generation_config = kwargs.pop("generation_config", None)
     config, options = _read_config(source, kwargs)
+    options["generation_config"] = generation_config
     format = formats.detect(source, config)
     if format is not None and format.weights:
         config.transformers_weights = format.weights
-    usual = WEIGHTS.replace(".", f".{options['variant']}.") if options.get("variant") else WEIGHTS
-    weights = getattr(config, "transformers_weights", None) or usual
-    entries = read_headers(source.shards(weights))
+    entries = check_files(source, config, options)
+    if options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        loader = transformers.AutoModelForCausalLM
+    else:
+        stock = meta_model(config, len(entries))
+        loader = named_class(config) or auto_class(config)
+        if entries and not options.get("ignore_mismatched_sizes"):
+            check_size(stock, entries)
+            reading.check_shapes(stock, entries, options.get("key_mapping"))
     if format is None:
         reading.check_plain(entries)
     elif not entries:
-        raise CheckpointError(f"{source.name} is quantized, but has no {weights} and no index of its shards")
+        raise CheckpointError(f"{source.name} is quantized, but has no {WEIGHTS} and no index of its shards")
     elif options.get("quantization_config") is not None or options.get("ignore_mismatched_sizes"):
         raise ValueError(
             f"{source.name} is already quantized: leave out quantization_config and ignore_mismatched_sizes"
@@ -101,13 +123,13 @@ def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, An
         config.dtype = config.dtype or reading.usual_dtype(entries)
     if options.get("distributed_config") is not None:
         join_npus()
-    model, info = _loader(config, options).from_pretrained(
-        source.name, config=config, output_loading_info=True, **options
-    )
+    model, info = loader.from_pretrained(source.name, config=config, output_loading_info=True, **options)
     if missing := sorted(info["missing_keys"]):
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise CheckpointError(
             f"{source.name} has no weights for {missing[0]}{more}, which would be left random: "
             "download or export the checkpoint again"
         )
+    places = {name: value for name, value in source.options.items() if name not in ("token", "proxies")}
+    vars(model)[carried.SOURCE] = Source(source.name, places)  # a pickle of the model must hold no secret
     return model, info

@@ -1,6 +1,8 @@
 """Finds a model's config and class from what a user typed."""
 
+import contextlib
 import copy
+import math
 import os
 from collections.abc import Mapping
 from datetime import timedelta
@@ -10,11 +12,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from torch.overrides import TorchFunctionMode
 
-from hmc_hf import _machine
-from hmc_hf._quantized.files import CheckpointError, Source
+from hmc_hf import _file_checks, _machine
+from hmc_hf._errors import CheckpointError, reading_file
+from hmc_hf._quantized.files import Entry, Source
 
 HCCL_TIMEOUT = timedelta(hours=2)  # ranks load a large model unevenly
+#: What a config may ask for beyond what its files hold.
+MAX_TENSORS, _SPARE_VALUES = 1 << 14, 1 << 26
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 
 
@@ -31,28 +37,43 @@ def adapter_base(name: str, options: Mapping[str, Any] | None = None) -> str | N
     if Path(name).is_file():
         return None
     source = Source(name, options or {})
-    if source.find("config.json") or not (adapter := source.read_json("adapter_config.json")):
+    if source.find("config.json") or (adapter := _file_checks.read_adapter_config(source)) is None:
         return None
-    if not adapter.get("base_model_name_or_path"):
-        raise CheckpointError(f"{name} is an adapter that names no base model: load it with PEFT")
-    return adapter["base_model_name_or_path"]
+    base = adapter.get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise CheckpointError(
+            f"{name} is an adapter whose adapter_config.json names no base model: load it with PEFT"
+        )
+    _file_checks.check_adapter(source)  # before its base takes minutes to load
+    return base
 
 
 def read_tokenizer(name: str) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise ValueError(f"{name} has no usable tokenizer: save one into it")
+    source = Source(name, {})
+    _file_checks.check_config(source)  # transformers reads that too
+    found = ", ".join(Path(path).name for path in _file_checks.check_tokenizer(source))
+    with reading_file(name, f"has no usable tokenizer{f' in {found}' * bool(found)}", "save one into it"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ValueError("it has no vocabulary")
+        tokenizer("a")  # some settings are first read here
     return tokenizer
+
+
+def load_config(name: str | os.PathLike[str], **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The config with the options that are its fields, and the other options."""
+    path = _file_checks.check_config(Source(name, options))
+    # Without a file, transformers says whether the folder, the repository or the network is missing.
+    with reading_file(path, "is not a usable config", "correct it") if path else contextlib.nullcontext():
+        config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **options)
+        if not isinstance(config.dtype, torch.dtype | dict | None):
+            raise ValueError("its dtype is none of torch's")
+    return config, unused
 
 
 def read_config(name: str) -> Any:
     """The config of a hub name, a folder or a JSON file. Code that comes with a model is never run."""
-    try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError):
-        raise
-    except Exception as error:  # transformers lets a malformed file fail with any type
-        raise ValueError(f"what {name} holds is not a model config: {error}") from error
+    return load_config(name, trust_remote_code=False)[0]
 
 
 def auto_class(config: Any) -> Any:
@@ -72,7 +93,52 @@ def named_class(config: Any) -> Any:
     return found if getattr(found, "config_class", None) is type(config) else None
 
 
-def meta_model(config: Any) -> Any:
-    """The stock model that `from_pretrained` would build, without weights."""
-    with torch.device("meta"):
-        return (named_class(config) or auto_class(config).from_config)(copy.deepcopy(config))
+def config_file(config: Any) -> str:
+    """For a message."""
+    name = config.name_or_path
+    return name if Path(name).is_file() else f"the config.json of {name}" if name else "the config"
+
+
+class _TensorLimit(TorchFunctionMode):
+    """Stops a model with too many modules early. Even on the meta device each takes time and memory."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.count = limit, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += func in (torch.empty, torch.zeros, torch.ones)
+        if self.count > self.limit:
+            raise ValueError(f"it passes the limit of {self.limit:,} tensors")
+        return func(*args, **(kwargs or {}))
+
+
+def meta_model(config: Any, tensors: int = 0, loader: Any = None) -> Any:
+    """The stock model without weights, by default of the class that `from_pretrained` would build.
+
+    `tensors` is how many its files hold.
+    """
+    with reading_file(config_file(config), "describes no model that can be built", "correct it"):
+        loader, config = loader or named_class(config) or auto_class(config), copy.deepcopy(config)
+        config._attn_implementation = config._experts_implementation = None  # another may not be installed
+        with torch.device("meta"), _TensorLimit(MAX_TENSORS + 2 * tensors):
+            if hasattr(loader, "from_config"):
+                return loader.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            return loader(config)
+
+
+def check_size(model: Any, entries: Mapping[str, Entry]) -> None:
+    """transformers would allocate and fill all that the files lack before it said so."""
+    sizes = {name: tensor.numel() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    needed, held = sum(sizes.values()), sum(math.prod(entry.shape) for entry in entries.values())
+    if needed > 2 * held + _SPARE_VALUES:  # a byte may hold two values
+        largest = max(sizes, key=sizes.__getitem__)
+        raise CheckpointError(
+            f"{config_file(model.config)} describes {needed:,} values, {sizes[largest]:,} of them in "
+            f"{largest}, but the weights have {held:,}: restore the config and the weights that go together"
+        )
+
+
+def running(name: str) -> contextlib.AbstractContextManager[None]:
+    """For a command's first call of a model. transformers checks many settings only by using them."""
+    way_out = "check its config.json, generation_config.json and tokenizer"
+    return reading_file(name, "does not run", way_out)

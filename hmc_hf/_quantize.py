@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hmc_hf._quantized import formats
-from hmc_hf._quantized.files import staged
+from hmc_hf._publish import new_folder
+from hmc_hf._quantized import carried, formats
 from hmc_hf._quantized.quantizer import Quantizer, packed_modules
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
@@ -85,7 +85,7 @@ def quantize_model(model: Model, *, skip: Sequence[str] = ()) -> Model:
 
     Gates, the output head, embeddings, indexers and hyper-connections stay as they are. Gradients pass
     through the packed layers, so adapters can train on top. `save_pretrained` then writes a quantized
-    checkpoint.
+    checkpoint, with the tensors that the original has and the model never loads, such as draft layers.
 
     Args:
         model: A transformers model whose weights are all loaded. It may be patched before or after.
@@ -99,6 +99,7 @@ def quantize_model(model: Model, *, skip: Sequence[str] = ()) -> Model:
     for name in sorted(choice.parameters()):
         check_finite(name, model.get_parameter(name))
     announce(choice)
+    unloaded = carried.of_plain(model)
     try:
         for name, weights in choice.weights.items():  # one at a time, so that memory only shrinks
             module = model.get_submodule(name)
@@ -109,7 +110,7 @@ def quantize_model(model: Model, *, skip: Sequence[str] = ()) -> Model:
             modules.settle(module)
     finally:  # even if memory runs out on the way, the model runs and saves as what it now is
         if any(packed_modules(model)):
-            Quantizer.adopt(model)
+            Quantizer.adopt(model, unloaded)
             patcher.refresh(model)
     for name, reason in (choice.kept | choice.refused).items():
         vars(model.get_submodule(name))[UNQUANTIZED] = reason
@@ -134,11 +135,11 @@ def export_vllm(
         )
         raise ValueError(f"export_vllm needs an MXFP8 model, and this one {state}")
     own = model._weight_conversions
-    shapes = routes.saved_shapes(model, own)
+    shapes = routes.saved_shapes(model, own) | model.hf_quantizer.carried.shapes
     quantized = [key for key in shapes if key + SCALE in shapes]
     check_for_vllm({key: (shapes[key], shapes[key][-2] != shapes[key + SCALE][-2]) for key in quantized})
     excluded = formats.vllm_exclusions(shapes, quantized, ())
-    with staged(Path(folder)) as stage:
+    with new_folder(Path(folder)) as stage:
         model._weight_conversions = [
             routes.Aliases({key + VLLM_SCALE: key + SCALE for key in quantized}),
             *own,

@@ -5,7 +5,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,9 +81,12 @@ def among(model: Any, entries: Mapping[str, Entry], strays: Mapping[str, str]) -
     return Unloaded({key: entry for key, entry in entries.items() if key in kept})
 
 
-def in_files(model: Any, paths: Iterable[str], format: formats.Format | None = None) -> Unloaded:
-    """`model` is a stock one, of which only the names and shapes count."""
-    entries, transforms = files.read_headers(paths), routes.family_transforms(model)
+def in_source(source: Source, config: Any) -> Unloaded:
+    format = formats.detect(source, config)
+    paths = source.shards(format.weights) if format and format.weights else source.weights(config)
+    entries = files.read_headers(paths)
+    model = meta_model(config, len(entries))
+    transforms = routes.family_transforms(model)
     if format is None:
         return among(model, entries, routes.trace(model, transforms, entries)[1])
     return among(model, entries, reading.plan(model, transforms, entries, format).strays)
@@ -91,7 +94,4 @@ def in_files(model: Any, paths: Iterable[str], format: formats.Format | None = N
 
 def find(name: str, config: Any) -> Unloaded:
     """Those of a folder or a hub name, in safetensors or .bin files. It reads no weights."""
-    source = Source(name, {})
-    format = formats.detect(source, config)
-    paths = source.shards(format.weights) if format and format.weights else source.weights(config)
-    return in_files(meta_model(config), paths, format)
+    return in_source(Source(name, {}), config)

@@ -3,11 +3,15 @@
 from pydoc_data.topics import topics
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from torch import Tensor
 
-from hmc_hf._loading import auto_class, read_config
+from hmc_hf._from_pretrained import check_files
+from hmc_hf._loading import auto_class, check_size, config_file, meta_model, read_config, read_tokenizer
+from hmc_hf._quantized import reading
+from hmc_hf._quantized.files import Source
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 #: A DeepSeek-V4 of 0.45 billion random weights, with every kind of layer.
@@ -45,6 +49,23 @@ def config_of(name: str) -> Any:
     return transformers.DeepseekV4Config(**_V4_MINI_FIELDS) if name == V4_MINI else read_config(name)
 
 
+def check(name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu") -> None:
+    """Refuses what `load` would fail on, as far as small files and headers show it."""
+    config = config_of(name)
+    entries = {} if random_weights else check_files(Source(name, {}), config, {})
+    model = meta_model(config, len(entries), auto_class(config))
+    if entries:
+        check_size(model, entries)
+        reading.check_shapes(model, entries)
+        read_tokenizer(name)
+    needed = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers())) * dtype.itemsize
+    if random_weights and device == "cpu" and needed > (memory := psutil.virtual_memory().total):
+        raise ValueError(
+            f"{config_file(config)} describes {needed / 1e9:,.0f} GB of weights, and this machine has "
+            f"{memory / 1e9:,.0f} GB of memory: give it fewer layers"
+        )
+
+
 def _random_model(config: Any, dtype: torch.dtype, device: str) -> Any:
     with torch.device(device):
         drawn = auto_class(config).from_config(config, dtype=dtype)
@@ -65,8 +86,7 @@ def load(name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu
         model = _random_model(config, dtype, device)
         return model, torch.randint(config.get_text_config().vocab_size, (1 << 18,))
     model = auto_class(config).from_pretrained(name, dtype=dtype).to(device)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    text = manual_tokens(tokenizer)
+    text = manual_tokens(read_tokenizer(name))
     if len(text.unique()) < 2:
         raise ValueError(f"{name} has no usable tokenizer: add one, or pass --random-weights")
     return model, text

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from hmc_hf._bench.files import MARK
 from hmc_hf._bench.measure import PATCHED
 from hmc_hf._table import format_table
 
@@ -94,4 +95,4 @@ def plot(report: dict[str, Any], path: Path) -> None:
     axes.set_xlabel("speed, relative to the fastest stock implementation")
     axes.set_title(_heading(report), fontsize=10, loc="left")
     figure.legend(loc="outside lower right", ncols=2, frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, metadata={"Creator": MARK})

@@ -2,19 +2,17 @@
 
 import argparse
 import json
-import os
 from pathlib import Path
 
 import torch
 
 from hmc_hf import _machine
-from hmc_hf._bench import boundary, peers, present
+from hmc_hf._bench import boundary, files, models, peers, present
 from hmc_hf._bench.compare import STOCK_SIDES, compare, describe
 from hmc_hf._bench.measure import Setup
-from hmc_hf._bench.models import GRANITE, V4_MINI, config_of
+from hmc_hf._bench.models import GRANITE, V4_MINI
 from hmc_hf._bench.workloads import WORKLOADS
 from hmc_hf._cli.arguments import positive
-from hmc_hf._loading import auto_class
 from hmc_hf._versions import require
 from hmc_kernels._backends import BACKENDS, choose
 
@@ -71,8 +69,7 @@ def _device(name: str | None) -> torch.device:
 def _check_outputs(args: argparse.Namespace) -> None:
     """Before minutes of measuring, not after."""
     for path in filter(None, (args.json, args.plot)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ValueError(f"cannot write {path}: name a file in a folder that exists and is writable")
+        files.check_writable(path)
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise ValueError(f"--plot {args.plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
     if args.plot:
@@ -88,8 +85,8 @@ def run(args: argparse.Namespace) -> int:
     _check_outputs(args)
     device = _device(args.device)
     choose(args.backend, device.type, getattr(torch, args.dtype))
-    auto_class(config_of(args.model))
     built_in = args.model == V4_MINI
+    models.check(args.model, getattr(torch, args.dtype), args.random_weights or built_in, device.type)
     setup = Setup(
         args.model,
         args.dtype,
@@ -102,12 +99,15 @@ def run(args: argparse.Namespace) -> int:
     )
     report = describe(setup)
     report["results"] = []
-    for record in compare(setup, workloads, args.tokens or [2048 if built_in else 512], args.stock):
-        report["results"].append(record)
-        if args.json:  # after each, so that an interrupted run keeps what it has
-            args.json.write_text(json.dumps(report, indent=1) + "\n")
-    print(present.table(report))
+    try:
+        for record in compare(setup, workloads, args.tokens or [2048 if built_in else 512], args.stock):
+            report["results"].append(record)
+            if args.json:  # after each, so that an interrupted run keeps what it has
+                files.publish(args.json, lambda path: path.write_text(json.dumps(report, indent=1) + "\n"))
+    finally:
+        if report["results"]:
+            print(present.table(report))
     compared = [bool(record["speedup"]) for record in report["results"]]
     if args.plot and any(compared):
-        present.plot(report, args.plot)
+        files.publish(args.plot, lambda path: present.plot(report, path))
     return 0 if all(compared) else 1

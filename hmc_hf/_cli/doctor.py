@@ -113,7 +113,12 @@ def _verify(args: argparse.Namespace) -> int:
         raise ValueError(f"torch cannot use the device {args.device or 'that it found'}: {error}") from error
     choose(backend, device.type, torch.bfloat16)  # raises if the backend cannot run there
     print(description := _describe())
-    passed = report.write(path, description, device, backend, tokens)
+    try:
+        passed = report.write(path, description, device, backend, tokens)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(f"could not write {path} ({error.strerror}): name another file in --output") from error
     print(f"The report is in {path}.")
     return 0 if passed else 1
 

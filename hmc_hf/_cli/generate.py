@@ -9,13 +9,18 @@ from typing import Any
 import torch
 import transformers
 
-from hmc_hf import _machine, from_pretrained, quantize_model
+from hmc_hf import _file_checks, _machine, from_pretrained, quantize_model
+from hmc_hf._cli import budget
 from hmc_hf._cli.arguments import positive
+from hmc_hf._errors import reading_file
 from hmc_hf._from_pretrained import with_adapter
-from hmc_hf._loading import adapter_base, read_config, read_tokenizer
+from hmc_hf._loading import adapter_base, read_config, read_tokenizer, running
 from hmc_hf._quantized.files import Source
+from hmc_hf._versions import require
 
 _PROMPT = "Explain in a few sentences what a mixture-of-experts model is."
+MAX_PROMPT = 1 << 22  # characters
+_TEMPLATE_BYTES, _TEMPLATE_SECONDS = 1 << 28, 5
 
 
 class _TimedStreamer(transformers.TextStreamer):
@@ -47,30 +52,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
-    if raw or not tokenizer.chat_template:
-        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(
-        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    )
+    as_chat = not raw and tokenizer.chat_template is not None
+    if as_chat:
+        template = f"the chat_template of {tokenizer.name_or_path}"
+        with (
+            reading_file(template, "does not work", "correct it, or pass --raw"),
+            budget.memory(_TEMPLATE_BYTES),
+            budget.processor_time(_TEMPLATE_SECONDS),
+        ):
+            chat = [{"role": "user", "content": prompt}]
+            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+            if not 0 < len(prompt) <= 2 * MAX_PROMPT:
+                raise ValueError(f"it writes {len(prompt):,} characters")
+    return tokenizer(prompt, add_special_tokens=not as_chat, return_tensors="pt", return_token_type_ids=False)
+
+
+def _read_prompt(given: str) -> str:
+    try:
+        prompt = (sys.stdin.read(MAX_PROMPT + 1) if sys.stdin else "") if given == "-" else given
+        prompt.encode()  # Python lets undecodable bytes through as surrogates
+    except UnicodeError as error:
+        raise ValueError(f"the prompt is not UTF-8 text ({error}): convert it") from error
+    if len(prompt) > MAX_PROMPT:
+        raise ValueError(f"the prompt passes the limit of {MAX_PROMPT:,} characters: shorten it")
+    if not prompt.strip():
+        raise ValueError("the prompt is empty")
+    return prompt
+
+
+def _check_length(tokens: int, config: Any) -> None:
+    text = config.get_text_config(decoder=True)
+    stretch = (getattr(text, "rope_parameters", None) or {}).get("factor") or 1
+    most = (getattr(text, "max_position_embeddings", None) or math.inf) * max(stretch, 1)
+    if tokens > most:
+        raise ValueError(f"the prompt has {tokens:,} tokens, and the model takes {most:,.0f}: shorten it")
 
 
 def run(args: argparse.Namespace) -> int:
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be finite and not negative, not {args.temperature}")
-    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
-    if not prompt.strip():
-        raise ValueError("the prompt is empty")
-    base = adapter_base(args.model)
-    read_config(base or args.model)  # its errors are clearer than a tokenizer's
-    has_own = base is None or Source(args.model, {}).find("tokenizer_config.json")
-    tokenizer = read_tokenizer(args.model if has_own else str(base))
+    prompt, base, own = _read_prompt(args.prompt), adapter_base(args.model), Source(args.model, {})
+    config = read_config(base or args.model)  # its errors are clearer than a tokenizer's
+    tokenizer = read_tokenizer(args.model if base is None or own.find("tokenizer_config.json") else base)
     inputs = _encode(tokenizer, prompt, args.raw)
-    placement = {
+    _check_length(inputs.input_ids.shape[1], config)
+    if base is not None:
+        require(f"the adapter {args.model}", "peft")
+    options = {
+        "generation_config": _file_checks.read_generation_config(own),
         "device_map": args.device_map or _machine.accelerator(),
         "offload_folder": args.offload_folder,
     }
-    model = from_pretrained(base or args.model, dtype=args.dtype, trust_remote_code=False, **placement)
+    model = from_pretrained(base or args.model, dtype=args.dtype, trust_remote_code=False, **options)
     if args.quantize:
         quantize_model(model)
     if base is not None:
@@ -79,7 +112,8 @@ def run(args: argparse.Namespace) -> int:
         {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     )
     streamer, device = _TimedStreamer(tokenizer), "cpu" if model.device.type == "meta" else model.device
-    with torch.inference_mode():
+    sampling |= {"num_beams": 1, "num_return_sequences": 1}
+    with running(args.model), torch.inference_mode():
         model.generate(**inputs.to(device), max_new_tokens=args.max_new_tokens, streamer=streamer, **sampling)
     start, first, *rest = streamer.times
     # The first token's time is that of reading the prompt.

@@ -3,10 +3,8 @@
 import argparse
 import warnings
 
-import torch
-
 from hmc_hf import FallbackWarning, patch_model, patch_report
-from hmc_hf._loading import auto_class, read_config
+from hmc_hf._loading import auto_class, meta_model, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = read_config(args.model)
-    with torch.device("meta"):
-        model = auto_class(config).from_config(config)
+    model = meta_model(config, loader=auto_class(config))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # the report gives the same reasons
         report = patch_report(patch_model(model))

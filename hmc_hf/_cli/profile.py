@@ -16,7 +16,7 @@ from hmc_hf._bench import models
 from hmc_hf._bench.workloads import NEW_TOKENS, WORKLOADS
 from hmc_hf._cli.arguments import positive
 from hmc_hf._cli.bench import _device
-from hmc_hf._loading import join_npus
+from hmc_hf._loading import join_npus, running
 from hmc_hf._profile import MAX_RECORDS, profile, write
 from hmc_hf._profiling import files
 from hmc_kernels._backends import BACKENDS, choose
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     _check(args, workload, ranks)
     device, dtype = _device(args.device), getattr(torch, args.dtype)
     choose(args.backend, device.type, dtype)
-    models.config_of(args.model)
+    models.check(args.model, dtype, args.random_weights or built_in)
     paths = files.claim(args.output_dir)  # before the work, not after it
 
     transformers.logging.disable_progress_bar()
@@ -94,7 +94,8 @@ def run(args: argparse.Namespace) -> int:
     work = WORKLOADS[workload](
         model.eval(), text.to(model.device), args.tokens or (2048 if built_in else 512)
     )
-    work.step()
+    with running(args.model):
+        work.step()
     if ranks > 1:
         dist.barrier()
     with profile(model, max_records=args.max_records) as found:

@@ -5,11 +5,10 @@ import signal
 import sys
 from pathlib import Path
 
-from safetensors import SafetensorError
 from tqdm import tqdm
 
+from hmc_hf._publish import check_vacant
 from hmc_hf._quantized.convert import Conversion
-from hmc_hf._quantized.files import check_vacant
 from hmc_hf._versions import problem
 
 
@@ -68,8 +67,6 @@ def run(args: argparse.Namespace) -> int:
         with tqdm(total=conversion.source_bytes, desc="Quantizing", unit="B", unit_scale=True) as bar:
             written = conversion.write(args.destination, args.max_shard_size, bar.update)
             bar.update(bar.total - bar.n)  # the headers
-    except SafetensorError as error:
-        raise OSError(f"could not write {args.destination}, and left nothing there: {error}") from error
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(
@@ -79,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
     )
     if conversion.unloaded:
         print(f"Carried over unchanged: {conversion.unloaded}.")
+    if conversion.left_out:
+        print(f"Not copied, since they are folders or other weights: {', '.join(conversion.left_out)}.")
     print(
         "Open it with hmc_hf.from_pretrained"
         + (", or with transformers." if conversion.opens_in_stock else ".")

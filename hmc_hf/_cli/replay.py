@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from hmc_hf._cli import budget
+from hmc_hf._errors import OutputError, cause
 from hmc_hf._table import format_table
 from hmc_kernels._backends import BACKENDS, FOR_DEVICE
 from hmc_kernels._dumps import compare, files, replay
@@ -17,6 +19,8 @@ from hmc_kernels._dumps.values import non_finite, parts
 
 AGREES, FAILED, DIFFERS = 0, 1, 3
 _CPU = torch.device("cpu")
+#: The memory that reading a dump and running the reference may take: for any, for a thread, and for a byte.
+_BASE_BYTES, _THREAD_BYTES, _FACTOR = 1 << 30, 1 << 26, 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,11 +97,13 @@ def _replayed(recorded: Call, backend: str, device: torch.device) -> tuple[Call 
 
 
 def _replay(path: Path, backend: str, device: torch.device) -> int:
-    manifest, recorded = _read(path)
-    try:
-        want, _ = replay.rerun(recorded, "reference", _CPU)
-    except Exception as error:
-        raise files.DumpError(f"the reference cannot run {path}: {type(error).__name__}: {error}") from error
+    with budget.memory(_BASE_BYTES + _THREAD_BYTES * torch.get_num_threads() + _FACTOR * path.stat().st_size):
+        manifest, recorded = _read(path)
+        try:
+            want, _ = replay.rerun(recorded, "reference", _CPU)
+        except Exception as error:
+            why = f"{type(error).__name__}: {cause(error)}"
+            raise files.DumpError(f"the reference cannot run {path}: {why}") from error
     done, outcome, failed = _replayed(recorded, backend, device)
     calls = {"recorded": recorded} | ({"replayed": done} if done else {})
     columns = [compare.errors(call, want) for call in calls.values()]
@@ -126,8 +132,12 @@ def run(args: argparse.Namespace) -> int:
     for path in list(_paths(args.dumps)):
         try:
             statuses.append(_replay(path, args.backend, device))
-        except (OSError, files.DumpError) as error:
-            print(f"hmc-hf replay: error: {error}", file=sys.stderr)
+        except OutputError:
+            raise
+        except Exception as error:  # the other dumps are still replayed
+            is_named = isinstance(error, OSError | files.DumpError)
+            message = error if is_named else f"{path} cannot be replayed ({cause(error)}): make a new dump"
+            print(f"hmc-hf replay: error: {message}", file=sys.stderr)
             statuses.append(FAILED)
     counts = (statuses.count(status) for status in (AGREES, DIFFERS, FAILED))
     print("Dumps that agree: {}, differ: {}, were not replayed: {}".format(*counts))

@@ -1,17 +1,16 @@
 """Writes a profile's files. Each says near its start that it is ours, and only such a file is replaced."""
 
-import contextlib
 import json
 import os
-import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from torch import Tensor
 
 from hmc_hf._profiling import routing
+from hmc_hf._publish import Stage, explained
 from hmc_hf._versions import problem
 
 MARK = "hmc_hf profile"
@@ -41,17 +40,6 @@ def claim(folder: Path, suffix: str = "") -> list[Path]:
     return paths
 
 
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with staged.open("xb") as file:
-            yield file
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
-
-
 def write(
     paths: list[Path],
     events: Iterable[dict[str, Any]],
@@ -60,20 +48,21 @@ def write(
     load: Mapping[str, Tensor],
 ) -> list[Path]:
     """Returns the paths that were written. Without a load, or matplotlib, there is no picture."""
-    trace, table, picture = paths
-    with _replacing(trace) as file:
-        file.write(f'{{"otherData": {json.dumps({"generator": MARK} | details)},\n"traceEvents": ['.encode())
-        for place, event in enumerate(events):
-            file.write(f"{',' if place else ''}\n{json.dumps(event, separators=(',', ':'))}".encode())
-        file.write(b"\n]}\n")
-    with _replacing(table) as file:
-        file.write(f"{text}\n".encode())
-    lack = problem("matplotlib") if load else None
+    folder, lack = paths[0].parent, problem("matplotlib") if load else None
     if lack:
-        warnings.warn(f"hmc_hf: {picture.name} is skipped, since it {lack}", stacklevel=4)
-    if lack or not load:
-        picture.unlink(missing_ok=True)  # it would be taken for this profile's
-        return [trace, table]
-    with _replacing(picture) as file:
-        routing.draw(load, file, MARK)
-    return paths
+        warnings.warn(f"hmc_hf: {paths[2].name} is skipped, since it {lack}", stacklevel=4)
+    with Stage(folder) as stage, explained(stage.path, folder):
+        trace, table, picture = (stage.path / path.name for path in paths)
+        with trace.open("w", encoding="utf-8") as file:
+            file.write(f'{{"otherData": {json.dumps({"generator": MARK} | details)},\n"traceEvents": [')
+            for place, event in enumerate(events):
+                file.write(f"{',' if place else ''}\n{json.dumps(event, separators=(',', ':'))}")
+            file.write("\n]}\n")
+        table.write_text(f"{text}\n", encoding="utf-8")
+        if load and not lack:
+            with picture.open("wb") as image:
+                routing.draw(load, image, MARK)
+        # An earlier picture goes in any case: it would be taken for this profile's.
+        for moved in stage.publish([path.name for path in paths if _is_ours(path)]):
+            warnings.warn(f"hmc_hf: a file that was in the profile's way is now {moved}", stacklevel=4)
+    return paths if load and not lack else paths[:2]

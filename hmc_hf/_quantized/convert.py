@@ -12,7 +12,9 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hmc_hf import _file_checks
 from hmc_hf._loading import meta_model, read_config
+from hmc_hf._publish import new_folder
 from hmc_hf._quantize import VLLM_SCALE, announce, check_finite, check_for_vllm, quantize_weight
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import (
@@ -25,7 +27,6 @@ from hmc_hf._quantized.files import (
     read_tensors,
     shard_name,
     split,
-    staged,
     write_json,
 )
 from hmc_hf._quantized.quantizer import unquantized_modules
@@ -44,7 +45,9 @@ _WEIGHT_FILES = (
     "*.h5",
     "*.msgpack",
     "*.onnx",
+    "adapter_config.json",  # a loader would look for its weights
 )
+_TEMPLATES = "additional_chat_templates"
 
 
 class Conversion:
@@ -59,26 +62,49 @@ class Conversion:
             raise CheckpointError(f"{name} has no {WEIGHTS}: download or save the model again")
         self.entries = read_headers(self.paths)
         reading.check_plain(self.entries)
+        _file_checks.check_tokenizer(source)
+        _file_checks.read_generation_config(source)
         self.folder = Path(
             name if Path(name).is_dir() else snapshot_download(name, ignore_patterns=["*/*", *_WEIGHT_FILES])
         )
+        self.copied, self.left_out = self._other_files()
         self.for_vllm = for_vllm
 
-        model = meta_model(config)
+        model = meta_model(config, len(self.entries))
         shapes = {key: entry.shape for key, entry in self.entries.items()}
         found_routes, strays = routes.trace(model, routes.family_transforms(model), shapes)
         self.unloaded = among(model, self.entries, strays)
         self.choice = targets.choose(model, skip)
         self.choice.fit(model, found_routes, shapes)
         self.columnwise = self._directions(model, found_routes, shapes)
+        reading.check_shapes(model, self.entries)
         announce(self.choice)
         if for_vllm:
             check_for_vllm({key: (shapes[key], columnwise) for key, columnwise in self.columnwise.items()})
             self.excluded = formats.vllm_exclusions(shapes, self.columnwise, model.all_tied_weights_keys)
         opens = routes.opens_in_stock(model, shapes, self.columnwise)
-        drafts = [key.removesuffix(".weight") for key in strays if len(shapes[key]) > 1]
-        self.settings = formats.our_settings(unquantized_modules(model, self.choice.weights) + drafts, opens)
+        drafts = formats.plain_modules({key: shapes[key] for key in self.unloaded.keys}, ())
+        self.settings = formats.our_settings(
+            [*unquantized_modules(model, self.choice.weights), *drafts], opens
+        )
         self.opens_in_stock = opens and not for_vllm
+
+    def _other_files(self) -> tuple[list[Path], list[str]]:
+        """Those to copy, and the names of those that will not be in the result in any form."""
+        read = {
+            name for entry in self.entries.values() for name in (entry.path, str(Path(entry.path).parent))
+        }
+        copied, left_out = list(self.folder.glob(f"{_TEMPLATES}/*.jinja")), []
+        for path in sorted(self.folder.absolute().iterdir()):
+            if path.name in ("config.json", _TEMPLATES) or path.name.endswith(INDEX) or str(path) in read:
+                continue
+            if path.is_file() and not any(map(path.match, _WEIGHT_FILES)):
+                copied.append(self.folder / path.name)
+            elif not path.name.startswith("."):
+                left_out.append(path.name)
+        for path in copied:
+            path.open("rb").close()  # now, and not after the weights
+        return copied, left_out
 
     def _directions(
         self, model: Any, found: list[routes.Route], shapes: dict[str, tuple[int, ...]]
@@ -124,7 +150,7 @@ class Conversion:
         shards = split({key: self._size(key) for key in self.entries}, most_bytes)
         originals, total = read_tensors(self.entries), 0
         weight_map: dict[str, str] = {}
-        with staged(folder) as stage:
+        with new_folder(folder) as stage:
             for number, keys in enumerate(shards, 1):
                 tensors: dict[str, Tensor] = {}
                 for key, tensor in itertools.islice(originals, len(keys)):
@@ -142,11 +168,10 @@ class Conversion:
         return total
 
     def _write_the_rest(self, stage: Path) -> None:
-        for path in self.folder.iterdir():
-            if path.name == "additional_chat_templates":
-                shutil.copytree(path, stage / path.name)
-            elif path.is_file() and path.name != "config.json" and not any(map(path.match, _WEIGHT_FILES)):
-                shutil.copyfile(path, stage / path.name)
+        for path in self.copied:
+            target = stage / path.relative_to(self.folder)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
         config = json.loads((self.folder / "config.json").read_bytes())
         config.pop("transformers_weights", None)
         if self.for_vllm:

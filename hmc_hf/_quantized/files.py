@@ -3,9 +3,8 @@
 import contextlib
 import itertools
 import json
+import math
 import os
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
@@ -18,7 +17,6 @@ from transformers.modeling_utils import str_to_torch_dtype
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
-from hmc_hf._durable import settle
 from hmc_hf._errors import CheckpointError, reading_file
 
 WEIGHTS, PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
@@ -39,7 +37,7 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return torch.Size(self.shape).numel() * str_to_torch_dtype.get(self.dtype, torch.uint8).itemsize
+        return math.prod(self.shape) * str_to_torch_dtype.get(self.dtype, torch.uint8).itemsize
 
 
 def check_size(path: str, most_bytes: int) -> None:
@@ -50,12 +48,14 @@ def check_size(path: str, most_bytes: int) -> None:
         )
 
 
-def read_json(path: str, most_bytes: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
+def read_json(
+    path: str, most_bytes: int = MAX_SETTINGS_BYTES, holding: str = "a JSON object"
+) -> dict[str, Any]:
     with reading_file(path, "is not valid JSON"):
         check_size(path, most_bytes)
         content = json.loads(Path(path).read_text(encoding="utf-8"))
     if not isinstance(content, dict):
-        raise CheckpointError(f"{path} must hold a JSON object: download or save it again")
+        raise CheckpointError(f"{path} must hold {holding}: download or save it again")
     level: list[Any] = [content]
     for _ in range(MAX_DEPTH):
         members = (one.values() if isinstance(one, dict) else one for one in level)
@@ -65,15 +65,11 @@ def read_json(path: str, most_bytes: int = MAX_SETTINGS_BYTES) -> dict[str, Any]
     return content
 
 
-def leaves_folder(name: str) -> bool:
-    """By its name alone: every file in the hub's cache is a link to another folder."""
-    return PurePath(name).is_absolute() or ".." in PurePath(name).parts
-
-
 def check_inside(name: Any, where: str) -> None:
-    if not isinstance(name, str) or not name or "\0" in name:
+    """By its name alone: every file in the hub's cache is a link to another folder."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_KEY_LENGTH or "\0" in name:
         raise CheckpointError(f"{where} must name a file, not {name!r:.80}: download or save it again")
-    if leaves_folder(name):
+    if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
         raise CheckpointError(
             f"{where} names {name!r:.200}, which is outside the model's folder: move the file into the "
             "folder, and name it from there"
@@ -115,8 +111,8 @@ class Source:
             raise CheckpointError(
                 f"{path} is no index of shards, which has a weight_map and metadata: download it again"
             )
-        for name in files.values():
-            check_inside(name, path)
+        for name in {one if isinstance(one, str) else None for one in files.values()}:
+            check_inside(name, f"the weight_map in {path}")
         return get_checkpoint_shard_files(self.name, path, **self.options)[0]
 
     def weights(self, config: Any, variant: str | None = None, safetensors: bool | None = None) -> list[str]:
@@ -183,8 +179,8 @@ def read_headers(paths: Iterable[str]) -> dict[str, Entry]:
     return entries
 
 
-def read_tensors(entries: Mapping[str, Entry]) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, each in memory of its own."""
+def read_tensors(entries: Mapping[str, Entry], backend: str = "pread") -> Iterator[tuple[str, Tensor]]:
+    """One at a time, each in memory of its own. With "mmap", those of safetensors are mapped instead."""
     for path, own in itertools.groupby(entries, lambda key: entries[key].path):
         with reading_file(path, "has changed or gone since it was opened"), contextlib.ExitStack() as stack:
             keys = list(own)
@@ -195,7 +191,7 @@ def read_tensors(entries: Mapping[str, Entry]) -> Iterator[tuple[str, Tensor]]:
                 mapped = _unpickle(path)
                 tensors = (mapped[key].clone(memory_format=torch.contiguous_format) for key in keys)
             else:
-                file = stack.enter_context(safe_open(path, "pt", backend="pread"))
+                file = stack.enter_context(safe_open(path, "pt", backend=backend))
                 tensors = (file.get_tensor(key) for key in keys)
             yield from zip(keys, tensors, strict=True)
 
@@ -219,35 +215,3 @@ def shard_name(number: int, count: int) -> str:
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
-
-
-def check_vacant(folder: Path) -> None:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise FileExistsError(
-            f"{folder} already exists and is not an empty folder: name a new one, or remove it"
-        )
-
-
-@contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A place to write what appears in `folder` at the end.
-
-    A loader finds no config there until all is whole.
-    """
-    check_vacant(folder)
-    folder = folder.resolve()
-    existed = folder.exists()  # it may be a mount point or the working directory, which must not be replaced
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    home = Path(tempfile.mkdtemp(prefix=f".{folder.name}.partial-", dir=folder if existed else folder.parent))
-    try:
-        stage = home / "files"
-        stage.mkdir()
-        yield stage
-        settle(stage)
-        if existed:
-            for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
-                path.rename(folder / path.name)
-        else:
-            stage.rename(folder)
-    finally:
-        shutil.rmtree(home, ignore_errors=True)

@@ -1,11 +1,13 @@
 """What a checkpoint's config says about its format, and what ours says."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hmc_hf._quantized.files import INDEX, CheckpointError, Source, write_json
+from hmc_hf._errors import reading_file
+from hmc_hf._quantized.files import INDEX, MAX_TABLE_BYTES, CheckpointError, Source, write_json
 from hmc_kernels._packed import BLOCK, ROWWISE
+from hmc_patches.packed.weights import SCALE
 
 VERSION_KEY, VERSION = "hmc_hf_format_version", 1
 #: transformers only warns of scales that it cannot place, but it raises on an unknown `scale_fmt`, and quotes
@@ -105,11 +107,12 @@ def detect(source: Source, config: Any) -> Format | None:
         settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
         if not isinstance(settings, dict):
             raise CheckpointError(f"quantization_config in config.json must be an object, not {settings!r}")
-        return _from_config(settings)
+        with reading_file(f"quantization_config in the config.json of {source.name}", "is malformed"):
+            return _from_config(settings)
     if (older := source.read_json(_MODELOPT_FILE)) is not None:
         _expect(_MODELOPT_FILE, older.get("quantization"), quant_algo=("MXFP8",))
         return Format("mxfp8")
-    if (description := source.read_json(_MODELSLIM_FILE)) is not None:
+    if (description := source.read_json(_MODELSLIM_FILE, MAX_TABLE_BYTES)) is not None:
         return _from_modelslim(source, description)
     return None
 
@@ -120,21 +123,30 @@ def our_settings(unquantized: Iterable[str], opens_in_stock: bool) -> dict[str, 
         "activation_scheme": "dynamic",
         "weight_block_size": [*ROWWISE],
         "scale_fmt": "ue8m0" if opens_in_stock else _OURS_ONLY,
-        "modules_to_not_convert": sorted(unquantized),
+        "modules_to_not_convert": sorted(set(unquantized)),
         VERSION_KEY: VERSION,
     }
 
 
+def plain_modules(shapes: Mapping[str, Sequence[int]], quantized: Iterable[str]) -> set[str]:
+    """The linear layers and stacked experts among these keys that are not quantized."""
+    packed = {key + end for key in quantized for end in ("", SCALE)}
+    return {
+        key.rpartition(".")[0]
+        for key, shape in shapes.items()
+        if key not in packed and len(shape) > (1 if key.endswith(".weight") else 2)
+    }
+
+
 def vllm_exclusions(
-    shapes: Mapping[str, Sequence[int]], quantized: Iterable[str], tied: Iterable[str]
+    shapes: Mapping[str, Sequence[int]], quantized: Collection[str], tied: Iterable[str]
 ) -> list[str]:
     """vLLM takes every linear layer that is not listed for quantized.
 
     A tied head is one, though no file has it.
     """
     packed = {key.removesuffix(".weight") for key in quantized}
-    matrices = [key for key, shape in shapes.items() if len(shape) > 1 and key.endswith(".weight")]
-    plain = {key.removesuffix(".weight") for key in (*matrices, *tied)} - packed
+    plain = (plain_modules(shapes, quantized) | {key.removesuffix(".weight") for key in tied}) - packed
     for name in plain:
         parent, _, last = name.rpartition(".")
         siblings = {f"{parent}.{other}" for group in _FUSED if last in group for other in group}

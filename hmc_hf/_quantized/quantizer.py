@@ -16,9 +16,11 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from hmc_hf import _unloaded
 from hmc_hf._quantized import reading
+from hmc_hf._quantized.carried import NOTHING, Carried
 from hmc_hf._quantized.files import CheckpointError, read_headers
-from hmc_hf._quantized.formats import Format, our_settings
+from hmc_hf._quantized.formats import Format, our_settings, plain_modules
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
 from hmc_patches import patcher
@@ -63,7 +65,7 @@ def _shard_scales_with_codes(model: Any) -> None:
     model._ep_plan = plan | {rule + SCALE: plan[rule] for rule in rules}
 
 
-def describe_as_ours(model: Any, converted: bool = True) -> None:
+def describe_as_ours(model: Any, carried: Carried, converted: bool = True) -> None:
     """Makes `save_pretrained` write our MXFP8 format.
 
     Unless it is `converted`, it writes the names in memory.
@@ -72,6 +74,8 @@ def describe_as_ours(model: Any, converted: bool = True) -> None:
     shapes = routes.saved_shapes(model, transforms if converted else [])
     opens = routes.opens_in_stock(model, shapes, [key for key in shapes if key + SCALE in shapes])
     unquantized = unquantized_modules(model, dict(packed_modules(model)))
+    extra = carried.shapes
+    unquantized += plain_modules(extra, [key for key in extra if key + SCALE in extra])
     model._weight_conversions, model.config.quantization_config = transforms, our_settings(unquantized, opens)
 
 
@@ -79,22 +83,26 @@ def describe_as_ours(model: Any, converted: bool = True) -> None:
 class Quantizer(HfQuantizer):
     is_trainable = True
     is_compileable = True
+    carried = NOTHING
     _transforms: list[Any] | None = None  # only during the load of the checkpoint itself
 
     def is_serializable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         """`save_pretrained` calls this before the config, without saying which names it will write."""
-        ours = Format(*self.quantization_config.format).config is None
-        if ours and not getattr(model, "_hf_peft_config_loaded", False):
-            describe_as_ours(model, sys._getframe(1).f_locals.get("save_original_format", True))
-        return None, {}
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}
+        converted = sys._getframe(1).f_locals.get("save_original_format", True)
+        if Format(*self.quantization_config.format).config is None:
+            describe_as_ours(model, self.carried, converted)
+        return self.carried.state_dict(model, converted), {}
 
     @classmethod
-    def adopt(cls, model: Any) -> None:
+    def adopt(cls, model: Any, carried: Carried) -> None:
         """For a model that was quantized after it was loaded."""
         model.hf_quantizer = cls(Request(Format("mxfp8")))
+        model.hf_quantizer.carried = carried
         model.is_quantized, model.quantization_method = True, METHOD
         copies: dict[int, Any] = {}  # another model may share its config, and is not quantized
         copy.deepcopy(model.config, copies)
@@ -103,12 +111,15 @@ class Quantizer(HfQuantizer):
                 module.config = copies[id(module.config)]
             if isinstance(module, PreTrainedModel):
                 module.config._is_quantized = True
-        describe_as_ours(model)
+        describe_as_ours(model, carried)
+        carried.attach(model)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
         request = self.quantization_config
         transforms = routes.family_transforms(model, request.key_mapping)
-        plan = reading.plan(model, transforms, read_headers(checkpoint_files), Format(*request.format))
+        entries, format = read_headers(checkpoint_files), Format(*request.format)
+        plan = reading.plan(model, transforms, entries, format)
+        self.carried = Carried(_unloaded.among(model, entries, plan.strays), our_scales=format.config is None)
         self._transforms = plan.transforms
         probed: dict[Any, Any] = {}
         exposed = read_by_parents(model)
@@ -145,9 +156,10 @@ class Quantizer(HfQuantizer):
         format = Format(*self.quantization_config.format)
         if format.config is None:
             del model._weight_conversions[0]  # the format's own names for its scales
-            describe_as_ours(model)
+            describe_as_ours(model, self.carried)
         else:  # these values cannot become MXFP8 exactly, so they are saved as they came
             model.config.quantization_config = format.config
+        self.carried.attach(model)
 
     def _unpack_exposed(self, model: Any) -> None:
         reason = "its parent reads its weight directly"

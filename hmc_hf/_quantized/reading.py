@@ -14,7 +14,7 @@ import torch
 from hmc_hf._quantized.files import FLOATS, CheckpointError, Entry
 from hmc_hf._quantized.formats import Format
 from hmc_kernels._packed import BLOCK, ROWWISE, Packed, scales_shape
-from hmc_patches.packed.routes import Aliases, Route, trace, with_scales
+from hmc_patches.packed.routes import Aliases, Route, family_transforms, trace, with_scales
 from hmc_patches.packed.targets import is_columnwise
 from hmc_patches.packed.weights import SCALE
 
@@ -70,6 +70,26 @@ def _scale_names(key: str) -> list[str]:
     ]
 
 
+def scale_keys(entries: Mapping[str, Entry]) -> dict[str, str | None]:
+    """For each key of codes, that of its scales."""
+    return {
+        key: next((name for name in _scale_names(key) if name in entries), None)
+        for key, entry in entries.items()
+        if entry.dtype in _CODES
+    }
+
+
+def _absent_part(name: str, modules: Mapping[str, Any]) -> str | None:
+    """The layer or tower that this name is in, if the model lacks all of it."""
+    parts = name.split(".")[:-1]
+    for count, part in enumerate(parts, 1):
+        if (prefix := ".".join(parts[:count])) not in modules:
+            return prefix
+        if part.isdecimal() or not modules[prefix]._modules:
+            break
+    return None
+
+
 def _values_shape(key: str, entry: Entry) -> tuple[int, ...]:
     """In the order of the file."""
     if entry.dtype not in _FP4 or not entry.shape:
@@ -80,7 +100,11 @@ def _values_shape(key: str, entry: Entry) -> tuple[int, ...]:
 
 
 def checked_shapes(
-    model: Any, route: Route, shapes: Mapping[str, tuple[int, ...]], entries: Mapping[str, Entry]
+    model: Any,
+    route: Route,
+    shapes: Mapping[str, tuple[int, ...]],
+    entries: Mapping[str, Entry],
+    least_axes: int = 2,
 ) -> dict[str, tuple[int, ...]]:
     """The shapes of the route's parameters, which its keys must fill exactly."""
     first = next(iter(route.sources))
@@ -94,7 +118,7 @@ def checked_shapes(
             f"{keys} do not fit together into {route.target} ({error}): {_AGAIN}"
         ) from error
     for name, shape in converted.items():
-        if shape != (wanted := tuple(model.get_parameter(name).shape)) or len(shape) < 2:
+        if shape != (wanted := tuple(model.get_parameter_or_buffer(name).shape)) or len(shape) < least_axes:
             raise CheckpointError(
                 f"{keys} would give {name} the shape {list(shape)}, but the model needs {list(wanted)}: "
                 f"{_AGAIN}"
@@ -102,16 +126,20 @@ def checked_shapes(
     return converted
 
 
+def check_shapes(model: Any, entries: Mapping[str, Entry], key_mapping: Any = None) -> None:
+    """Of the weights that are not packed. transformers would read it all, and then raise a RuntimeError."""
+    shapes = {key: entry.shape for key, entry in entries.items()}
+    for route in trace(model, family_transforms(model, key_mapping), shapes)[0]:
+        if route.keeps_rows and all(entries[key].dtype not in _CODES for key in route.sources):
+            checked_shapes(model, route, shapes, entries, least_axes=0)
+
+
 class _Reader:
     def __init__(
         self, model: Any, transforms: list[Any], entries: Mapping[str, Entry], format: Format
     ) -> None:
         self.model, self.entries, self.format = model, entries, format
-        self.scale_keys = {
-            key: next((name for name in _scale_names(key) if name in entries), None)
-            for key, entry in entries.items()
-            if entry.dtype in _CODES
-        }
+        self.scale_keys = scale_keys(entries)
         aliases = {key: key.removesuffix(_BLOCKS) for key in self.scale_keys if key.endswith(_BLOCKS)}
         aliases |= {scale: aliases.get(key, key) + SCALE for key, scale in self.scale_keys.items() if scale}
         self.transforms = [Aliases(aliases), *with_scales(transforms)]
@@ -120,10 +148,15 @@ class _Reader:
         return f"{key} in {self.entries[key].file}"
 
     def check_strays(self, strays: Mapping[str, str], packed_modules: Any) -> None:
-        """transformers itself reports the others."""
+        """transformers itself reports the others. A layer that never runs may hold anything."""
         drafts = self.model._keys_to_ignore_on_load_unexpected or ()
+        modules = dict(self.model.named_modules())
+        parts = {key: _absent_part(name, modules) for key, name in strays.items()}
+        unloaded = {part for key, part in parts.items() if part and not _SCALE_LIKE.search(key)}
         for key, name in strays.items():
-            if any(re.search(pattern, one) for pattern in drafts for one in (key, name)):
+            if parts[key] in unloaded or any(
+                re.search(pattern, one) for pattern in drafts for one in (key, name)
+            ):
                 continue
             if key in self.scale_keys or _SCALE_LIKE.search(key) or name.rpartition(".")[0] in packed_modules:
                 raise CheckpointError(

@@ -20,10 +20,15 @@ from hmc_kernels._packed import Packed
 
 FORMAT, VERSION = "hmc_hf.dump", 1
 SUFFIX = ".safetensors"
+#: What a file may ask for beyond its own size.
+MAX_MANIFEST, MAX_ITERATIONS, MAX_COUNT, MAX_GAP_BYTES = 1 << 20, 1 << 10, 1 << 24, 1 << 28
+_HUGE_PAGE = 1 << 21
 _FIELDS = (
     *("kernel", "direction", "layer", "invocation", "rank", "level", "stages", "task", "rows", "left_out"),
     *("backend", "fallback", "device", "versions", "options", "operands"),
 )
+_TYPES = {"versions": dict, "options": dict, "operands": list, "left_out": list}
+_COUNTS = ("iterations", "top_k", "groups", "group_top", "_sequences", "_longest", "keys_per_entry")
 
 
 class DumpError(ValueError):
@@ -71,6 +76,10 @@ def _newer(path: Path, what: str) -> DumpError:
     return DumpError(f"{path} has {what}, which this release does not know: pip install --upgrade hmc_hf")
 
 
+def _beyond(path: Path, what: str, value: int, limit: int) -> DumpError:
+    return DumpError(f"{path} has {value:,} as {what}, and the limit is {limit:,}. Make a new dump.")
+
+
 def _manifest(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
     if metadata.get("format") != FORMAT:
         raise DumpError(
@@ -80,11 +89,21 @@ def _manifest(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
         raise _newer(path, f"format version {metadata['version']}")
     if int(metadata["version"]) < 1:
         raise _damaged(path, f"there is no format version {metadata['version']}")
+    if len(metadata["manifest"]) > MAX_MANIFEST:
+        raise _beyond(path, "the length of its manifest", len(metadata["manifest"]), MAX_MANIFEST)
     if str(zlib.crc32(metadata["manifest"].encode())) != metadata["crc32"]:
         raise _damaged(path, "its manifest fails its checksum")
     manifest = json.loads(metadata["manifest"])
     if missing := [field for field in _FIELDS if field not in manifest]:
         raise _damaged(path, f"its manifest has no {missing[0]}")
+    if not all(isinstance(manifest[field], kind) for field, kind in _TYPES.items()):
+        raise _damaged(path, "a field of its manifest has the wrong type")
+    if not all(isinstance(name, str) for name in manifest["left_out"]):
+        raise _damaged(path, "left_out is not a list of names")
+    for name, value in manifest["options"].items():
+        limit = MAX_ITERATIONS if name == "iterations" else MAX_COUNT
+        if name.endswith(_COUNTS) and value is not None and abs(value) > limit:
+            raise _beyond(path, name, value, limit)
     return manifest
 
 
@@ -97,6 +116,14 @@ def laid_out(tensor: Tensor, strides: Any, device: torch.device) -> Tensor:
     return copy.view(tensor.dtype)
 
 
+def _touched_bytes(tensor: Tensor, strides: list[int]) -> int:
+    """At most, by a copy with these strides. Of a gap that is wider than a page, only one page counts."""
+    touched = tensor.itemsize
+    for stride, size in sorted(zip(strides, tensor.shape, strict=True)):
+        touched += (size - 1) * min(stride * tensor.itemsize, touched + _HUGE_PAGE)
+    return touched if tensor.numel() else 0
+
+
 def _tensor(path: Path, file: Any, stored: dict[str, Any]) -> Tensor:
     if stored["dtype"] not in DTYPES:
         raise _newer(path, f"the dtype {stored['dtype']!r}")
@@ -104,6 +131,10 @@ def _tensor(path: Path, file: Any, stored: dict[str, Any]) -> Tensor:
     fits = tensor.dtype == (torch.uint8 if dtype == torch.float8_e8m0fnu else dtype)
     if not fits or list(tensor.shape) != stored["shape"] or _checksum(tensor) != stored["crc32"]:
         raise _damaged(path, f"{stored['key']} is not what its manifest describes")
+    if (longest := max(tensor.shape, default=0)) > (limit := max(tensor.numel(), MAX_COUNT)):
+        raise _beyond(path, f"a size of the empty {stored['key']}", longest, limit)
+    if (touched := _touched_bytes(tensor, stored["strides"])) > (limit := 16 * tensor.nbytes + MAX_GAP_BYTES):
+        raise _beyond(path, f"the bytes that the strides of {stored['key']} reach", touched, limit)
     return laid_out(tensor.view(dtype), stored["strides"], torch.device("cpu"))
 
 
@@ -113,6 +144,8 @@ def _call(path: Path, file: Any, manifest: dict[str, Any]) -> Call:
     call = Call(form_of(manifest["kernel"], manifest["direction"]), options=dict(manifest["options"]))
     if unknown := set(call.options) - call.form.options:
         raise _newer(path, f"the option {min(unknown)!r}")
+    if len(manifest["operands"]) > 2 * len(call.form.operands):
+        raise _damaged(path, "it lists more operands than its kernel has")
     for operand in manifest["operands"]:
         if operand["name"] not in call.form.operands:
             raise _newer(path, f"the operand {operand['name']!r}")

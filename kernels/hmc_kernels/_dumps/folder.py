@@ -65,6 +65,8 @@ class Folder:
             try:
                 files.write(staged, facts, entries)
                 self.require_room(size := staged.stat().st_size)
+                with staged.open("rb") as file:
+                    os.fsync(file.fileno())
                 path = self._claim(facts)
                 staged.chmod(path.stat().st_mode)  # safetensors ignores the umask
                 staged.replace(path)

@@ -1,0 +1,82 @@
+"""Has a quantized model's `save_pretrained` also write the tensors that its class never loaded."""
+
+import logging
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from hmc_hf import _unloaded
+from hmc_hf._errors import cause
+from hmc_hf._loading import load_config
+from hmc_hf._quantized import formats, reading
+from hmc_hf._quantized.files import Source, read_tensors
+from hmc_patches.packed import routes
+from hmc_patches.packed.weights import SCALE
+
+#: The attribute in which `hmc_hf.from_pretrained` notes a model's `Source`, with its revision and subfolder.
+SOURCE = "_hmc_source"
+_STAND_IN = "hmc_unloaded_"
+_log = logging.getLogger("hmc_hf")
+
+
+class _StandIns(routes.Aliases):
+    """The keys already are as on disk, so they pass through the family's renamings as numbers."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        super().__init__({str(number): key for number, key in enumerate(keys)})
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        found = re.search(rf"{_STAND_IN}(\d+)$", source_key)
+        return self.names[found[1]] if found else source_key, None
+
+    def reverse_transform(self) -> "_StandIns":
+        return self
+
+
+class Carried:
+    """The tensors are mapped, so they take no memory, and outlive their files."""
+
+    def __init__(self, unloaded: _unloaded.Unloaded, our_scales: bool = False) -> None:
+        scales = reading.scale_keys(unloaded.entries) if our_scales else {}
+        names = {scale: key + SCALE for key, scale in scales.items()}
+        self.tensors = {names.get(key, key): one for key, one in read_tensors(unloaded.entries, "mmap")}
+        self.description = str(unloaded)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: tuple(tensor.shape) for key, tensor in self.tensors.items()}
+
+    def attach(self, model: Any) -> None:
+        if self.tensors:
+            model._weight_conversions = [_StandIns(self.tensors), *model._weight_conversions]
+
+    def state_dict(self, model: Any, converted: bool) -> dict[str, Tensor] | None:
+        """What to save, or None for the model's own. Unless it is `converted`, nothing will be renamed."""
+        if not self.tensors:
+            return None
+        _log.warning("hmc_hf: the saved model also gets, unchanged, %s.", self.description)
+        stand_ins = {f"{_STAND_IN}{number}": tensor for number, tensor in enumerate(self.tensors.values())}
+        return dict(stand_ins if converted else self.tensors) | model.state_dict()
+
+
+NOTHING = Carried(_unloaded.Unloaded({}))
+
+
+def of_plain(model: Any) -> Carried:
+    """By the checkpoint's own config and class, so that what the user has cut from the model stays out."""
+    if not hasattr(model, "_weight_conversions") or model.name_or_path in (None, "", "None"):
+        return NOTHING  # it was not loaded from files
+    source = vars(model).get(SOURCE) or Source(model.name_or_path, {})
+    source = Source(source.name, source.options | {"local_files_only": True, "force_download": False})
+    try:
+        config = load_config(source.name, trust_remote_code=False, **source.options)[0]
+        unloaded = _unloaded.in_source(source, config)
+        if unloaded and formats.detect(source, config):
+            raise ValueError(f"{unloaded} are quantized in its own format")
+        return Carried(unloaded)
+    except (OSError, ValueError) as error:
+        message = "hmc_hf: if %s has draft layers or the like, saving this model will leave them out: %s"
+        _log.warning(message, source.name, cause(error))
+        return NOTHING
