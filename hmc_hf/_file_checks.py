@@ -15,10 +15,10 @@ from hmc_hf._errors import CheckpointError, reading_file
 from hmc_hf._quantized import files
 from hmc_hf._quantized.files import Source
 
-MAX_LAYERS, MAX_COUNT, MAX_TOKEN_ID = 1 << 10, 1 << 17, 1 << 22
-_LAYERS = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depths?|layer_replication")
+MAX_LAYERS, MAX_COUNT, MAX_TOKEN_ID = 1 << 10, 1 << 16, 1 << 22
+_LAYERS = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depths?|layer_replication|\w+_iters")
 #: What a config, a model or an adapter builds one at a time. Widths are held against the weights instead.
-_COUNTS = re.compile(r"layer|dense|label|expert|head|group|hc_mult|virtual_tokens|^r$|rank_pattern")
+_COUNTS = re.compile(r"layer|dense|label|expert|head|group|^hc_|virtual_tokens|^r$|rank_pattern")
 _WIDTHS = re.compile(r"size|dim|theta")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "added_tokens.json")
@@ -72,12 +72,14 @@ def check_config(source: Source) -> str | None:
 
 
 def _check_token_ids(path: str) -> None:
-    """Saving or copying a tokenizer takes memory for every id up to its largest."""
+    """Saving a tokenizer takes memory for every id up to its largest."""
     content = files.read_json(path, files.MAX_TABLE_BYTES)
-    largest = max((value for _, value in _integers(content | {"truncation": None})), default=0)
-    if largest > MAX_TOKEN_ID:
+    model = content.get("model")
+    vocabulary = model.get("vocab") if isinstance(model, dict) else content
+    ids = vocabulary.values() if isinstance(vocabulary, dict) else ()
+    if (largest := max((one for one in ids if isinstance(one, int)), default=0)) > MAX_TOKEN_ID:
         raise CheckpointError(
-            f"{path} has a token id or length of {largest:,}, and the limit is {MAX_TOKEN_ID:,}: correct it"
+            f"{path} has the token id {largest:,}, and the limit is {MAX_TOKEN_ID:,}: correct it"
         )
 
 

@@ -44,6 +44,11 @@ def adapter_base(name: str, options: Mapping[str, Any] | None = None) -> str | N
         raise CheckpointError(
             f"{name} is an adapter whose adapter_config.json names no base model: load it with PEFT"
         )
+    if base.startswith(("/", ".")) and not Path(base).is_dir():
+        raise CheckpointError(
+            f"the adapter_config.json of {name} names the base model {base}, which is not there: restore it, "
+            "or correct base_model_name_or_path"
+        )
     _file_checks.check_adapter(source)  # before its base takes minutes to load
     return base
 
@@ -140,5 +145,5 @@ def check_size(model: Any, entries: Mapping[str, Entry]) -> None:
 
 def running(name: str) -> contextlib.AbstractContextManager[None]:
     """For a command's first call of a model. transformers checks many settings only by using them."""
-    way_out = "check its config.json, generation_config.json and tokenizer"
+    way_out = "check its config.json, generation_config.json and tokenizer, and any adapter_config.json"
     return reading_file(name, "does not run", way_out)

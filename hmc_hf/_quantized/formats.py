@@ -16,6 +16,7 @@ _OURS_ONLY = "ue8m0 (open this checkpoint with hmc_hf.from_pretrained)"
 _MODELOPT_FILE, _MODELSLIM_FILE = "hf_quant_config.json", "quant_model_description.json"
 _MODELSLIM_WEIGHTS = "quant_model_weights.safetensors"
 _MODELSLIM_LABEL = "W8A8_MXFP8"
+_LARGEST_BLOCK = 1 << 12  # along one axis. Dequantizing pads a weight to whole blocks.
 _KNOWN = "MXFP8 (transformers, ModelOpt, compressed-tensors, msmodelslim), block-scaled FP8 and MXFP4"
 #: vLLM multiplies by each of these sets as one matrix.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
@@ -41,7 +42,7 @@ def _expect(where: str, settings: Any, **allowed: Sequence[Any]) -> None:
         value = settings.get(key) if isinstance(settings, dict) else None
         if value not in values:
             raise CheckpointError(
-                f"{where} has {key}={value!r}, which hmc_hf cannot load. It reads {_KNOWN}."
+                f"{where} has {key}={value!r:.80}, which hmc_hf cannot load. It reads {_KNOWN}."
             )
 
 
@@ -62,7 +63,7 @@ def _from_config(settings: dict[str, Any]) -> Format:
         sizes = (
             isinstance(block, list | tuple)
             and len(block) == 2
-            and all(type(n) is int and n > 0 for n in block)
+            and all(type(n) is int and 0 < n <= _LARGEST_BLOCK for n in block)
         )
         if not block or not sizes or block[1] % BLOCK:
             _expect(where, settings, weight_block_size=())

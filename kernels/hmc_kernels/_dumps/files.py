@@ -22,6 +22,7 @@ FORMAT, VERSION = "hmc_hf.dump", 1
 SUFFIX = ".safetensors"
 #: What a file may ask for beyond its own size.
 MAX_MANIFEST, MAX_ITERATIONS, MAX_COUNT, MAX_GAP_BYTES = 1 << 20, 1 << 10, 1 << 24, 1 << 28
+MAX_BLOCK = 1 << 12
 _HUGE_PAGE = 1 << 21
 _FIELDS = (
     *("kernel", "direction", "layer", "invocation", "rank", "level", "stages", "task", "rows", "left_out"),
@@ -153,6 +154,8 @@ def _call(path: Path, file: Any, manifest: dict[str, Any]) -> Call:
         if "values" in operand:
             value = _tensor(path, file, operand["values"])
         else:
+            if not all(0 < size <= MAX_BLOCK for size in operand["block"]):
+                raise _damaged(path, f"a block's sides are 1 to {MAX_BLOCK:,}, not {operand['block']!r:.80}")
             codes, scales = (_tensor(path, file, operand[part]) for part in ("codes", "scales"))
             value = Packed(codes, scales, tuple(operand["block"]), operand["transposed"])
         call.sides[operand["role"]][operand["name"]] = value

@@ -34,6 +34,8 @@ def rerun(recorded: Call, backend: str, device: torch.device) -> tuple[Call, str
         return fresh
 
     form = recorded.form
+    if form.kernel == "route":  # the kernel sizes its work by these counts, and trusts them
+        form.arguments[-1].build(recorded)._check_fits(recorded.inputs["logits"].shape[1])
     filled: Any = set(recorded.outputs) - set(recorded.inputs) - {operand.name for operand in form.returns}
     inputs = {name: map_parts(copy, value) for name, value in recorded.inputs.items()}
     outputs = {name: map_parts(spoiled, recorded.outputs[name]) for name in filled}
