@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import zlib
 from pathlib import Path
 
@@ -232,6 +233,9 @@ def rewrite(path, change=lambda manifest: None, **metadata):
             "the option 'beta', which this release",
         ),
         (lambda p: rewrite(p, lambda m: m["operands"].pop(0)), "the reference cannot run"),
+        (lambda p: rewrite(p, lambda m: m.update(versions=5)), "wrong type"),
+        (lambda p: rewrite(p, lambda m: m["operands"].extend(m["operands"] * 9)), "more operands"),
+        (lambda p: rewrite(p, lambda m: m.update(layer="a" * 2**20)), "length of its manifest"),
     ],
 )
 def test_a_bad_file_gets_a_clear_error_and_the_others_still_replay(tmp_path, command, damage, message):
@@ -239,6 +243,42 @@ def test_a_bad_file_gets_a_clear_error_and_the_others_still_replay(tmp_path, com
     damage(bad)
     status, text = command(bad, good)
     assert status == 1 and message in text and bad.name in text and "agree: 1," in text
+
+
+def options(**changes):
+    return lambda manifest: manifest["options"].update(changes)
+
+
+@pytest.mark.parametrize(
+    ("sample", "change", "message"),
+    [
+        ("00006-mhc", options(iterations=10**9), "limit is 1,024"),
+        ("00000-route", options(top_k=2**24), "there are only"),
+        ("00020-dequantize", lambda m: m["operands"][0].update(block=[2**14, 0]), "a block's sides"),
+    ],
+)
+def test_a_count_past_the_limits(sample, change, message, tmp_path, command):
+    path = Path(shutil.copy(next(SAMPLES.glob(f"v1/L0/*{sample}*")), tmp_path))
+    rewrite(path, change)
+    status, text = command(path)
+    assert status == 1 and message in text and path.name in text
+
+
+def test_a_small_dump_that_needs_much_memory(tmp_path, command):
+    def write(name, *tensors):
+        roles = (("input", "x"), ("input", "weight"), ("output", "y"))
+        entries = [files.Entry(*role, "other", t, t, None) for role, t in zip(roles, tensors, strict=True)]
+        files.write(tmp_path / name, opened(next(SAMPLES.glob("v1/L0/*00023-linear*")))[0], entries)
+        return tmp_path / name
+
+    path = write("outer", torch.ones(30_000, 1), torch.ones(30_000, 1), torch.ones(1, 1))
+    status, text = command(path)
+    assert status == 1 and "allocate memory" in text
+    rewrite(path, lambda manifest: manifest["operands"][0]["values"].update(strides=[2**16, 1]))
+    assert "the strides of input.x reach" in command(path)[1]
+    path = write("slice", torch.ones(2, 8), torch.ones(1, 8), torch.full((2, 1), 8.0))
+    rewrite(path, lambda manifest: manifest["operands"][0]["values"].update(strides=[2**26 + 64, 1]))
+    assert command(path)[0] == 0  # as of the last tokens of two long sequences
 
 
 @given(place=st.floats(0, 1, exclude_max=True), bit=st.integers(0, 7))

@@ -61,6 +61,8 @@ def test_a_sample_generates_in_bfloat16_and_saves_what_it_loaded(sample, tmp_pat
     model.save_pretrained(tmp_path, max_shard_size="200KB")
     again = load(tmp_path, dtype=torch.bfloat16)
     assert_same_tensors(again.state_dict(), model.state_dict())
+    folders = (tmp_path, SAMPLES / sample)
+    assert_same_tensors(*({k: t for k, t in tensors_in(one).items() if "mtp" in k} for one in folders))
     assert_expected(load(tmp_path), sample)
     method = read_json(tmp_path / "config.json")["quantization_config"]["quant_method"]
     assert method == {"fp4_deepseek_v4": "fp8", "fp8_deepseek_v3": "fp8", "mxfp4_gpt_oss": "mxfp4"}.get(
