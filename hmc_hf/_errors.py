@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-_NO_MEMORY = re.compile(r"can(not|'t) allocate memory|not enough memory|out of memory|bad_alloc", re.I)
+_NO_MEMORY = re.compile(r"can(not|'t) (allocate memory|start new thread)|out of memory|bad_alloc", re.I)
 _LONGEST_CAUSE = 500
 
 

@@ -14,6 +14,7 @@ from hmc_hf._errors import CheckpointError, reading_file
 from hmc_hf._loading import (
     adapter_base,
     auto_class,
+    check_adapted,
     check_size,
     join_npus,
     load_config,
@@ -22,9 +23,8 @@ from hmc_hf._loading import (
 )
 from hmc_hf._patch import patch_model
 from hmc_hf._quantized import carried, formats, reading
-from hmc_hf._quantized.files import WEIGHTS, Entry, Source, read_headers
+from hmc_hf._quantized.files import WEIGHTS, Entry, Source, is_pickled, read_headers
 from hmc_hf._quantized.quantizer import Request
-from hmc_hf._versions import require
 
 _PATCH_OPTIONS = tuple(inspect.signature(patch_model).parameters)[1:]
 #: A config has fields of these names, but they are meant for the load.
@@ -56,7 +56,7 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
     source = Source(path, kwargs)
     base = None if "config" in kwargs else adapter_base(source.name, kwargs)
     if base is not None:
-        require(f"the adapter {source.name}", "peft")
+        check_adapted(source, base)
         # These two say where the adapter is.
         kwargs = {name: value for name, value in kwargs.items() if name not in ("revision", "subfolder")}
         if kwargs.get("generation_config") is None:
@@ -89,7 +89,9 @@ def check_files(source: Source, config: Any, options: Mapping[str, Any]) -> dict
         _file_checks.read_generation_config(source)
     if source.find("adapter_config.json"):
         _file_checks.check_adapter(source)
-    return read_headers(source.weights(config, options.get("variant"), options.get("use_safetensors")))
+    paths = source.weights(config, options.get("variant"), options.get("use_safetensors"))
+    trusted = options.get("weights_only") is False  # such a .bin may hold anything
+    return read_headers(path for path in paths if not (trusted and is_pickled(path)))
 
 
 def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, Any]:

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from hmc_hf import _file_checks, _machine
 from hmc_hf._errors import CheckpointError, reading_file
 from hmc_hf._quantized.files import Entry, Source
+from hmc_hf._versions import require
 
 HCCL_TIMEOUT = timedelta(hours=2)  # ranks load a large model unevenly
 #: What a config may ask for beyond what its files hold.
@@ -44,13 +45,18 @@ def adapter_base(name: str, options: Mapping[str, Any] | None = None) -> str | N
         raise CheckpointError(
             f"{name} is an adapter whose adapter_config.json names no base model: load it with PEFT"
         )
+    return base
+
+
+def check_adapted(source: Source, base: str) -> None:
+    """Refuses an adapter before its base model takes minutes to load."""
+    require(f"the adapter {source.name}", "peft")
     if base.startswith(("/", ".")) and not Path(base).is_dir():
         raise CheckpointError(
-            f"the adapter_config.json of {name} names the base model {base}, which is not there: restore it, "
-            "or correct base_model_name_or_path"
+            f"the adapter_config.json of {source.name} names the base model {base}, which is not there: "
+            "restore it, or correct base_model_name_or_path"
         )
-    _file_checks.check_adapter(source)  # before its base takes minutes to load
-    return base
+    _file_checks.check_adapter(source)
 
 
 def read_tokenizer(name: str) -> Any:

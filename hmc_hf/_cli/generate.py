@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from hmc_hf import _file_checks, _machine, from_pretrained, quantize_model
 from hmc_hf._cli import budget
 from hmc_hf._cli.arguments import positive
 from hmc_hf._errors import reading_file
 from hmc_hf._from_pretrained import with_adapter
-from hmc_hf._loading import adapter_base, read_config, read_tokenizer, running
+from hmc_hf._loading import adapter_base, check_adapted, config_file, read_config, read_tokenizer, running
 from hmc_hf._quantized.files import Source
-from hmc_hf._versions import require
 
 _PROMPT = "Explain in a few sentences what a mixture-of-experts model is."
 MAX_PROMPT = 1 << 22  # characters
@@ -82,9 +82,10 @@ def _read_prompt(given: str) -> str:
 
 def _check_length(tokens: int, config: Any) -> None:
     text = config.get_text_config(decoder=True)
-    stretch = (getattr(text, "rope_parameters", None) or {}).get("factor") or 1
-    most = (getattr(text, "max_position_embeddings", None) or math.inf) * max(stretch, 1)
-    if tokens > most:
+    with reading_file(config_file(config), "gives no usable context length", "correct it"):
+        stretch = (getattr(text, "rope_parameters", None) or {}).get("factor") or 1
+        most = float(getattr(text, "max_position_embeddings", None) or math.inf) * max(stretch, 1)
+    if tokens > most > 0:
         raise ValueError(f"the prompt has {tokens:,} tokens, and the model takes {most:,.0f}: shorten it")
 
 
@@ -92,18 +93,23 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be finite and not negative, not {args.temperature}")
     prompt, base, own = _read_prompt(args.prompt), adapter_base(args.model), Source(args.model, {})
+    if base is not None:
+        check_adapted(own, base)
     config = read_config(base or args.model)  # its errors are clearer than a tokenizer's
     tokenizer = read_tokenizer(args.model if base is None or own.find("tokenizer_config.json") else base)
     inputs = _encode(tokenizer, prompt, args.raw)
     _check_length(inputs.input_ids.shape[1], config)
-    if base is not None:
-        require(f"the adapter {args.model}", "peft")
     options = {
         "generation_config": _file_checks.read_generation_config(own),
         "device_map": args.device_map or _machine.accelerator(),
         "offload_folder": args.offload_folder,
     }
-    model = from_pretrained(base or args.model, dtype=args.dtype, trust_remote_code=False, **options)
+    try:
+        model = from_pretrained(base or args.model, dtype=args.dtype, trust_remote_code=False, **options)
+    except SafetensorError as error:  # what it reads has been checked
+        if args.offload_folder is None:
+            raise
+        raise OSError(f"could not write in {args.offload_folder} ({error}): name another folder") from error
     if args.quantize:
         quantize_model(model)
     if base is not None:

@@ -26,6 +26,7 @@ FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 MAX_SETTINGS_BYTES, MAX_TABLE_BYTES = 16 << 20, 128 << 20  # a table has a line for each tensor or token
 MAX_DEPTH, MAX_TENSORS, MAX_KEY_LENGTH = 32, 1 << 20, 512
+_MOST_COPIES = 16  # tensors in a .bin can share their values, and repeat them
 _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 
 
@@ -99,11 +100,16 @@ class Source:
         path = self.find(file)
         return None if path is None else read_json(path, most_bytes)
 
-    def shards(self, weights: str) -> list[str]:
+    def shards(self, weights: str, variant: str | None = None) -> list[str]:
         """The paths of this file of weights or its shards. There are none if it is absent."""
-        if not weights.endswith(INDEX) and (path := self.find(weights)):
+
+        def find(file: str) -> str | None:
+            stem, _, suffix = file.rpartition(".")
+            return self.find(f"{stem}.{variant}.{suffix}" if variant else file)
+
+        if not weights.endswith(INDEX) and (path := find(weights)):
             return [path]
-        if not (path := self.find(weights.removesuffix(INDEX) + INDEX)):
+        if not (path := find(weights.removesuffix(INDEX) + INDEX)):
             return []
         index = read_json(path, MAX_TABLE_BYTES)
         files = index.get("weight_map")
@@ -123,8 +129,7 @@ class Source:
                 raise CheckpointError(f"{self.name} has no {named}, which its config.json names: restore it")
             return paths
         names = [WEIGHTS] * (safetensors is not False) + [PICKLED_WEIGHTS] * (not safetensors)
-        found = (self.shards(name.replace(".", f".{variant}.") if variant else name) for name in names)
-        return next(filter(None, found), [])
+        return next(filter(None, (self.shards(name, variant) for name in names)), [])
 
 
 def is_pickled(path: str) -> bool:
@@ -138,18 +143,20 @@ def _unpickle(path: str) -> dict[str, Tensor]:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > size:
                 raise ValueError("it is compressed, which torch.save never does")
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-    if not isinstance(tensors, dict) or not all(isinstance(one, Tensor) for one in tensors.values()):
+    content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    named = content.items() if isinstance(content, dict) else ()
+    if not (tensors := {key: one for key, one in named if isinstance(key, str) and isinstance(one, Tensor)}):
         raise ValueError("it does not hold tensors by name")
-    if any(tensor.nbytes > size for tensor in tensors.values()):
-        raise ValueError("it has a tensor that is larger than the file")
+    if sum(tensor.nbytes for tensor in tensors.values()) > _MOST_COPIES * size:
+        raise ValueError(f"its tensors are over {_MOST_COPIES} times larger than the file")
     return tensors
 
 
 def _header(path: str) -> dict[str, tuple[str, tuple[int, ...]]]:
     Path(path).open("rb").close()  # safetensors calls every failure to open a missing file
     if is_pickled(path):
-        return {key: (_DTYPE_NAMES[one.dtype], tuple(one.shape)) for key, one in _unpickle(path).items()}
+        tensors = _unpickle(path).items()
+        return {key: (_DTYPE_NAMES.get(t.dtype, str(t.dtype)), tuple(t.shape)) for key, t in tensors}
     with safe_open(path, "pt", backend="pread") as file:
         slices = ((key, file.get_slice(key)) for key in file.offset_keys())
         return {key: (one.get_dtype(), tuple(one.get_shape())) for key, one in slices}

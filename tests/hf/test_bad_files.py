@@ -163,6 +163,9 @@ def test_weights_outside_the_folder_are_refused(root, refused):
     for name in names:
         edit_json(folder / INDEX, lambda index, name=name: index.update(weight_map={"a": name}))
         refused(folder, ALL, INDEX, "outside")
+    shutil.copy(folder / INDEX, folder / "model.safetensors.index.fp16.json")
+    with pytest.raises(CheckpointError, match=r"index\.fp16\.json .* outside"):
+        load(folder, variant="fp16")
     for name in names:
         edit_json(folder / "config.json", lambda config, name=name: config.update(transformers_weights=name))
         refused(folder, ALL, "transformers_weights", "outside")

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import resource
+from unittest import mock
 
 import pytest
 import torch
@@ -36,7 +37,8 @@ def room_for(size):
     previous = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, previous[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # Python would keep a truncated .pyc
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, previous)
 
