@@ -132,6 +132,6 @@ def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, An
             f"{source.name} has no weights for {missing[0]}{more}, which would be left random: "
             "download or export the checkpoint again"
         )
-    places = {name: value for name, value in source.options.items() if name not in ("token", "proxies")}
-    vars(model)[carried.SOURCE] = Source(source.name, places)  # a pickle of the model must hold no secret
+    places = ("cache_dir", "revision", "subfolder")  # and no token, which a pickle of the model would keep
+    vars(model)[carried.HUB_OPTIONS] = {name: kwargs[name] for name in places if name in kwargs}
     return model, info

@@ -15,8 +15,8 @@ from hmc_hf._quantized.files import Source, read_tensors
 from hmc_patches.packed import routes
 from hmc_patches.packed.weights import SCALE
 
-#: The attribute in which `hmc_hf.from_pretrained` notes a model's `Source`, with its revision and subfolder.
-SOURCE = "_hmc_source"
+#: The attribute in which `hmc_hf.from_pretrained` notes options such as the revision and the subfolder.
+HUB_OPTIONS = "_hmc_hub_options"
 _STAND_IN = "hmc_unloaded_"
 _log = logging.getLogger("hmc_hf")
 
@@ -68,8 +68,7 @@ def of_plain(model: Any) -> Carried:
     """By the checkpoint's own config and class, so that what the user has cut from the model stays out."""
     if not hasattr(model, "_weight_conversions") or model.name_or_path in (None, "", "None"):
         return NOTHING  # it was not loaded from files
-    source = vars(model).get(SOURCE) or Source(model.name_or_path, {})
-    source = Source(source.name, source.options | {"local_files_only": True, "force_download": False})
+    source = Source(model.name_or_path, vars(model).get(HUB_OPTIONS, {}) | {"local_files_only": True})
     try:
         config = load_config(source.name, trust_remote_code=False, **source.options)[0]
         unloaded = _unloaded.in_source(source, config)

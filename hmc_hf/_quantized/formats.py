@@ -1,5 +1,6 @@
 """What a checkpoint's config says about its format, and what ours says."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ _MODELOPT_FILE, _MODELSLIM_FILE = "hf_quant_config.json", "quant_model_descripti
 _MODELSLIM_WEIGHTS = "quant_model_weights.safetensors"
 _MODELSLIM_LABEL = "W8A8_MXFP8"
 _LARGEST_BLOCK = 1 << 12  # along one axis. Dequantizing pads a weight to whole blocks.
+_STACK = re.compile(r"\.experts\.\w+_proj$")
 _KNOWN = "MXFP8 (transformers, ModelOpt, compressed-tensors, msmodelslim), block-scaled FP8 and MXFP4"
 #: vLLM multiplies by each of these sets as one matrix.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
@@ -135,7 +137,7 @@ def plain_modules(shapes: Mapping[str, Sequence[int]], quantized: Iterable[str])
     return {
         key.rpartition(".")[0]
         for key, shape in shapes.items()
-        if key not in packed and len(shape) > (1 if key.endswith(".weight") else 2)
+        if key not in packed and len(shape) > 1 and (key.endswith(".weight") or _STACK.search(key))
     }
 
 
