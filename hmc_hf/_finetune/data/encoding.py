@@ -3,29 +3,44 @@
 import bisect
 import datetime
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hmc_hf._finetune.data.chats import ChatRenderer, Loss
 from hmc_hf._finetune.data.layouts import Chat, Plain
 from hmc_hf._finetune.data.rows import DataError, Notes, RowError
-from hmc_hf._finetune.data.templates import Span, Template
-from hmc_hf._finetune.data.turns import Turns
+from hmc_hf._finetune.data.sandbox import Span
+from hmc_hf._finetune.data.templates import Template
 
 NO_LOSS = -100
 START, END = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class Rendered(NamedTuple):
+    where: str
     text: str
     #: Given how many characters are kept, the ranges of them with loss.
-    spans: Callable[[int], Iterable[Span]]
-    is_chat: bool
+    loss: Callable[[int], Loss]
+    #: The tokens that may end a turn. Plain text has None.
+    stops: Collection[str] | None
+
+    @property
+    def is_chat(self) -> bool:
+        return self.stops is not None
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, max_length: int, today: datetime.date, notes: Notes) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        today: datetime.date,
+        notes: Notes,
+        stop_ids: Collection[int],
+        template_name: str,
+    ) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise DataError(
                 f"{type(tokenizer).__name__} cannot tell which characters a token covers, and the labels "
@@ -33,12 +48,22 @@ class Encoder:
             )
         self.tokenizer, self.max_length, self.today, self.notes = tokenizer, max_length, today, notes
         self.has_template = bool(tokenizer.chat_template)
-        self.templates: dict[str, Template] = {}  # a tokenizer may have a second one for tools
-        self.turns: dict[str, Turns] = {}
+        self.template_name = template_name
+        # A tokenizer of bytes knows every character, and may name its EOS as the unknown token.
+        is_spare = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
+        self.unknown = None if is_spare else tokenizer.unk_token_id
+        self.added = tokenizer.get_added_vocab()
+        self.known_stops = [token for token, one in self.added.items() if one in stop_ids]
+        self.renderers: dict[str, ChatRenderer] = {}  # a tokenizer may have a second template for tools
+        #: What the examples so far teach the model to end with.
+        self.stop_ids: set[int] = set()
 
-    def render(self, example: Plain | Chat) -> Rendered | None:
+    def render(self, example: Plain | Chat, where: str) -> Rendered | None:
         """Gives None for an example with nothing to learn."""
-        rendered = self.render_chat(example) if isinstance(example, Chat) else self.render_plain(example)
+        if isinstance(example, Chat):
+            rendered = self.render_chat(example, where)
+        else:
+            rendered = self.render_plain(example, where)
         if rendered is None:
             return None
         try:
@@ -50,15 +75,15 @@ class Encoder:
             ) from error
         return rendered
 
-    def render_plain(self, plain: Plain) -> Rendered | None:
+    def render_plain(self, plain: Plain, where: str) -> Rendered | None:
         if not plain.completion.strip():
             return None
         if self.tokenizer.eos_token_id is None:
             raise RowError("plain text ends with EOS, but the tokenizer has none. Set its eos_token.")
         text = plain.prompt + plain.completion
-        return Rendered(text, lambda _: [(len(plain.prompt), len(text))], is_chat=False)
+        return Rendered(where, text, lambda _: Loss([(len(plain.prompt), len(text))], []), None)
 
-    def render_chat(self, chat: Chat) -> Rendered | None:
+    def render_chat(self, chat: Chat, where: str) -> Rendered | None:
         if not chat.messages:
             return None
         try:
@@ -68,25 +93,19 @@ class Encoder:
                 "this is a conversation, but the tokenizer has no chat template for it. "
                 "Give one with --chat-template, or start from the model's instruct version."
             ) from error
-        if source not in self.templates:
-            self.templates[source] = Template(self.tokenizer, source, self.today, self.notes)
+        if source not in self.renderers:
+            template = Template(self.tokenizer, source, self.template_name, self.today, self.notes)
+            self.renderers[source] = ChatRenderer(template, self.tokenizer, self.known_stops)
             if self.tokenizer.sanitize_control_tokens:
                 self.notes.say("Special tokens inside a message are read as tokens, not sanitized")
-        template = self.templates[source]
-        template.adapt(chat)
+        renderer = self.renderers[source]
         if not chat.trained:
+            renderer.template.adapt_roles(chat)  # a misspelled assistant is a fault, not a row to drop
             return None
-        text, marks = template.run(chat.messages, chat.tools, return_assistant_tokens_mask=template.has_marks)
-        turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        # Marks do not say which message they belong to, so some turns can be chosen only if each has one.
-        if marks and (chat.trained == turns or len(marks) == len(turns)):
-            if chat.trained != turns:
-                marks = [mark for index, mark in zip(turns, marks, strict=True) if index in chat.trained]
-            self.notes.say("The loss follows the chat template's {% generation %} marks")
-            return Rendered(text, lambda _: marks, is_chat=True)
-        if source not in self.turns:
-            self.turns[source] = Turns(template, list(self.tokenizer.get_added_vocab()))
-        return Rendered(text, lambda limit: self.turns[source].find(chat, text, limit), is_chat=True)
+        text, loss = renderer.render(chat, where)
+        if renderer.endings.answer:
+            self.stop_ids.add(self.tokenizer.convert_tokens_to_ids(renderer.endings.answer))
+        return Rendered(where, text, loss, renderer.endings.stops)
 
     def tokenize(self, batch: list[Rendered]) -> Iterator[tuple[list[int], list[Span]]]:
         """Each text's ids, and the characters that each id covers."""
@@ -118,7 +137,9 @@ class Encoder:
             ids, offsets = self.frame(ids, offsets, len(rendered.text))
         kept = np.array(ids[: self.max_length], np.int32)
         labels = np.full_like(kept, NO_LOSS)
-        for start, end in rendered.spans(offsets[len(kept) - 1][1] if ids else 0):
+        limit = offsets[len(kept) - 1][1] if ids else 0
+        loss = rendered.loss(limit)
+        for start, end in loss.spans:
             # A token that straddles the start has loss: " Paris" after a prompt that ends with a space.
             first, last = (
                 bisect.bisect_right(offsets, start, key=END),
@@ -127,4 +148,25 @@ class Encoder:
             last = last if rendered.is_chat else len(ids)
             labels[first:last] = kept[first:last]
         labels[:1] = NO_LOSS  # in a packed row, the example before would have to predict it
+        if (labels != NO_LOSS).any():
+            self.check(rendered, ids, offsets, loss, len(kept))
         return kept, labels, len(ids) - len(kept)
+
+    def check(self, rendered: Rendered, ids: list[int], offsets: list[Span], loss: Loss, kept: int) -> None:
+        """Notes the token that ends each turn, and counts the turns and the text that the tokens lack."""
+        if self.unknown in ids and self.tokenizer.unk_token not in rendered.text:
+            self.notes.count("Rows with characters that the tokenizer has no token for", rendered.where)
+        if rendered.stops is None:
+            self.stop_ids.add(ids[-1])
+            return
+        for start, end in loss.closing:
+            end = start + len(rendered.text[start:end].rstrip())
+            last = bisect.bisect_left(offsets, end, key=START) - 1
+            if last >= kept:
+                if start < offsets[kept - 1][1]:
+                    self.notes.count("Turns that --max-length cuts before the token that ends them", rendered.where)
+            elif (token := self.tokenizer.convert_ids_to_tokens(ids[last])) in rendered.stops:
+                self.stop_ids.add(ids[last])
+            else:
+                ending = repr(token) if token in self.added else "ordinary text"
+                self.notes.count(f"Turns that end in {ending}, on which generation cannot stop", rendered.where)

@@ -6,7 +6,7 @@ import dataclasses
 import datetime
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import datasets
@@ -29,6 +29,8 @@ class Examples:
     notes: list[str]
     #: A hash of the ids and labels, whatever files they came from.
     fingerprint: str
+    #: The tokens that end the turns and texts, on which the trained model must stop.
+    stop_ids: frozenset[int]
 
 
 @dataclasses.dataclass
@@ -45,6 +47,8 @@ def located(where: str) -> Iterator[None]:
         yield
     except RowError as error:
         raise DataError(f"{where}: {error}") from error
+    except RecursionError as error:
+        raise DataError(f"{where}: lists and objects are nested too deep. Flatten them.") from error
 
 
 def all_rows(sources: Sequence[str], split: str, notes: Notes) -> Iterator[Row]:
@@ -56,16 +60,16 @@ def all_rows(sources: Sequence[str], split: str, notes: Notes) -> Iterator[Row]:
             notes.say(f"{name} has no rows")
 
 
-def batches(rows: Iterable[Row], encoder: Encoder, counts: Counts) -> Iterator[list[tuple[str, Rendered]]]:
+def batches(rows: Iterable[Row], encoder: Encoder, counts: Counts) -> Iterator[list[Rendered]]:
     batch, size = [], 0
     for row in rows:
         with located(row.where):
-            rendered = encoder.render(read_example(row, encoder.notes, encoder.has_template))
+            rendered = encoder.render(read_example(row, encoder.notes, encoder.has_template), row.where)
         if rendered is None:
             counts.dropped += 1
             encoder.notes.count("Dropped, with no answer or text to learn", row.where)
             continue
-        batch.append((row.where, rendered))
+        batch.append(rendered)
         size += len(rendered.text)
         if size >= BATCH_CHARACTERS:
             yield batch
@@ -76,9 +80,8 @@ def batches(rows: Iterable[Row], encoder: Encoder, counts: Counts) -> Iterator[l
 def encoded(rows: Iterable[Row], encoder: Encoder, counts: Counts) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     limit = f"--max-length {encoder.max_length}"
     for batch in batches(rows, encoder, counts):
-        tokenized = encoder.tokenize([rendered for _, rendered in batch])
-        for (where, rendered), (all_ids, offsets) in zip(batch, tokenized, strict=True):
-            with located(where):
+        for rendered, (all_ids, offsets) in zip(batch, encoder.tokenize(batch), strict=True):
+            with located(where := rendered.where):
                 ids, labels, cut = encoder.label(rendered, all_ids, offsets)
             if not (with_loss := int(np.count_nonzero(labels != NO_LOSS))):
                 counts.dropped += 1
@@ -99,16 +102,19 @@ def load_examples(
     max_length: int,
     split: str = "train",
     today: datetime.date | None = None,
+    stop_ids: Collection[int] = (),
+    template_name: str = "the chat template",
 ) -> Examples:
     """Tokenize files, folders and hub datasets, in their order.
 
     `split` chooses within a hub dataset or a folder. `today` is the date that a chat template prints.
+    `stop_ids` are those of the model's generation config. `template_name` is for messages.
     """
     if max_length < 2:
         raise DataError(f"--max-length is {max_length}, but one token must predict another. Give 2 or more.")
     sources = [sources] if isinstance(sources, str) else sources
     notes, counts, digest, lengths = Notes(), Counts(), hashlib.sha256(), array.array("q")
-    encoder = Encoder(tokenizer, max_length, today or datetime.date.today(), notes)
+    encoder = Encoder(tokenizer, max_length, today or datetime.date.today(), notes, stop_ids, template_name)
     hidden = os.environ.get("LOCAL_RANK", "0") != "0" or None  # None: unless on a terminal
     with (
         tqdm(all_rows(sources, split, notes), "Reading", unit=" rows", delay=3, disable=hidden) as rows,
@@ -132,4 +138,4 @@ def load_examples(
     ]
     fingerprint = digest.hexdigest()
     dataset = storage.as_dataset(columns, np.asarray(lengths), fingerprint)
-    return Examples(dataset, summary + notes.lines(), fingerprint)
+    return Examples(dataset, summary + notes.lines(), fingerprint, frozenset(encoder.stop_ids))

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 
 #: In characters. About a million tokens, and a tokenizer needs several hundred bytes for each.
 ROW_LIMIT = 4_000_000
+#: Of the lists and objects in a conversation.
+DEPTH_LIMIT = 100
+#: A compressed file may hold this many bytes, and this many more for each of its own.
+EXPANDED, EXPANDED_PER_BYTE = 32_000_000, 500
 
 
 class DataError(ValueError):
@@ -53,6 +57,31 @@ def too_large(where: str) -> DataError:
         f"{where}: the row is over the limit of {ROW_LIMIT:,} characters. "
         "Split it into several rows, or close a quote that was left open."
     )
+
+
+def check_expansion(name: object, size: int, expanded: int) -> None:
+    if expanded > (limit := EXPANDED + EXPANDED_PER_BYTE * size):
+        raise DataError(
+            f"{name} has {size:,} bytes, and expands past their limit of {limit:,}. "
+            "If it is meant to repeat itself so much, save it as JSON Lines without compression."
+        )
+
+
+def size_of(value: Any, depth: int = 0) -> int:
+    """About the length of its JSON."""
+    if isinstance(value, str):
+        return len(value) + 4
+    if not isinstance(value, dict | list | tuple):
+        return 4
+    if depth > DEPTH_LIMIT:
+        raise RowError(f"lists and objects are nested over {DEPTH_LIMIT} deep. Flatten them.")
+    inside = [*value, *value.values()] if isinstance(value, dict) else value
+    return 4 + sum(size_of(one, depth + 1) for one in inside)
+
+
+def printable(text: str) -> str:
+    """With Python's escapes for whatever a terminal would obey or not show."""
+    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
 
 
 def listed(names: list[str], limit: int = 8) -> str:

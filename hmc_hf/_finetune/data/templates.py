@@ -1,104 +1,114 @@
-"""A tokenizer's chat template, and whether it can say what a conversation holds."""
+"""A chat template, and a conversation in its terms."""
 
 import datetime
 import json
 import re
+from pathlib import Path
 from typing import Any
-
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from hmc_hf._finetune.data.layouts import Chat
 from hmc_hf._finetune.data.messages import Message
-from hmc_hf._finetune.data.rows import Notes, RowError
-
-Span = tuple[int, int]
+from hmc_hf._finetune.data.rows import DataError, Notes, RowError, printable, size_of
+from hmc_hf._finetune.data.sandbox import Overrun, Program, Span
+from hmc_hf._finetune.data.text_files import open_text
 
 ROLES = ("system", "user", "assistant", "tool")
+#: What a role stands for in a template that does not name it.
+OTHER_ROLES = {"developer": "system", "ipython": "tool"}
 #: transformers fills the first two from any of them.
 REASONING = ("reasoning_content", "thinking", "reasoning")
 OTHER_TEMPLATE = "give another template with --chat-template"
+#: In characters. The longest in use have a tenth of it.
+TEMPLATE_LIMIT = 250_000
 
 
-def with_date(source: str, today: datetime.date) -> str:
-    """Hides `strftime_now` behind a macro, since transformers lets no function into a template."""
-    directives = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]", source)))
-    filled = "".join(f".replace('{one}', {json.dumps(today.strftime(one))})" for one in directives)
-    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}\n" + source
+def compiled(source: str, name: str, today: datetime.date) -> Program:
+    if len(source) > TEMPLATE_LIMIT:
+        raise DataError(f"{name} is over the limit of {TEMPLATE_LIMIT:,} characters: {OTHER_TEMPLATE}.")
+    try:
+        return Program(source, today)
+    except Exception as error:  # Jinja's parser, and Python's for the code that it makes
+        line = f"line {error.lineno}: " if hasattr(error, "source") and hasattr(error, "lineno") else ""
+        raise DataError(
+            f"{name} is not valid Jinja ({line}{printable(str(error)[:200])}). "
+            f"Correct it, or {OTHER_TEMPLATE}."
+        ) from error
+
+
+def read_template(path: Path) -> str:
+    with open_text(path) as file:
+        source = file.read(TEMPLATE_LIMIT + 1)
+    if re.search("[\0\udc80-\udcff]", source):
+        raise DataError(f"{path} is not UTF-8 text. Save the chat template as UTF-8.")
+    if re.match(r'\s*\{\s*"', source):
+        raise DataError(f"{path} is JSON. Save the text of its chat template as a file of its own.")
+    compiled(source, f"the chat template {path}", datetime.date.today())
+    if "messages" not in source:
+        raise DataError(f"{path} is no chat template, since it never reads `messages`. Name a Jinja file.")
+    return source
+
+
+def with_reasoning(message: Message) -> Message:
+    reasoning = next((message[key] for key in REASONING if key in message), None)
+    return message if reasoning is None else {"thinking": reasoning, **message, REASONING[0]: reasoning}
 
 
 class Template:
-    def __init__(self, tokenizer: Any, source: str, today: datetime.date, notes: Notes) -> None:
-        self.source, self.notes = source, notes
-        self.variables = tokenizer.special_tokens_map
-        self.has_marks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
-        self.checked: set[str] = set()
+    def __init__(self, tokenizer: Any, source: str, name: str, today: datetime.date, notes: Notes) -> None:
+        self.name, self.notes = name, notes
+        self.program = compiled(source, name, today)
+        self.variables = {**tokenizer.special_tokens_map, "documents": None}
+        self.words = set(re.findall(r"\w+", source))
+        self.quoted = {word for _, word in re.findall(r"""(['"])(?=([^'"]*)\1)""", source)}
+        #: Of the row at hand. It sets how much the template may do, also on pieces of the row.
+        self.row_size = 0
         if "strftime_now" in source:
-            self.source = with_date(source, today)
             notes.say(f"The chat template's date is {today}")
-        self.keys = {"role", "content", *re.findall(r"\w+", source)}
-        if not self.keys.isdisjoint(REASONING[:2]):
-            self.keys.update(REASONING)
 
-    def run(
-        self, messages: list[Message], tools: list[Any] | None, **options: bool
-    ) -> tuple[str, list[Span]]:
-        """What `apply_chat_template` calls. It also gives the places of the marks, in characters."""
+    def run(self, messages: list[Message], tools: Any, prompt: bool = False) -> tuple[str, list[Span]]:
+        """The text of `apply_chat_template`, and the places of the marks in it."""
+        messages = list(map(with_reasoning, messages))
+        variables = self.variables | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
-            texts, spans = render_jinja_template(
-                [messages], tools=tools, chat_template=self.source, **options, **self.variables
-            )
-        except Exception as error:  # a template is a program, and may raise anything
+            return self.program.run(variables, self.row_size)
+        except Overrun as error:
             raise RowError(
-                f"the chat template fails on this row ({error}). Correct it, or {OTHER_TEMPLATE}."
+                f"{self.name} {error} for this row, which is out of step with the row's size. "
+                f"Split a very long conversation, or {OTHER_TEMPLATE}."
             ) from error
-        return texts[0], spans[0] if spans else []
+        except Exception as error:  # a template is a program, and may raise anything
+            cause = printable(str(error)[:400]) or type(error).__name__
+            raise RowError(
+                f"{self.name} fails on this row ({cause}). Correct it, or {OTHER_TEMPLATE}."
+            ) from error
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
-        return self.run(messages, tools, add_generation_prompt=prompt)[0]
+    def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
+        return self.run(messages, tools, prompt)[0]
 
     def names(self, word: str) -> bool:
-        return f"'{word}'" in self.source or f'"{word}"' in self.source
+        return word in self.quoted
 
-    def adapt(self, chat: Chat) -> None:
-        """Puts the messages in this template's terms, and refuses or reports what it would leave out."""
+    def adapt_roles(self, chat: Chat) -> None:
         for message in chat.messages:
-            role = message["role"]
-            if role == "developer" and not self.names(role):
-                self.notes.say("Took the role 'developer' for 'system', since the chat template lacks it")
-                message["role"] = "system"
-            elif role not in ROLES and not self.names(role):
+            if (role := message["role"]) in ROLES or self.names(role):
+                continue
+            if role not in OTHER_ROLES:
                 raise RowError(f"the role {role!r:.40} is unknown. Use one of {', '.join(ROLES)}.")
-            self.notes.ignore("Keys of messages that the chat template ignores", message.keys() - self.keys)
-        self.adapt_arguments(chat)
-        for index, message in enumerate(chat.messages):
-            self.require(chat, index, f"{message['role']} messages", {"content": message["content"] + "?"})
-            if calls := message.get("tool_calls"):
-                renamed = [call | {"function": call["function"] | {"name": "?"}} for call in calls]
-                self.require(chat, index, "tool calls", {"tool_calls": renamed})
-        if chat.tools and "tools" not in self.keys:
-            self.notes.say("The chat template ignores the column 'tools'")
+            message["role"] = OTHER_ROLES[role]
+            self.notes.say(f"Took the role {role!r} for {message['role']!r}, since the chat template lacks it")
 
-    def adapt_arguments(self, chat: Chat) -> None:
-        """Most templates take a call's arguments as an object, but DeepSeek's add them to a string."""
+    def adapt(self, chat: Chat) -> tuple[str, list[Span]]:
+        """Puts the messages in this template's terms, and runs it on them."""
+        self.row_size = size_of([chat.messages, chat.tools])
+        self.adapt_roles(chat)
         functions = [call["function"] for message in chat.messages for call in message.get("tool_calls", ())]
-        if not functions:
-            return
         try:
-            self.render(chat.messages, chat.tools)
+            return self.run(chat.messages, chat.tools)
         except RowError as error:
-            if not isinstance(error.__cause__, TypeError):
+            if not functions or not isinstance(error.__cause__, TypeError):
                 raise
-            for function in functions:
+        # Most templates take a call's arguments as an object, but DeepSeek's add them to a string.
+        for function in functions:
+            if not isinstance(function["arguments"], str):
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
-
-    def require(self, chat: Chat, index: int, what: str, change: Message) -> None:
-        """Shows, once for each kind of thing, that the text depends on it."""
-        if what in self.checked or ("content" in change and "tool_calls" in chat.messages[index]):
-            return
-        changed = [*chat.messages[:index], chat.messages[index] | change, *chat.messages[index + 1 :]]
-        if self.render(changed, chat.tools) == self.render(chat.messages, chat.tools):
-            raise RowError(
-                f"the chat template leaves out {what}. Write them as the text of a user's or an assistant's "
-                f"message, or {OTHER_TEMPLATE}."
-            )
-        self.checked.add(what)
+        return self.run(chat.messages, chat.tools)

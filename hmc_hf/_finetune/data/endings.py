@@ -1,0 +1,102 @@
+"""The tokens that end a turn under a chat template, as small conversations show them."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from hmc_hf._finetune.data.layouts import Chat
+from hmc_hf._finetune.data.messages import Message
+from hmc_hf._finetune.data.rows import RowError
+from hmc_hf._finetune.data.turns import TOOLS, Turns
+
+SPACE = re.compile(r"\s*")
+IDS = ("call00001", "call00002")  # Mistral's templates want nine characters
+
+
+class Sample(NamedTuple):
+    """The added tokens of one turn."""
+
+    inside: list[str]
+    last: str | None  # if the turn ends with it
+    following: str | None
+
+
+def said(role: str, **more: object) -> Message:
+    return {"role": role, "content": "x", **more}
+
+
+def calls(count: int) -> tuple[Message, list[Message]]:
+    """A turn that calls tools, and the results."""
+    made = [{"id": one, "type": "function", "function": {"name": "f", "arguments": {"x": "x"}}} for one in IDS]
+    results = [said("tool", name="f", tool_call_id=one) for one in IDS]
+    return said("assistant", content="", tool_calls=made[:count]), results[:count]
+
+
+class Endings:
+    """
+    Attributes:
+        stops: The tokens on which generation may stop. One that the template also writes inside a turn, as
+            GPT-OSS's `<|end|>` after reasoning, is not among them unless nothing else ends the turn.
+        answer: The one that ends a last answer.
+        missing: What a last turn lacks, by whether it calls tools.
+    """
+
+    def __init__(self, turns: Turns | None, known: Collection[str], eos: str | None) -> None:
+        """Without `turns`, there are only the `known` tokens of the generation config, and EOS."""
+        self.turns, self.answer = turns, None
+        self.stops = {*known, eos} if eos else set(known)
+        self.missing: dict[bool, str] = {}
+        if turns is None:
+            return
+        answer = self.samples(said("assistant"), [said("user")])
+        call = self.samples(*calls(2)) or self.samples(*calls(1))
+        thought = self.samples(said("assistant", reasoning_content="x"), [said("user")])
+        inside = {token for sample in (*answer, *call, *thought) for token in sample.inside} - {*known}
+        for is_call, samples in ((False, answer), (True, call)):
+            if not samples:
+                continue
+            own = [sample.last for sample in samples if turns.closes]
+            if not is_call and own and own[0]:
+                inside.discard(own[0])
+            self.stops.update(token for token in own if token and token not in inside)
+            ending = own[0] if own and own[0] in self.stops else None
+            if ending is None:  # GLM's turns end only when the next one opens
+                options = (samples[-1].following, *own[1:])
+                ending = next((token for token in options if token and token not in inside), None)
+                if ending is None and own and own[0]:
+                    ending = own[0]
+                elif ending := ending or self.answer or eos:
+                    self.missing[is_call] = ending
+            self.stops.update([ending] if ending else [])
+            self.answer = self.answer if is_call else ending
+
+    def samples(self, turn: Message, following: list[Message]) -> list[Sample]:
+        """As the last turn and as an earlier one, as far as the template takes them."""
+        assert self.turns is not None
+        turns, samples = self.turns, []
+        opening = [said(message["role"]) for message in turns.opening]
+        for rest in ([], [*following, said("assistant")]):
+            chat = Chat([*opening, turn, *rest], [len(opening)], TOOLS if "tool_calls" in turn else None)
+            try:
+                text, _ = turns.template.adapt(chat)
+                start, end = next(turns.find(chat, text, len(text)))
+            except (RowError, StopIteration):
+                break
+            found = list(turns.token.finditer(text, start, end))
+            last = found.pop()[0] if found and found[-1].end() == end else None
+            after = self.token_after(text, end)
+            samples.append(Sample([one[0] for one in found], last, after and after[0] or None))
+        return samples
+
+    def token_after(self, text: str, end: int) -> re.Match[str] | None:
+        space = SPACE.match(text, end)
+        return self.turns.token.match(text, space.end()) if self.turns and space else None
+
+    def is_stopped(self, text: str, start: int, end: int) -> bool:
+        return text[start:end].rstrip().endswith(tuple(self.stops))
+
+    def extended(self, text: str, start: int, end: int) -> int:
+        """A turn's end, with the token after it if that is what ends it."""
+        if self.is_stopped(text, start, end) or not (after := self.token_after(text, end)):
+            return end
+        return after.end() if after[0] in self.stops or (self.turns and not self.turns.closes) else end
