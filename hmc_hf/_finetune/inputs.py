@@ -4,7 +4,10 @@ import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hmc_hf._finetune.data import load_examples
+import pyarrow.compute as pc
+
+from hmc_hf._finetune import stopping
+from hmc_hf._finetune.data import Examples, load_examples, read_template
 from hmc_hf._finetune.options import Options
 from hmc_hf._finetune.ranks import on_first, say
 from hmc_hf._loading import read_tokenizer
@@ -14,30 +17,58 @@ class Inputs(NamedTuple):
     """
     Attributes:
         fingerprint: Of the training tokens and their labels.
+        generation: The base's generation config, with the tokens that end the training data's turns.
     """
 
     tokenizer: Any
     rows: Any
     held_out: Any
     fingerprint: str
+    generation: dict[str, Any]
 
     def save(self, folder: Path, model: Any) -> None:
-        """Adds to a saved model or adapter what it needs to chat."""
+        """Adds to a saved model or adapter what it needs to chat, and to stop."""
         self.tokenizer.save_pretrained(folder)
+        stopping.write(self.generation, folder)
+
+
+def _check_vocabulary(examples: Examples, tokenizer: Any, config: Any) -> None:
+    size = getattr(config.get_text_config(), "vocab_size", None)
+    highest = pc.max(pc.list_flatten(examples.dataset.data["input_ids"])).as_py()
+    if size is not None and highest >= size:
+        raise ValueError(
+            f"the data has the token {tokenizer.convert_ids_to_tokens(highest)!r}, whose id is {highest}, "
+            f"but the model has {size} embeddings: save it again after resize_token_embeddings"
+        )
 
 
 def read(options: Options, config: Any, seed: int, today: datetime.date) -> Inputs:
-    tokenizer = read_tokenizer(str(options.model))
+    tokenizer, generation = read_tokenizer(str(options.model)), stopping.read(str(options.model), config)
+    known, own_file = stopping.stop_ids(generation), Path(str(options.model), "chat_template.jinja")
+    origin = options.chat_template or (own_file if own_file.is_file() else f"of {options.model}")
     if options.chat_template:
-        tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
+        tokenizer.chat_template = read_template(Path(options.chat_template).expanduser())
 
-    def load(title: str, sources: Any, split: str) -> Any:
-        examples = load_examples(sources, tokenizer, max_length=options.max_length, split=split, today=today)
+    def load(title: str, sources: Any, split: str) -> Examples:
+        examples = load_examples(
+            sources,
+            tokenizer,
+            max_length=options.max_length,
+            split=split,
+            today=today,
+            stop_ids=known,
+            template_name=f"the chat template {origin}",
+        )
+        _check_vocabulary(examples, tokenizer, config)
         say("\n  ".join((title, *examples.notes)))
         return examples
 
     examples = load("Training data:", options.data, options.split)
     rows, fingerprint = examples.dataset, examples.fingerprint
+    if added := sorted(examples.stop_ids.difference(known)):
+        generation = stopping.with_stops(generation, added)
+        tokens = " and ".join(map(repr, tokenizer.convert_ids_to_tokens(added)))
+        say(f"The result will also stop on {tokens}, which the base's generation config lacks.")
     if on_first(lambda: fingerprint) != fingerprint:
         raise ValueError("this process read other training data than the first: give all the same files")
     if options.eval_data or options.eval_split:
@@ -48,12 +79,12 @@ def read(options: Options, config: Any, seed: int, today: datetime.date) -> Inpu
             )
         if held_out.fingerprint == fingerprint:
             say("That is the training data, so eval_loss says nothing of unseen text.")
-        return Inputs(tokenizer, rows, held_out.dataset, fingerprint)
+        return Inputs(tokenizer, rows, held_out.dataset, fingerprint, generation)
     if not options.eval_fraction:
-        return Inputs(tokenizer, rows, None, fingerprint)
+        return Inputs(tokenizer, rows, None, fingerprint, generation)
     count = max(1, round(options.eval_fraction * len(rows)))
     if count >= len(rows):
         raise ValueError(f"--eval-fraction would hold out all {len(rows)} examples")
     parts = rows.train_test_split(count, seed=seed, keep_in_memory=True)
     say(f"{count} of them are held out.")
-    return Inputs(tokenizer, parts["train"], parts["test"], fingerprint)
+    return Inputs(tokenizer, parts["train"], parts["test"], fingerprint, generation)

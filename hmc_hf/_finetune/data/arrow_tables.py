@@ -1,58 +1,170 @@
-"""Parquet files, and the tables of `datasets`."""
+"""Parquet files, and the tables of `datasets`. Each is measured whole before its first row is made."""
 
-from collections.abc import Iterable, Iterator
+import datetime
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from hmc_hf._finetune.data.layouts import KNOWN_COLUMNS
-from hmc_hf._finetune.data.messages import column_name
-from hmc_hf._finetune.data.rows import ROW_LIMIT, DataError, Notes, Row, too_large
+from hmc_hf._finetune.data.arrow_sizes import sizes
+from hmc_hf._finetune.data.cells import column_name
+from hmc_hf._finetune.data.layouts import DECIDING_COLUMNS, KNOWN_COLUMNS
+from hmc_hf._finetune.data.rows import ROW_LIMIT, DataError, Notes, Row, check_expansion, too_large
 
-BATCH_ROWS = 64
+#: The most rows and about the most bytes that are decoded at once, and the most rows made into objects.
+BATCH_ROWS, BATCH_BYTES, SLICE_ROWS = 65_536, 16_000_000, 64
+#: What a row and a value count towards a file's expansion, beside their text: about what JSON would need.
+ROW_BYTES, VALUE_BYTES = 20, 4
+#: A column that only decides what becomes of a row needs no more of a value. It may be an image.
+GLANCE = 1000
+#: How a buffer that zstd or LZ4 compressed goes on, after its true length.
+FRAMES = (0xFD2FB528, 0x184D2204)
+FAILURES = (OSError, UnicodeError, OverflowError, RecursionError, pa.ArrowException)
+
+#: Gives the record batches of these columns.
+Batches = Callable[[list[str]], Iterable[Any]]
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each object in a column the keys of all the others, which a template would print."""
+def plain(value: Any) -> Any:
+    """As JSON had it. Arrow gives each object in a column all the others' keys, and makes dates of text."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):  # a map
+        value = dict(value)
     if isinstance(value, dict):
         kept = ("content", "value") if "role" in value or "from" in value else ()  # an empty message
-        return {key: without_nulls(one) for key, one in value.items() if one is not None or key in kept}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+        return {key: plain(one) for key, one in value.items() if one is not None or key in kept}
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return list(map(plain, value)) if isinstance(value, list) else value
 
 
-def characters(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str | bytes) else 1
+def among(names: list[str], known: set[str]) -> list[str]:
+    return [name for name in names if column_name(name) in known]
 
 
-def used_columns(names: list[str]) -> list[str]:
-    """The others may be images or embeddings, and are never read."""
-    return [name for name in names if column_name(name) in KNOWN_COLUMNS]
-
-
-def table_rows(name: str, columns: list[str], batches: Iterable[Any]) -> Iterator[Row]:
-    number = 0
+def measure(name: str, batches: Iterable[Any], size: int | None) -> None:
+    rows = expanded = 0
     for batch in batches:
-        for values in batch.select(used_columns(columns)).to_pylist():
-            number += 1
-            where = f"{name}, row {number}"
-            if characters(values) > ROW_LIMIT:
-                raise too_large(where)
-            yield Row(where, {column: without_nulls(values.get(column)) for column in columns})
+        batch.validate(full=True)
+        own = sum(map(sizes, batch.columns), np.zeros(len(batch), np.int64))
+        if own.max(initial=0) > ROW_LIMIT:
+            raise too_large(f"{name}, row {rows + int(np.argmax(own > ROW_LIMIT)) + 1}")
+        rows, expanded = rows + len(batch), expanded + int(own.sum())
+        if size is not None:
+            check_expansion(name, size, expanded + ROW_BYTES * rows)
+
+
+def values(array: Any, lengths: np.ndarray, limit: int) -> list[Any]:
+    if lengths.max(initial=0) <= limit:
+        return array.to_pylist()
+    is_text = "string" in str(getattr(array.type, "value_type", array.type)) and not array.type.num_fields
+    stand_in = "..." if is_text else ["..."]
+    return [array[at].as_py() if length <= limit else stand_in for at, length in enumerate(lengths)]
+
+
+def table_rows(name: str, columns: list[str], batches: Batches, size: int | None) -> Iterator[Row]:
+    """Other columns may be large, and are never read. The first row has their names, to be reported."""
+    known, deciding = among(columns, KNOWN_COLUMNS), among(columns, DECIDING_COLUMNS)
+    if len({*known, *deciding}) < len(known + deciding):
+        raise DataError(f"{name} has two columns of one name. Rename one.")
+    measure(name, batches(known), size)
+    number, unread = 0, dict.fromkeys(columns)
+    for batch in batches(known + deciding):
+        batch.validate(full=True)
+        lengths = {column: sizes(batch[column]) for column in batch.schema.names}
+        largest = sum(int(lengths[column].max(initial=0)) for column in known)
+        step = min(SLICE_ROWS, 1 + ROW_LIMIT // (1 + largest))
+        for start in range(0, len(batch), step):
+            part = slice(start, start + step)
+            cells = {
+                column: values(batch[column][part], own[part], ROW_LIMIT if column in known else GLANCE)
+                for column, own in lengths.items()
+            }
+            for at in range(min(step, len(batch) - start)):
+                number += 1
+                yield Row(
+                    f"{name}, row {number}", unread | {key: plain(one[at]) for key, one in cells.items()}
+                )
+                unread = {}
+
+
+def leaves(file: Any, columns: list[str]) -> list[int]:
+    """Parquet stores each field of a nested column as a column of its own."""
+    paths = (file.schema.column(index).path for index in range(file.metadata.num_columns))
+    return [index for index, path in enumerate(paths) if path.partition(".")[0] in columns]
+
+
+def parquet_batches(path: Path, file: Any, columns: list[str]) -> Iterator[Any]:
+    """Text that rows share stays shared, as a dictionary. The footer shows what else would be too much."""
+    metadata, indices, size = file.metadata, leaves(file, columns), path.stat().st_size
+    texts = set(leaves(file, among(columns, KNOWN_COLUMNS)))
+    groups, rows, expanded = [], 0, 0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        chunks = {index: group.column(index) for index in indices}
+        own = [chunk for index, chunk in chunks.items() if index in texts]
+        # A character has four bytes at most.
+        least = max((max(one.total_uncompressed_size // 5, one.num_values) for one in own), default=0)
+        if least > ROW_LIMIT * max(1, group.num_rows):
+            raise too_large(f"{path}, row {rows + 1}" + " or a later one" * (group.num_rows > 1))
+        stored = sum(one.total_uncompressed_size + VALUE_BYTES * one.num_values for one in chunks.values())
+        rows, expanded = rows + group.num_rows, expanded + stored
+        check_expansion(path, size, max(expanded, ROW_BYTES * rows))
+        groups.append((group.num_rows, stored, chunks))
+    for number, (count, stored, chunks) in enumerate(groups):
+        strings = {index: chunk for index, chunk in chunks.items() if chunk.physical_type == "BYTE_ARRAY"}
+        shared, step = [], BATCH_BYTES * count // (1 + stored)
+        for index, chunk in strings.items():
+            has_deltas = any(encoding.startswith("DELTA") for encoding in chunk.encodings)
+            is_json = file.schema.column(index).logical_type.type == "JSON"
+            if chunk.has_dictionary_page and not (has_deltas or is_json):
+                shared.append(index)
+            elif chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings:
+                # Arrow reads these only in full, and each value may be as long as all that is stored.
+                step = min(
+                    step, BATCH_BYTES * count // (1 + chunk.total_uncompressed_size * chunk.num_values)
+                )
+        options = {"metadata": metadata, "read_dictionary": shared, "page_checksum_verification": True}
+        with parquet.ParquetFile(path, **options) as reader:
+            yield from reader.iter_batches(
+                max(1, min(step, BATCH_ROWS)), [number], columns, use_threads=False
+            )
 
 
 def read_parquet(path: Path, notes: Notes) -> Iterator[Row]:
     try:
         with parquet.ParquetFile(path) as file:
-            columns = file.schema_arrow.names
-            batches = file.iter_batches(BATCH_ROWS, columns=used_columns(columns))
-            yield from table_rows(str(path), columns, batches)
-    except (OSError, UnicodeError, pa.ArrowException) as error:
+            batches = functools.partial(parquet_batches, path, file)
+            yield from table_rows(str(path), file.schema_arrow.names, batches, path.stat().st_size)
+    except FAILURES as error:
         raise DataError(f"{path} cannot be read as Parquet ({error}). Copy or export it again.") from error
 
 
-def read_dataset(name: str, dataset: Any) -> Iterator[Row]:
-    return table_rows(name, dataset.column_names, dataset.with_format("arrow").iter(BATCH_ROWS))
+def check_arrow_file(path: Path) -> None:
+    """`datasets` maps a file into memory, but would decompress all of a compressed one as it opens it."""
+    expanded = 0
+    try:
+        with pa.memory_map(str(path)) as file:
+            for message in pa.ipc.MessageReader.open_stream(file):
+                body = message.body or b""
+                words = np.frombuffer(body, "<i8", len(body) // 8)
+                if len(words) > 1 and words[1] & 0xFFFFFFFF in FRAMES:
+                    expanded += sum(map(abs, words[:-1][np.isin(words[1:] & 0xFFFFFFFF, FRAMES)].tolist()))
+    except FAILURES as error:
+        raise DataError(f"{path} cannot be read as Arrow ({error}). Copy or save it again.") from error
+    check_expansion(path, path.stat().st_size, expanded)
+
+
+def read_dataset(name: str, dataset: Any, size: int | None = None) -> Iterator[Row]:
+    """`size` is that of its files, if they are the user's."""
+
+    def batches(columns: list[str]) -> Iterator[Any]:
+        chosen = dataset.select_columns(columns or dataset.column_names[:1]).with_format("arrow")
+        return (batch.select(columns) for table in chosen.iter(BATCH_ROWS) for batch in table.to_batches())
+
+    try:
+        yield from table_rows(name, dataset.column_names, batches, size)
+    except FAILURES as error:
+        raise DataError(f"{name} cannot be read as Arrow ({error}). Copy or save it again.") from error

@@ -89,7 +89,9 @@ class ChatRenderer:
         spans = turns.find(chat, text, min(limit, len(text)))
         return [(start, self.endings.extended(ended, start, end)) for start, end in spans]
 
-    def from_marks(self, chat: Chat, text: str, ended: str, limit: int, marks: list[Span], where: str) -> Loss:
+    def from_marks(
+        self, chat: Chat, text: str, ended: str, limit: int, marks: list[Span], where: str
+    ) -> Loss:
         """The marks, and whatever of each turn comes after them if they do not reach its end."""
         endings = self.endings
         stopped = [mark for mark in marks if endings.is_stopped(text, *mark)]
@@ -98,7 +100,10 @@ class ChatRenderer:
         try:
             turns = self.found(chat, text, ended, limit)
         except RowError:  # marks are the way out for a template whose turns cannot be found
-            turns = [(start, endings.extended(ended, start, end)) for start, end in marks]
+            turns = [(start, endings.extended(ended, start, end)) for start, end in marks if start < end]
+            turns = [turn for turn in turns if endings.is_stopped(ended, *turn)] or turns
+            if len(turns) < len(chat.trained) and limit >= len(text):
+                self.notes.count("Rows whose marks show fewer ends of turns than there are answers", where)
         added, closing = [], []
         for start, end in turns:
             before = bisect.bisect_left(marks, (end,))

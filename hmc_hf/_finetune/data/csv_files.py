@@ -1,13 +1,15 @@
 """Tables of text, as programs and spreadsheets write them."""
 
+import collections
 import csv
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hmc_hf._finetune.data import other_jobs
+from hmc_hf._finetune.data.cells import column_name
 from hmc_hf._finetune.data.layouts import EXPECTED, layouts_of
-from hmc_hf._finetune.data.messages import column_name
 from hmc_hf._finetune.data.rows import ROW_LIMIT, DataError, Notes, Row, too_large
 from hmc_hf._finetune.data.text_files import read_lines
 
@@ -16,6 +18,8 @@ SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 UNUSED_SEPARATOR = "\x1f"
 #: How many lines of titles and comments may come before the header.
 TITLE_LINES = 10
+#: Two of these make the header of a file for another job, whose first row is then refused as that.
+OTHER_HEADERS = {"prompt", "question", "instruction", *other_jobs.COLUMNS}
 
 
 class Header(NamedTuple):
@@ -35,7 +39,8 @@ def as_header(number: int, line: str, separators: str) -> Header | None:
         # A space that starts a completion is data, unless the header has such spaces too.
         dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
         names = [name.strip() for name in next(csv.reader([line], **dialect))]
-        if layouts_of(set(map(column_name, names))):
+        columns = set(map(column_name, names))
+        if layouts_of(columns) or len(columns & OTHER_HEADERS) > 1:
             return Header(number, names, dialect)
     return None
 
@@ -88,7 +93,7 @@ def read_csv(path: Path, notes: Notes) -> Iterator[Row]:
     if not (header := find_header(path, notes)):
         return
     names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
-    if twice := next((name for name in names if names.count(name) > 1), None):
+    if twice := next((name for name, count in collections.Counter(names).items() if count > 1), None):
         raise DataError(f"{path}, line {header.line}: two columns are named {twice!r}. Rename one.")
     needed = max(number for number, name in enumerate(header.names, 1) if name)
     for where, cells in records(path, header):

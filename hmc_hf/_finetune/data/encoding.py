@@ -164,9 +164,13 @@ class Encoder:
             last = bisect.bisect_left(offsets, end, key=START) - 1
             if last >= kept:
                 if start < offsets[kept - 1][1]:
-                    self.notes.count("Turns that --max-length cuts before the token that ends them", rendered.where)
+                    self.notes.count(
+                        "Turns that --max-length cuts before the token that ends them", rendered.where
+                    )
             elif (token := self.tokenizer.convert_ids_to_tokens(ids[last])) in rendered.stops:
                 self.stop_ids.add(ids[last])
             else:
                 ending = repr(token) if token in self.added else "ordinary text"
-                self.notes.count(f"Turns that end in {ending}, on which generation cannot stop", rendered.where)
+                self.notes.count(
+                    f"Turns that end in {ending}, on which generation cannot stop", rendered.where
+                )

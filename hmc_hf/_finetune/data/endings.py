@@ -27,7 +27,9 @@ def said(role: str, **more: object) -> Message:
 
 def calls(count: int) -> tuple[Message, list[Message]]:
     """A turn that calls tools, and the results."""
-    made = [{"id": one, "type": "function", "function": {"name": "f", "arguments": {"x": "x"}}} for one in IDS]
+    made = [
+        {"id": one, "type": "function", "function": {"name": "f", "arguments": {"x": "x"}}} for one in IDS
+    ]
     results = [said("tool", name="f", tool_call_id=one) for one in IDS]
     return said("assistant", content="", tool_calls=made[:count]), results[:count]
 
@@ -85,7 +87,7 @@ class Endings:
             found = list(turns.token.finditer(text, start, end))
             last = found.pop()[0] if found and found[-1].end() == end else None
             after = self.token_after(text, end)
-            samples.append(Sample([one[0] for one in found], last, after and after[0] or None))
+            samples.append(Sample([one[0] for one in found], last, (after and after[0]) or None))
         return samples
 
     def token_after(self, text: str, end: int) -> re.Match[str] | None:

@@ -3,16 +3,12 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from hmc_hf._finetune.data.messages import (
-    Message,
-    as_list,
-    as_messages,
-    as_text,
-    folded,
-    holds_messages,
-    is_empty,
-)
+from hmc_hf._finetune.data import other_jobs
+from hmc_hf._finetune.data.cells import as_list, as_text, folded, is_empty
+from hmc_hf._finetune.data.loss_flags import ROW_FLAGS, is_switched_off
+from hmc_hf._finetune.data.messages import Message, as_messages, holds_messages
 from hmc_hf._finetune.data.rows import Notes, Row, RowError, listed
+from hmc_hf._finetune.data.tools import as_tools
 
 
 class Plain(NamedTuple):
@@ -44,23 +40,28 @@ class Reading:
 
     def chat(self, context: list[Message], rest: list[Message]) -> Chat:
         """The assistant's turns in `context` have no loss."""
-        has_system = any(message["role"] == "system" for message in context + rest)
-        if not has_system and (system := self.text("system")).strip():
+        systems = [message["content"].strip() for message in context + rest if message["role"] == "system"]
+        system = self.fields.get("system")
+        if systems and isinstance(system, str) and system.strip() in systems:
+            del self.fields["system"]
+        elif not systems and (system := self.text("system")).strip():
             context = [{"role": "system", "content": system}, *context]
         messages, trained = context + rest, []
         for index, message in enumerate(messages):
-            weight = message.pop("weight", 1)
-            if weight not in (0, 1):
-                raise RowError(f"a message has the weight {weight!r:.20}. Use 1 for loss and 0 for none.")
+            has_loss = message.pop("loss", None)
             if message["role"] != "assistant" or index < len(context):
-                continue
-            if not weight:
+                if has_loss:
+                    self.notes.count(
+                        "Messages that ask for loss, but are no answer and have none", self.where
+                    )
+            elif has_loss is False:
                 self.notes.count("Assistant turns without loss, since their weight is 0", self.where)
             elif is_empty(message["content"]) and "tool_calls" not in message:
                 self.notes.count("Assistant turns without loss, since they are empty", self.where)
             else:
                 trained.append(index)
-        return Chat(messages, trained, as_list(self.fields.pop("tools", None), "'tools'") or None)
+        column = "functions" if is_empty(self.fields.get("tools")) else "tools"  # OpenAI's older name
+        return Chat(messages, trained, as_tools(self.fields.pop(column, None), repr(column)) or None)
 
     def conversation(self, column: str) -> Chat:
         return self.chat([], as_messages(self.fields.pop(column), column))
@@ -115,7 +116,11 @@ LAYOUTS = (
     Layout("Alpaca", ("question", "answer"), Reading.instruction),
     Layout("Alpaca", ("input", "output"), Reading.instruction),
 )
-KNOWN_COLUMNS = {"context", "history", "system", "tools"}.union(*(layout.columns for layout in LAYOUTS))
+KNOWN_COLUMNS = {"context", "history", "system", "tools", "functions"}.union(
+    *(one.columns for one in LAYOUTS)
+)
+#: These can only drop or refuse a row.
+DECIDING_COLUMNS = {*ROW_FLAGS, *other_jobs.COLUMNS}
 EXPECTED = "Use the columns messages; conversations; prompt and completion; instruction and output; or text."
 
 
@@ -128,13 +133,21 @@ def read_example(row: Row, notes: Notes, has_template: bool) -> Plain | Chat:
         raise RowError(f'a row must be an object such as {{"text": ...}}, but this is {row.fields!r:.60}.')
     reading = Reading(row, notes, has_template)
     fields = reading.fields
-    if not (fitting := layouts_of(fields)):
-        raise RowError(f"the row has {listed(list(map(repr, fields))) or 'no columns'}. {EXPECTED}")
+    fitting = layouts_of(fields)
     # A table that mixes layouts has the columns of all of them in every row.
     filled = (one for one in fitting if not all(is_empty(fields[column]) for column in one.columns))
-    layout = next(filled, fitting[0])
+    layout = next(filled, fitting[0] if fitting else None)
+    other_jobs.refuse(fields, layout.columns if layout else ())
+    if layout is None:
+        job = f" {other_jobs.PROMPT_ONLY}" * ("prompt" in fields)
+        raise RowError(f"the row has {listed(list(map(repr, fields))) or 'no columns'}. {EXPECTED}{job}")
     notes.count(f"Rows read as {layout.name}, from {' and '.join(layout.columns)}", row.where)
+    if flag := is_switched_off(fields):
+        notes.count(f"Rows without loss, since their column {flag!r} says so", row.where)
+        return Plain("", "")
     example = layout.read(reading, *layout.columns)
     unused = [name for name, value in fields.items() if name not in KNOWN_COLUMNS or not is_empty(value)]
     notes.ignore("Ignored columns", unused)
+    for name in filter(KNOWN_COLUMNS.__contains__, unused):
+        notes.count(f"Rows whose column {name!r} is left out, since they are read from others", row.where)
     return example

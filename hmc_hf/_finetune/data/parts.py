@@ -81,11 +81,15 @@ class Tagger:
         keys = [key for key in REASONING if isinstance(message.get(key), str)]
         tagged = {text: self.text(text, reasoning) for text in dict.fromkeys(message[key] for key in keys)}
         result |= {key: tagged[message[key]] for key in keys}
-        result |= {key: self.values(message[key], reasoning) for key in (message.keys() & REASONING) - {*keys}}
+        result |= {
+            key: self.values(message[key], reasoning) for key in (message.keys() & REASONING) - {*keys}
+        }
         thought = ""
         if message["role"] == "assistant" and "</think>" in content:
             thought, closing, content = content.rpartition("</think>")
-            before, opening, inside = thought.partition("<think>") if "<think>" in thought else ("", "", thought)
+            before, opening, inside = (
+                thought.partition("<think>") if "<think>" in thought else ("", "", thought)
+            )
             thought = self.text(before, reasoning) + opening + self.text(inside, reasoning) + closing
         if calls := message.get("tool_calls"):
             result["tool_calls"] = [self.call(call, index) for call in calls]
@@ -118,8 +122,7 @@ class Checker:
                 remarks.append(f"Rows where the chat template leaves out {part.kind}")
             elif part.length and (start is None or end is None or filled(bare[start:end]) < part.length):
                 remarks.append(f"Rows where the chat template shortens {part.kind}")
-        for kind in self.unmarked(chat, tagger, tagged, marks):
-            remarks.append(f"Rows with {kind} before the {{% generation %}} marks, without loss")
+        remarks += self.check_marks(chat, tagger, tagged, marks)
         for remark in dict.fromkeys(remarks):
             self.notes.count(remark, where)
 
@@ -129,18 +132,26 @@ class Checker:
             f"Write them as the text of a user's or an assistant's message, or {OTHER_TEMPLATE}."
         )
 
-    def unmarked(self, chat: Chat, tagger: Tagger, tagged: str, marks: list[Span]) -> list[str]:
-        """The kinds of parts that no mark covers, although a later one covers a part of their turn."""
-        trained, kinds = set(chat.trained), []
-        outside: dict[int | None, list[str]] = {}
+    def check_marks(self, chat: Chat, tagger: Tagger, tagged: str, marks: list[Span]) -> list[str]:
+        """Marks decide where loss starts. This tells if they skip part of an answer, or cover a request."""
+        places: dict[int, tuple[bool, int]] = {}  # of each part: whether a mark covers it, and where it is
         for found in tagger.tags.pattern.finditer(tagged) if marks else ():
-            if (part := tagger.parts[int(found[1]) // 2]).message in trained:
-                before = bisect.bisect_left(marks, (found.end(),))
-                if before and found.start() < marks[before - 1][1]:
-                    kinds += outside.pop(part.message, [])
-                else:
-                    outside.setdefault(part.message, []).append(part.kind)
-        return kinds
+            before, number = bisect.bisect_left(marks, (found.end(),)), int(found[1]) // 2
+            place = (before > 0 and found.start() < marks[before - 1][1], found.start())
+            places[number] = max(place, places.get(number, place))
+        last_marked: dict[int | None, int] = {}
+        for number, (is_marked, start) in places.items():
+            if is_marked:
+                message = tagger.parts[number].message
+                last_marked[message] = max(start, last_marked.get(message, 0))
+        trained, remarks = set(chat.trained), []
+        for number, (is_marked, start) in places.items():
+            kind, message, *_ = tagger.parts[number]
+            if is_marked and (message is None or chat.messages[message]["role"] != "assistant"):
+                remarks.append(f"Rows with {kind} inside the {{% generation %}} marks")
+            elif not is_marked and message in trained and start < last_marked.get(message, 0):
+                remarks.append(f"Rows with {kind} before the {{% generation %}} marks, without loss")
+        return remarks
 
     def check_keys(self, chat: Chat, text: str) -> None:
         """A tag in a key such as `channel` might hide its message, so the key is taken away instead."""

@@ -129,7 +129,9 @@ class Program:
 
         return checked
 
-    def call(self, call: Callable[..., Any], context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        self, call: Callable[..., Any], context: Any, function: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         self.step(context, None)
         if isinstance(subject := getattr(function, "__self__", None), str):
             self.fit(foreseen(function.__name__, subject, list(args)))

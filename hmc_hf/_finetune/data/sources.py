@@ -1,17 +1,20 @@
 """From what follows `--data` to rows."""
 
 import difflib
+import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import datasets
 
-from hmc_hf._finetune.data.arrow_tables import read_dataset, read_parquet
+from hmc_hf._finetune.data.arrow_tables import check_arrow_file, read_dataset, read_parquet
 from hmc_hf._finetune.data.csv_files import as_header, filled_lines, read_csv
 from hmc_hf._finetune.data.json_files import read_json
 from hmc_hf._finetune.data.rows import DataError, Notes, Row, listed
-from hmc_hf._finetune.data.text_files import COMPRESSED, open_text
+from hmc_hf._finetune.data.text_files import COMPRESSED, measure, open_text
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 SPLITS = {"train", "training", "test", "validation", "valid", "val", "dev", "eval"}
@@ -48,11 +51,29 @@ def extension(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
+def read_file(path: Path, notes: Notes) -> Iterator[Row]:
+    if path.exists() and not path.is_file():
+        raise DataError(f"{path} is a pipe or a device, which cannot be read twice. Save its rows in a file.")
+    measure(path)
+    yield from READERS[extension(path)](path, notes)
+
+
+def entries(folder: Path) -> Iterator[Path]:
+    """The files and the links to folders, which are not followed. `rglob` would skip what it cannot list."""
+
+    def refuse(error: OSError) -> None:
+        raise DataError(f"{error.filename} cannot be listed ({error.strerror}). Check its permissions.")
+
+    for parent, folders, files in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        yield from (Path(parent, name) for name in files + links if not name.startswith("."))
+
+
 def data_files(folder: Path, split: str, notes: Notes) -> list[Path]:
     """A folder's files of this split, in an order that is the same on every machine."""
-    inside = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
-    found = sorted(path for path in inside if not any(part.startswith(".") for part in path.parts))
-    files = [path for path in found if extension(path) in READERS]
+    found = sorted(path.relative_to(folder) for path in entries(folder))
+    files = [path for path in found if extension(path) in READERS and not (folder / path).is_dir()]
     files = [path for path in files if extension(path) != ".txt"] or files  # LICENSE.txt and its like
     if not files:
         raise DataError(f"{folder} holds no file that ends in {', '.join(READERS)}. Name a folder that does.")
@@ -71,17 +92,36 @@ def data_files(folder: Path, split: str, notes: Notes) -> list[Path]:
     return [folder / path for path in chosen]
 
 
-def saved_dataset(folder: Path, split: str, notes: Notes) -> Iterator[Row]:
+def read_saved(folder: Path) -> Iterator[Row]:
+    files = list(folder.glob("*.arrow"))
+    for file in files:
+        if not file.name.startswith("cache-"):
+            check_arrow_file(file)
+    for name in ("state.json", "dataset_info.json"):
+        saved_json(folder / name)
     try:
-        dataset = datasets.load_from_disk(str(folder))
-    except (OSError, ValueError, KeyError) as error:
-        raise DataError(f"{folder} is not a whole saved dataset ({error}). Save it again.") from error
-    if not isinstance(dataset, datasets.DatasetDict):
-        return read_dataset(str(folder), dataset)
-    if split not in dataset:
-        raise DataError(f"{folder} has no split {split!r}. Name one of {listed(list(dataset))}.")
+        dataset = datasets.Dataset.load_from_disk(str(folder))
+    except Exception as error:  # `datasets` lets a malformed file fail with any type
+        raise DataError(f"{folder} is not a whole saved dataset ({error!r}). Save it again.") from error
+    yield from read_dataset(str(folder), dataset, sum(file.stat().st_size for file in files))
+
+
+def saved_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise DataError(f"{path} is missing or damaged ({error}). Save the dataset again.") from error
+
+
+def saved_dataset(folder: Path, split: str, notes: Notes) -> Iterator[Row]:
+    if not (index := folder / "dataset_dict.json").exists():
+        return read_saved(folder)
+    if not isinstance(splits := saved_json(index).get("splits"), list):
+        raise DataError(f"{index} lists no splits. Save the dataset again.")
+    if split not in splits:
+        raise DataError(f"{folder} has no split {split!r}. Name one of {listed(list(map(str, splits)))}.")
     notes.say(f"{folder}: read the split {split!r}")
-    return read_dataset(str(folder / split), dataset[split])
+    return read_saved(folder / split)
 
 
 def hub_dataset(source: str, path: Path, split: str, notes: Notes) -> Iterator[Row]:
@@ -106,9 +146,8 @@ def open_source(source: str, split: str, notes: Notes) -> list[tuple[str, Iterat
     path = Path(source).expanduser()
     if not path.exists():
         return [(source, hub_dataset(source, path, split, notes))]
-    if (path / "dataset_dict.json").exists() or (
-        (path / "state.json").exists() and any(path.glob("*.arrow"))
-    ):
+    has_state, has_info = ((path / name).exists() for name in ("state.json", "dataset_info.json"))
+    if (path / "dataset_dict.json").exists() or (has_state and (has_info or any(path.glob("*.arrow")))):
         return [(source, saved_dataset(path, split, notes))]
     if not path.is_dir() and extension(path) not in READERS:
         raise DataError(
@@ -116,4 +155,4 @@ def open_source(source: str, split: str, notes: Notes) -> list[tuple[str, Iterat
             f"{', '.join(COMPRESSED)} may follow."
         )
     files = data_files(path, split, notes) if path.is_dir() else [path]
-    return [(str(file), READERS[extension(file)](file, notes)) for file in files]
+    return [(str(file), read_file(file, notes)) for file in files]

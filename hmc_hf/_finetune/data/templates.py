@@ -95,7 +95,9 @@ class Template:
             if role not in OTHER_ROLES:
                 raise RowError(f"the role {role!r:.40} is unknown. Use one of {', '.join(ROLES)}.")
             message["role"] = OTHER_ROLES[role]
-            self.notes.say(f"Took the role {role!r} for {message['role']!r}, since the chat template lacks it")
+            self.notes.say(
+                f"Took the role {role!r} for {message['role']!r}, since the chat template lacks it"
+            )
 
     def adapt(self, chat: Chat) -> tuple[str, list[Span]]:
         """Puts the messages in this template's terms, and runs it on them."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from hmc_hf._finetune.data.rows import ROW_LIMIT, DataError, too_large
+from hmc_hf._finetune.data.rows import ROW_LIMIT, DataError, check_expansion, too_large
 
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 #: UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
@@ -21,21 +21,34 @@ MARKS = {
 }
 
 
+def measure(path: Path) -> None:
+    """Decompressing is quick beside tokenizing, so a file that expands too far is refused before its rows."""
+    if opener := COMPRESSED.get(path.suffix.lower()):
+        with readable(path), opener(path, "rb") as file:
+            size = path.stat().st_size
+            while file.read(2**20):
+                check_expansion(path, size, file.tell())
+
+
+@contextlib.contextmanager
+def readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, UnicodeError, MemoryError, zlib.error, lzma.LZMAError) as error:
+        raise DataError(
+            f"{path} cannot be read ({error}). Check its name and permissions, or copy it again."
+        ) from error
+
+
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Every line end reads as "\\n". A byte that is not UTF-8 reads as a surrogate, for its row to refuse."""
-    try:
-        with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
-            head = file.read(64)
-            file.seek(0)
-            encoding = next((name for name, marks in MARKS.items() if head.startswith(marks)), "utf-8-sig")
-            if encoding == "utf-8-sig" and 4 * head.count(0) > len(head):  # UTF-16 without a mark
-                raise DataError(f"{path}, line 1: this is not UTF-8 text. Save the file as UTF-8.")
-            yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
-        raise DataError(
-            f"{path} cannot be read ({error}). Check its permissions, or copy it again."
-        ) from error
+    with readable(path), COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
+        head = file.peek(64)[:64]
+        encoding = next((name for name, marks in MARKS.items() if head.startswith(marks)), "utf-8-sig")
+        if encoding == "utf-8-sig" and 4 * head.count(0) > len(head):  # UTF-16 without a mark
+            raise DataError(f"{path}, line 1: this is not UTF-8 text. Save the file as UTF-8.")
+        yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -8,7 +8,6 @@ compared. That also lets a few messages stand for all those before a late turn.
 
 import bisect
 import itertools
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +30,8 @@ REPEATS, REPEATS_PER_CHARACTER = 8_000_000, 64
 
 
 def common_prefix(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])
+    differences = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
+    return one[: next(differences, len(other))]
 
 
 def anchored(messages: list[Message], tags: Tags, empty_too: bool) -> list[Message]:
@@ -79,7 +79,9 @@ class Excerpts:
         )
         if (start := max(request, answer)) <= 0:
             return None
-        kept = [0] * (self.messages[0]["role"] in ("system", "developer")) + [request] * (0 <= request < start)
+        kept = [0] * (self.messages[0]["role"] in ("system", "developer")) + [request] * (
+            0 <= request < start
+        )
         stand_ins = [{"role": self.messages[one]["role"], "content": "x"} for one in kept]
         return stand_ins + self.messages[start : index + 1]
 
