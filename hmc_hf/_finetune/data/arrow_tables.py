@@ -48,7 +48,6 @@ def among(names: list[str], known: set[str]) -> list[str]:
 def measure(name: str, batches: Iterable[Any], size: int | None) -> None:
     rows = expanded = 0
     for batch in batches:
-        batch.validate(full=True)
         own = sum(map(sizes, batch.columns), np.zeros(len(batch), np.int64))
         if own.max(initial=0) > ROW_LIMIT:
             raise too_large(f"{name}, row {rows + int(np.argmax(own > ROW_LIMIT)) + 1}")
@@ -73,7 +72,6 @@ def table_rows(name: str, columns: list[str], batches: Batches, size: int | None
     measure(name, batches(known), size)
     number, unread = 0, dict.fromkeys(columns)
     for batch in batches(known + deciding):
-        batch.validate(full=True)
         lengths = {column: sizes(batch[column]) for column in batch.schema.names}
         largest = sum(int(lengths[column].max(initial=0)) for column in known)
         step = min(SLICE_ROWS, 1 + ROW_LIMIT // (1 + largest))
@@ -101,15 +99,18 @@ def parquet_batches(path: Path, file: Any, columns: list[str]) -> Iterator[Any]:
     """Text that rows share stays shared, as a dictionary. The footer shows what else would be too much."""
     metadata, indices, size = file.metadata, leaves(file, columns), path.stat().st_size
     texts = set(leaves(file, among(columns, KNOWN_COLUMNS)))
+    widths = {index: max(VALUE_BYTES, file.schema.column(index).length) for index in indices}
     groups, rows, expanded = [], 0, 0
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+    for number, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
+        # Reading no rows raises for a damaged footer, on which `group.column` would abort the process.
+        next(file.reader.iter_batches(0, [number], column_indices=indices, use_threads=False), None)
         chunks = {index: group.column(index) for index in indices}
         own = [chunk for index, chunk in chunks.items() if index in texts]
         # A character has four bytes at most.
         least = max((max(one.total_uncompressed_size // 5, one.num_values) for one in own), default=0)
         if least > ROW_LIMIT * max(1, group.num_rows):
             raise too_large(f"{path}, row {rows + 1}" + " or a later one" * (group.num_rows > 1))
-        stored = sum(one.total_uncompressed_size + VALUE_BYTES * one.num_values for one in chunks.values())
+        stored = sum(one.total_uncompressed_size + widths[at] * one.num_values for at, one in chunks.items())
         rows, expanded = rows + group.num_rows, expanded + stored
         check_expansion(path, size, max(expanded, ROW_BYTES * rows))
         groups.append((group.num_rows, stored, chunks))
@@ -126,45 +127,56 @@ def parquet_batches(path: Path, file: Any, columns: list[str]) -> Iterator[Any]:
                 step = min(
                     step, BATCH_BYTES * count // (1 + chunk.total_uncompressed_size * chunk.num_values)
                 )
+        step = max(1, min(step, BATCH_ROWS))
         options = {"metadata": metadata, "read_dictionary": shared, "page_checksum_verification": True}
         with parquet.ParquetFile(path, **options) as reader:
-            yield from reader.iter_batches(
-                max(1, min(step, BATCH_ROWS)), [number], columns, use_threads=False
-            )
+            for batch in reader.iter_batches(step, [number], columns, use_threads=False):
+                batch.validate(full=True)
+                yield batch
 
 
 def read_parquet(path: Path, notes: Notes) -> Iterator[Row]:
     try:
-        with parquet.ParquetFile(path) as file:
+        with parquet.ParquetFile(path, pre_buffer=False) as file:
             batches = functools.partial(parquet_batches, path, file)
             yield from table_rows(str(path), file.schema_arrow.names, batches, path.stat().st_size)
     except FAILURES as error:
         raise DataError(f"{path} cannot be read as Parquet ({error}). Copy or export it again.") from error
 
 
-def check_arrow_file(path: Path) -> None:
-    """`datasets` maps a file into memory, but would decompress all of a compressed one as it opens it."""
+def check_buffers(path: Path) -> None:
+    """Arrow decompresses a whole batch at once, and has no way to ask for its size."""
     expanded = 0
-    try:
-        with pa.memory_map(str(path)) as file:
-            for message in pa.ipc.MessageReader.open_stream(file):
-                body = message.body or b""
-                words = np.frombuffer(body, "<i8", len(body) // 8)
-                if len(words) > 1 and words[1] & 0xFFFFFFFF in FRAMES:
-                    expanded += sum(map(abs, words[:-1][np.isin(words[1:] & 0xFFFFFFFF, FRAMES)].tolist()))
-    except FAILURES as error:
-        raise DataError(f"{path} cannot be read as Arrow ({error}). Copy or save it again.") from error
+    with pa.memory_map(str(path)) as file:
+        for message in pa.ipc.MessageReader.open_stream(file):
+            body = message.body or b""
+            words = np.frombuffer(body, "<i8", len(body) // 8)
+            if len(words) > 1 and words[1] & 0xFFFFFFFF in FRAMES:
+                expanded += sum(map(abs, words[:-1][np.isin(words[1:] & 0xFFFFFFFF, FRAMES)].tolist()))
     check_expansion(path, path.stat().st_size, expanded)
 
 
-def read_dataset(name: str, dataset: Any, size: int | None = None) -> Iterator[Row]:
-    """`size` is that of its files, if they are the user's."""
+def arrow_batches(path: Path, columns: list[str]) -> Iterator[Any]:
+    with pa.memory_map(str(path)) as file:
+        for batch in pa.ipc.open_stream(file):
+            (chosen := batch.select(columns)).validate(full=True)  # a damaged offset would be followed
+            yield from (chosen[start : start + BATCH_ROWS] for start in range(0, len(chosen), BATCH_ROWS))
 
-    def batches(columns: list[str]) -> Iterator[Any]:
-        chosen = dataset.select_columns(columns or dataset.column_names[:1]).with_format("arrow")
-        return (batch.select(columns) for table in chosen.iter(BATCH_ROWS) for batch in table.to_batches())
 
+def read_arrow(path: Path) -> Iterator[Row]:
+    """A file of `save_to_disk`. `load_from_disk` would first copy each text that its rows share."""
     try:
-        yield from table_rows(name, dataset.column_names, batches, size)
+        check_buffers(path)
+        with pa.memory_map(str(path)) as file:
+            names = pa.ipc.open_stream(file).schema.names
+        yield from table_rows(str(path), names, functools.partial(arrow_batches, path), path.stat().st_size)
     except FAILURES as error:
-        raise DataError(f"{name} cannot be read as Arrow ({error}). Copy or save it again.") from error
+        raise DataError(f"{path} cannot be read as Arrow ({error}). Copy or save it again.") from error
+
+
+def read_dataset(name: str, dataset: Any) -> Iterator[Row]:
+    def batches(columns: list[str]) -> Iterator[Any]:
+        tables = dataset.with_format("arrow").iter(BATCH_ROWS)
+        return (batch for table in tables for batch in table.select(columns).to_batches())
+
+    return table_rows(name, dataset.column_names, batches, None)

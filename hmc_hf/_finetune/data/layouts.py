@@ -55,7 +55,9 @@ class Reading:
                         "Messages that ask for loss, but are no answer and have none", self.where
                     )
             elif has_loss is False:
-                self.notes.count("Assistant turns without loss, since their weight is 0", self.where)
+                self.notes.count(
+                    "Assistant turns without loss, since they say so or their weight is 0", self.where
+                )
             elif is_empty(message["content"]) and "tool_calls" not in message:
                 self.notes.count("Assistant turns without loss, since they are empty", self.where)
             else:

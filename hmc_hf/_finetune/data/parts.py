@@ -13,8 +13,8 @@ from hmc_hf._finetune.data.sandbox import Span
 from hmc_hf._finetune.data.tags import Tags
 from hmc_hf._finetune.data.templates import OTHER_TEMPLATE, REASONING, Template
 
-#: The keys of a message that get tags, and the one that only pairs a result with its call.
-OWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", *REASONING}
+#: The keys of a message that tags account for.
+OWN_KEYS = {"role", "content", "tool_calls", *REASONING}
 
 
 class Part(NamedTuple):

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,10 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 Span = tuple[int, int]
 
 #: What any row is allowed, and what each of its characters adds. A step is a loop's iteration or a call.
-STEPS, STEPS_PER_CHARACTER = 500_000, 1
+STEPS, STEPS_PER_CHARACTER = 2_000_000, 1
 TEXT, TEXT_PER_CHARACTER = 1_000_000, 32
 #: Filters and methods that make as much as a number tells them to.
-PADDERS = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice")
+PADDERS = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson")
 
 
 class Overrun(Exception):
@@ -34,6 +35,8 @@ def foreseen(name: str, subject: Any, arguments: list[Any]) -> int:
     if name in PADDERS:
         width = max((one if isinstance(one, int) else extent(one) for one in arguments), default=0)
         return width * (1 + str(subject).count("\n") if name == "indent" else 1)
+    if name == "format":
+        return sum(int(width[:20]) for width in re.findall(r"[%:][^\w%:]{0,3}(\d+)", str(subject)))
     if name == "replace" and len(arguments) > 1:
         return str(subject).count(str(arguments[0])) * extent(arguments[1])
     if name == "join" and arguments:
@@ -70,11 +73,16 @@ class Program:
         environment = _compile_jinja_template("").environment.overlay(optimized=False)
         filters = {"_step": self.step, "_made": self.made, "_written": self.written}
         environment.filters = environment.filters | filters
-        for name in {*PADDERS, "replace", "join"} & environment.filters.keys():
+        for name in {*PADDERS, "format", "replace", "join"} & environment.filters.keys():
             environment.filters[name] = self.foreseeing(name, environment.filters[name])
-        environment.intercepted_binops = frozenset(("*", "**"))
-        environment.binop_table = {"*": self.multiply, "**": self.power}
+        environment.intercepted_binops = frozenset(("*", "**", "%"))
+        environment.binop_table = {
+            "*": self.multiply,
+            "**": self.power,
+            "%": self.foreseeing("format", operator.mod),
+        }
         environment.call = functools.partial(self.call, environment.call)
+        environment.globals = {name: one for name, one in environment.globals.items() if name != "lipsum"}
         tree = environment.parse(source)
         self.has_marks = instrument(tree)
         tree.set_environment(environment)
@@ -99,7 +107,7 @@ class Program:
     @jinja2.pass_context
     def made(self, _: Any, value: Any) -> Any:
         self.fit(size := extent(value))
-        self.taken += size // 4096
+        self.taken += size // 1024
         return value
 
     @jinja2.pass_context
@@ -133,7 +141,8 @@ class Program:
         self, call: Callable[..., Any], context: Any, function: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         self.step(context, None)
-        if isinstance(subject := getattr(function, "__self__", None), str):
+        # The sandbox wraps `format`.
+        if isinstance(subject := getattr(getattr(function, "__wrapped__", function), "__self__", None), str):
             self.fit(foreseen(function.__name__, subject, list(args)))
         for one in args:  # a macro may hand itself ever more
             self.fit(len(one) if isinstance(one, str | list) else 0)

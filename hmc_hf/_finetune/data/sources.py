@@ -10,7 +10,7 @@ from typing import Any
 
 import datasets
 
-from hmc_hf._finetune.data.arrow_tables import check_arrow_file, read_dataset, read_parquet
+from hmc_hf._finetune.data.arrow_tables import read_arrow, read_dataset, read_parquet
 from hmc_hf._finetune.data.csv_files import as_header, filled_lines, read_csv
 from hmc_hf._finetune.data.json_files import read_json
 from hmc_hf._finetune.data.rows import DataError, Notes, Row, listed
@@ -93,17 +93,16 @@ def data_files(folder: Path, split: str, notes: Notes) -> list[Path]:
 
 
 def read_saved(folder: Path) -> Iterator[Row]:
-    files = list(folder.glob("*.arrow"))
-    for file in files:
-        if not file.name.startswith("cache-"):
-            check_arrow_file(file)
-    for name in ("state.json", "dataset_info.json"):
-        saved_json(folder / name)
-    try:
-        dataset = datasets.Dataset.load_from_disk(str(folder))
-    except Exception as error:  # `datasets` lets a malformed file fail with any type
-        raise DataError(f"{folder} is not a whole saved dataset ({error!r}). Save it again.") from error
-    yield from read_dataset(str(folder), dataset, sum(file.stat().st_size for file in files))
+    files = saved_json(state := folder / "state.json").get("_data_files")
+    names = (
+        [one.get("filename") for one in files if isinstance(one, dict)] if isinstance(files, list) else [None]
+    )
+    if not all(isinstance(name, str) and Path(name).name == name for name in names) or len({*names}) < len(
+        names
+    ):
+        raise DataError(f"{state} does not list the files beside it, each once. Save the dataset again.")
+    for name in names:
+        yield from read_arrow(folder / str(name))
 
 
 def saved_json(path: Path) -> dict[str, Any]:
