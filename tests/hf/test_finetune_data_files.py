@@ -2,11 +2,13 @@
 
 import bz2
 import csv
+import datetime
 import gzip
 import io
 import json
 import lzma
 import os
+import random
 import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -244,6 +246,53 @@ def test_parquet_adds_no_keys_to_tool_calls(tmp_path):
     assert texts(load(write(tmp_path / "a.parquet", as_parquet(rows)))) == texts(want)
 
 
+def test_parquet_gives_back_maps_and_dates(tmp_path):
+    arguments = pa.array([[("day", datetime.date(2001, 2, 3))]], pa.map_(pa.string(), pa.date32()))
+    calls = pa.ListArray.from_arrays(
+        [0, 1], pa.StructArray.from_arrays([["f"], arguments], ["name", "arguments"])
+    )
+    turns = pa.StructArray.from_arrays([["assistant"], calls], ["role", "tool_calls"])
+    parquet.write_table(
+        pa.table({"messages": pa.ListArray.from_arrays([0, 1], turns)}), tmp_path / "a.parquet"
+    )
+    assert '"arguments": {"day": "2001-02-03"}' in texts(load(tmp_path / "a.parquet"))[0]
+
+
+CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+OTHER_JOBS = [
+    ({"prompt": "Q", "completion": "A", "label": False}, "KTOTrainer"),
+    ({"conversations": CHAT, "kto_tag": 1}, "KTOTrainer"),
+    ({"messages": CHAT, "Chosen": CHAT, "rejected": CHAT}, "DPOTrainer"),
+    ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "DPOTrainer"),
+    ({"messages": CHAT, "rejected_response": "B"}, "DPOTrainer"),
+    ({"prompt": "Q", "completions": ["A", "B"], "labels": [True, False]}, "PRMTrainer"),
+    ({"messages": CHAT, "images": [{"path": "x" * 2000}]}, "vision or audio"),
+    ({"text": "A", "audio": "a.wav"}, "vision or audio"),
+    ({"text": "A", "input_ids": [1, 2], "labels": [-100, 2]}, "tokenized data"),
+]
+
+
+def saved_as(kind, rows, folder):
+    if kind == "saved":
+        datasets.Dataset.from_list(rows).save_to_disk(folder / kind)
+        return folder / kind
+    if kind == "csv":
+        rows = [
+            {key: json.dumps(one) if isinstance(one, list) else one for key, one in row.items()}
+            for row in rows
+        ]
+    return write(folder / f"a.{kind}", {"csv": table, "json": json.dumps, "parquet": as_parquet}[kind](rows))
+
+
+@pytest.mark.parametrize("kind", ["json", "csv", "parquet", "saved"])
+def test_a_file_for_another_job_is_refused(kind, tmp_path):
+    for row, trainer in OTHER_JOBS:
+        with pytest.raises(DataError, match=f"(line [12]|row 1): the row has .*{trainer}"):
+            load(saved_as(kind, [row], tmp_path))
+    harmless = [{"text": "A", "label": 0, "chosen": True, "images": None}]
+    assert texts(load(saved_as(kind, harmless, tmp_path))) == ["A"]
+
+
 def test_a_folder_gives_its_split_in_order(tmp_path):
     for name in ("train/b.jsonl", "train/a.jsonl", "test.jsonl", ".cache/train.jsonl", "LICENSE.txt"):
         write(tmp_path / name, json.dumps({"text": name}))
@@ -263,6 +312,41 @@ def test_folders_that_datasets_saved(tmp_path):
     assert texts(load(tmp_path, split="test")) == ["a"]
     with pytest.raises(DataError, match=r"no split 'dev'. Name one of train, test"):
         load(tmp_path, split="dev")
+
+
+@pytest.mark.parametrize("name", ["dataset_dict.json", "train/state.json", "train/data-00000-of-00001.arrow"])
+def test_a_damaged_saved_dataset_is_named(name, tmp_path):
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path)
+    content = (tmp_path / name).read_bytes()
+    for damaged in (content[: len(content) // 2], b"{}", b"7"):
+        write(tmp_path / name, damaged)
+        with pytest.raises(DataError, match=name):
+            load(tmp_path)
+
+
+def test_no_damaged_byte_of_a_parquet_file_gets_past_a_message(tmp_path):
+    """Some would abort the process."""
+    content, draw, refused = as_parquet([{"messages": CHAT}]), random.Random(0), 0
+    for place in draw.sample(range(content.index(b"ARROW:schema")), 300):
+        path = write(tmp_path / "a.parquet", content[:place] + b"\x02" + content[place + 1 :])
+        try:
+            list(open_source(str(path), "train", Notes())[0][1])
+        except DataError as error:
+            refused += str(path) in str(error)
+    assert refused > 50
+
+
+def test_a_folder_that_cannot_be_listed_is_not_skipped(tmp_path, monkeypatch):
+    write(tmp_path / "a.jsonl", LINES), write(tmp_path / "locked/b.jsonl", LINES)
+
+    def scandir(path, original=os.scandir):
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return original(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(DataError, match="locked cannot be listed"):
+        load(tmp_path)
 
 
 @pytest.fixture

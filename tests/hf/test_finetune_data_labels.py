@@ -1,7 +1,7 @@
 """Fine-tuning data: columns, chat templates, and where the loss falls."""
 
 import datetime
-import itertools
+import functools
 import json
 
 import pytest
@@ -10,58 +10,19 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hmc_hf._finetune.data import DataError, load_examples
+from hmc_hf._finetune.data import DataError
+from tests.chats import CHAT, END, FOOTER, HEADER, SYSTEM, Loaded, assistant, each, user
 from tests.tiny_tokenizer import CHAT_TEMPLATE, tiny_tokenizer
 
-END = "<|im_end|>"
 CALL = {"name": "add", "arguments": {"a": 1}}
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 
 
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content, **more):
-    return {"role": "assistant", "content": content, **more}
-
-
-SYSTEM = {"role": "system", "content": "S"}
-CHAT = [SYSTEM, user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
-
-
-class Loaded:
-    def __init__(self, examples, tokenizer):
-        self.fingerprint, self.notes = examples.fingerprint, "\n".join(examples.notes)
-        self.ids, self.labels = (examples.dataset[0][column] for column in ("input_ids", "labels"))
-        self.text = tokenizer.decode(self.ids)
-        runs = itertools.groupby(self.labels, lambda label: label != -100)
-        self.learned = [tokenizer.decode(list(run)) for has_loss, run in runs if has_loss]
-        assert self.labels[0] == -100
-        assert all(label in (-100, token) for token, label in zip(self.ids, self.labels, strict=True))
-
-
 @pytest.fixture
 def load(tmp_path):
-    default = tiny_tokenizer()
-
-    def load(*rows, tokenizer=default, max_length=2000, **options):
-        path = tmp_path / "a.jsonl"
-        path.write_text("\n".join(map(json.dumps, rows)))
-        return Loaded(load_examples([str(path)], tokenizer, max_length=max_length, **options), tokenizer)
-
-    return load
+    return functools.partial(Loaded, tmp_path)
 
 
-def each(body, prompt="<|im_start|>assistant\n", last=""):
-    return (
-        "{% for m in messages %}" + body + "{% endfor %}"
-        "{% if add_generation_prompt %}{{ '" + prompt + "' }}{% else %}" + last + "{% endif %}"
-    )
-
-
-HEADER = "{{ '<|im_start|>' + m.role + '\n' }}"
-FOOTER = "{{ '<|im_end|>\n' }}"
 DROPS_REASONING = each(
     HEADER + "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') %}"
     "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}" + FOOTER
@@ -81,7 +42,7 @@ TEMPLATES = {
         each(HEADER + "{{ m.content + ('</s>' if loop.last and m.role == 'assistant' else '<|im_end|>') }}"),
         ["A1" + END, "A2</s>"],
     ),
-    "never closes": (each(HEADER + "{{ m.content }}"), ["A1<|im_start|>", "A2"]),
+    "never closes": (each(HEADER + "{{ m.content }}"), ["A1<|im_start|>", "A2<|im_start|>"]),
     "moves the system prompt": (
         "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}["
         "{{ messages[0].content if loop.revindex <= 2 }}{{ m.content | trim }}]"
@@ -93,7 +54,7 @@ TEMPLATES = {
             HEADER + "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
             "{% else %}{{ m.content }}{% endif %}" + FOOTER
         ),
-        ["A1", "A2"],
+        ["A1" + END, "A2" + END],
     ),
 }
 
@@ -103,8 +64,10 @@ def test_loss_falls_on_the_assistants_turns(name, load):
     template, want = TEMPLATES[name]
     tokenizer = tiny_tokenizer(template)
     got = load({"messages": CHAT}, tokenizer=tokenizer)
-    assert got.ids == tokenizer.apply_chat_template(CHAT)["input_ids"] and got.learned == want
-    assert ("does not teach the model to stop" in got.notes) == (name == "never closes")
+    added = "<|im_start|>" * (name == "never closes")
+    assert got.text == tokenizer.apply_chat_template(CHAT, tokenize=False) + added and got.learned == want
+    assert ("no token that ends a last turn" in got.notes) == bool(added) and "cannot stop" not in got.notes
+    assert got.stops == {turn[turn.rindex("<") :] for turn in want}
     split = load({"prompt": CHAT[:4], "completion": CHAT[4:]}, tokenizer=tokenizer)
     assert split.ids == got.ids and split.learned == want[1:]
 
@@ -186,6 +149,69 @@ def test_a_base_model_takes_instructions_but_no_conversation(load):
         load({"messages": CHAT}, tokenizer=tiny_tokenizer(None))
 
 
+@pytest.mark.parametrize(
+    "flag",
+    [
+        {"weight": 0.0},
+        {"loss": False},
+        {"Loss": "false", "weight": 0},
+        {"loss_scale": 0},
+        {"loss_weight": 0.0},
+        {"train": False},
+        {"training": False, "train_detail": None},
+        {"masked": True},
+        {"step_loss_mask": 0},
+        {"content": [{"type": "text", "content": "A1", "train": False}]},
+    ],
+    ids=str,
+)
+def test_every_way_to_take_loss_from_a_turn(flag, load):
+    last = CHAT[4] | {"loss": True, "masked": False}
+    got = load({"messages": [*CHAT[:2], CHAT[2] | flag, CHAT[3] | {"train": True}, last]})
+    assert got.ids == load({"messages": CHAT}).ids and got.learned == ["A2" + END]
+    assert "weight is 0: 1" in got.notes and "are no answer and have none: 1" in got.notes
+    assert "ignores" not in got.notes
+
+
+def test_a_column_takes_loss_from_a_row(load):
+    got = load({"text": "bad", "weight": 0}, {"text": "good", "weight": 1})
+    assert got.text == "good</s>" and "their column 'weight' says so: 1" in got.notes
+
+
+ARGUMENTS = json.dumps(CALL["arguments"])
+SCHEMA = {"name": "add", "parameters": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    ("call", "tools"),
+    [
+        (CALL | {"arguments": json.dumps(ARGUMENTS)}, {"tools": json.dumps([SCHEMA])}),
+        (json.dumps({"function": json.dumps(CALL)}), {"tools": json.dumps(json.dumps([SCHEMA]))}),
+        ({"name": "add", "args": {"a": 1}}, {"tools": [json.dumps({"type": "function", **SCHEMA})]}),
+        (
+            {"name": "add", "input": {"a": 1}},
+            {"tools": [{"name": "add", "input_schema": {"type": "object"}}]},
+        ),
+        ({"function": {"name": "add"}, "arguments": ARGUMENTS}, {"functions": [SCHEMA]}),
+        (CALL, {"tools": [{"function": SCHEMA | {"parameters": json.dumps(SCHEMA["parameters"])}}]}),
+    ],
+)
+def test_every_way_to_write_tools_gives_what_a_server_sends(call, tools, load):
+    sent = [user("Q"), assistant("", tool_calls=[{"type": "function", "function": CALL}])]
+    want = tiny_tokenizer().apply_chat_template(sent, [{"type": "function", "function": SCHEMA}])
+    assert (
+        load({"messages": [user("Q"), assistant(None, tool_calls=[call])], **tools}).ids == want["input_ids"]
+    )
+
+
+def test_calls_in_messages_of_their_own_make_one_turn(load):
+    call = {"role": "tool_call", "content": json.dumps(CALL)}
+    got = load(
+        {"messages": [user("Q"), assistant("A"), call, call, {"role": "tool_response", "content": "T"}]}
+    )
+    assert got.learned == ["A" + 2 * json.dumps(CALL) + END] and got.text.endswith(f"tool\nT{END}\n")
+
+
 def test_tool_calls(load):
     call = assistant(None, tool_calls=[{"type": "function", "function": CALL | {"arguments": '{"a":1}'}}])
     row = {
@@ -232,6 +258,15 @@ def test_a_template_that_cannot_serve_is_refused(template, message, load):
         (["Q", "A"], "message 1 of 'messages' is 'Q'"),
         ([user([{"type": "image"}])], "the content of message 1 .* not text"),
         ([assistant("A", weight=0.5)], "a message has the weight 0.5"),
+        ([assistant("A", weight=1, loss=False)], "'weight' and 'loss' disagree"),
+        ([assistant("A", mask=True)], "message 1 .* has 'mask'. Some trainers"),
+        ([assistant("A", train_detail=[{"train": False}])], "message 1 .* loss is for a whole message"),
+        ([assistant([{"text": "A", "train": False}, "B"])], "only some parts of message 1"),
+        ([assistant("A", value="B")], 'message 1 .* both "content" and "value"'),
+        ([user("Q") | {"images": ["a.png"]}], "message 1 .* vision or audio"),
+        ([assistant("", tool_calls=[{"name": "f", "params": {"a": 1}}])], "message 1 .* call with 'params'"),
+        ([assistant("", tool_calls=[CALL | {"arguments": "7"}])], "a tool call's arguments .* are 7"),
+        ([assistant("A", more=json.loads("[" * 200 + "]" * 200))], "lists and objects are nested"),
         ([assistant("", tool_calls=[{}])], "message 1 .* tool call with no name"),
         ('[{"role": ', "'messages' is not valid JSON"),
         (7, "'messages' must be a list"),
@@ -291,6 +326,7 @@ def test_truncated_and_dropped_examples_are_counted(load):
         "Examples: 2, with 66 tokens, of which 33 have loss",
         "Truncated: 1, by 28 tokens. Dropped: 4",
         "Truncated to --max-length 33: 1",
+        "Turns that --max-length cuts before the token that ends them: 1",
         "Dropped, with no loss within --max-length 33: 1",
         "Dropped, with no answer or text to learn: 3",
     ):
@@ -302,6 +338,13 @@ def test_truncated_and_dropped_examples_are_counted(load):
 def test_the_fingerprint_sees_labels_and_boundaries(load):
     splits = [{"text": "abc"}], [{"prompt": "ab", "completion": "c"}], [{"text": "abc"}] * 2
     assert len({load(*rows).fingerprint for rows in splits}) == 3
+
+
+def test_rows_that_were_right_keep_their_fingerprint(load):
+    """Stopped runs have it on disk."""
+    call = assistant("", tool_calls=[CALL])
+    rows = {"messages": CHAT}, {"messages": [user("Q"), call], "tools": TOOLS}, {"text": "a b"}
+    assert load(*rows).fingerprint.startswith("8b0b9362652d7d82")
 
 
 def test_unusable_arguments(load):

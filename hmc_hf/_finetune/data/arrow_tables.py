@@ -103,7 +103,8 @@ def parquet_batches(path: Path, file: Any, columns: list[str]) -> Iterator[Any]:
     groups, rows, expanded = [], 0, 0
     for number, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
         # Reading no rows raises for a damaged footer, on which `group.column` would abort the process.
-        next(file.reader.iter_batches(0, [number], column_indices=indices, use_threads=False), None)
+        if indices:
+            next(file.reader.iter_batches(0, [number], column_indices=indices, use_threads=False), None)
         chunks = {index: group.column(index) for index in indices}
         own = [chunk for index, chunk in chunks.items() if index in texts]
         # A character has four bytes at most.

@@ -93,25 +93,25 @@ class ChatRenderer:
         self, chat: Chat, text: str, ended: str, limit: int, marks: list[Span], where: str
     ) -> Loss:
         """The marks, and whatever of each turn comes after them if they do not reach its end."""
-        endings = self.endings
+        endings, marks = self.endings, [(start, end) for start, end in marks if start < end]
         stopped = [mark for mark in marks if endings.is_stopped(text, *mark)]
         if len(stopped) == len(chat.trained):
             return Loss(marks, stopped)
         try:
             turns = self.found(chat, text, ended, limit)
         except RowError:  # marks are the way out for a template whose turns cannot be found
-            turns = [(start, endings.extended(ended, start, end)) for start, end in marks if start < end]
+            turns = [(start, endings.extended(ended, start, end)) for start, end in marks]
             turns = [turn for turn in turns if endings.is_stopped(ended, *turn)] or turns
-            if len(turns) < len(chat.trained) and limit >= len(text):
+            if len(turns) < len(chat.trained):
                 self.notes.count("Rows whose marks show fewer ends of turns than there are answers", where)
         added, closing = [], []
         for start, end in turns:
             before = bisect.bisect_left(marks, (end,))
-            mark = marks[before - 1] if before and marks[before - 1][1] >= start else (start, start)
-            if mark[1] < end and not endings.is_stopped(text, *mark):
-                added.append((mark[1], end))
-                mark = (mark[0], end)
-            closing.append(mark)
+            first, last = marks[before - 1] if before and marks[before - 1][1] > start else (start, start)
+            if last < end and not endings.is_stopped(text, first, last):
+                added.append((last, endings.first_stop(ended, last, end)))
+                last = added[-1][1]
+            closing.append((first, last))
         if added:
             self.notes.count("Rows whose loss goes on past the marks, to the token that ends the turn", where)
         return Loss(marks + added, closing)

@@ -97,6 +97,11 @@ class Endings:
     def is_stopped(self, text: str, start: int, end: int) -> bool:
         return text[start:end].rstrip().endswith(tuple(self.stops))
 
+    def first_stop(self, text: str, start: int, end: int) -> int:
+        """Where generation from `start` would end, at the latest at `end`."""
+        places = ((text.find(stop, start, end), len(stop)) for stop in self.stops)
+        return min((place + length for place, length in places if place >= 0), default=end)
+
     def extended(self, text: str, start: int, end: int) -> int:
         """A turn's end, with the token after it if that is what ends it."""
         if self.is_stopped(text, start, end) or not (after := self.token_after(text, end)):

@@ -134,24 +134,27 @@ class Checker:
 
     def check_marks(self, chat: Chat, tagger: Tagger, tagged: str, marks: list[Span]) -> list[str]:
         """Marks decide where loss starts. This tells if they skip part of an answer, or cover a request."""
-        places: dict[int, tuple[bool, int]] = {}  # of each part: whether a mark covers it, and where it is
-        for found in tagger.tags.pattern.finditer(tagged) if marks else ():
-            before, number = bisect.bisect_left(marks, (found.end(),)), int(found[1]) // 2
-            place = (before > 0 and found.start() < marks[before - 1][1], found.start())
-            places[number] = max(place, places.get(number, place))
-        last_marked: dict[int | None, int] = {}
-        for number, (is_marked, start) in places.items():
-            if is_marked:
-                message = tagger.parts[number].message
-                last_marked[message] = max(start, last_marked.get(message, 0))
-        trained, remarks = set(chat.trained), []
-        for number, (is_marked, start) in places.items():
-            kind, message, *_ = tagger.parts[number]
-            if is_marked and (message is None or chat.messages[message]["role"] != "assistant"):
-                remarks.append(f"Rows with {kind} inside the {{% generation %}} marks")
-            elif not is_marked and message in trained and start < last_marked.get(message, 0):
-                remarks.append(f"Rows with {kind} before the {{% generation %}} marks, without loss")
-        return remarks
+        marks, trained = [(start, end) for start, end in marks if start < end], set(chat.trained)
+        covered, skipped = set(), set()
+        message, following, position = None, len(tagged), len(tagged)  # where the next message's parts start
+        for tag in reversed(list(tagger.tags.pattern.finditer(tagged)) if marks else []):
+            number, before = int(tag[1]) // 2, bisect.bisect_left(marks, (tag.end(),))
+            if tagger.parts[number].message != message:
+                message, following = tagger.parts[number].message, position
+            position = tag.start()
+            if before and position < marks[before - 1][1]:
+                covered.add(number)
+            elif message in trained and before < len(marks) and marks[before][0] < following:
+                skipped.add(number)
+        remarks = [
+            f"Rows with {part.kind} inside the {{% generation %}} marks"
+            for part in map(tagger.parts.__getitem__, sorted(covered))
+            if part.message is None or chat.messages[part.message]["role"] != "assistant"
+        ]
+        kinds = (tagger.parts[number].kind for number in sorted(skipped - covered))
+        return remarks + [
+            f"Rows with {kind} before the {{% generation %}} marks, without loss" for kind in kinds
+        ]
 
     def check_keys(self, chat: Chat, text: str) -> None:
         """A tag in a key such as `channel` might hide its message, so the key is taken away instead."""
