@@ -332,7 +332,8 @@ def test_no_damaged_byte_of_a_parquet_file_gets_past_a_message(tmp_path):
         try:
             list(open_source(str(path), "train", Notes())[0][1])
         except DataError as error:
-            refused += str(path) in str(error)
+            assert str(path) in str(error)
+            refused += 1
     assert refused > 50
 
 

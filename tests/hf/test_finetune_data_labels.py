@@ -122,6 +122,7 @@ def sharegpt(*turns):
         {"conversations": sharegpt(("system", "S"), ("Human", "Q1"), ("GPT", "A1")) + CHAT[3:]},
         {"system": "S", "history": [["Q1", "A1"]], "instruction": "Q2", "input": None, "output": "A2"},
         {"messages": "", "conversations": CHAT},
+        {"messages": CHAT, "functions": ["def f(): pass"]},
     ],
 )
 def test_every_way_to_write_a_conversation(row, load):
@@ -155,7 +156,7 @@ def test_a_base_model_takes_instructions_but_no_conversation(load):
         {"weight": 0.0},
         {"loss": False},
         {"Loss": "false", "weight": 0},
-        {"loss_scale": 0},
+        {"loss_scale": "0.00E+00"},
         {"loss_weight": 0.0},
         {"train": False},
         {"training": False, "train_detail": None},

@@ -2,9 +2,10 @@
 
 import datetime
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -95,13 +96,35 @@ def leaves(file: Any, columns: list[str]) -> list[int]:
     return [index for index, path in enumerate(paths) if path.partition(".")[0] in columns]
 
 
-def parquet_batches(path: Path, file: Any, columns: list[str]) -> Iterator[Any]:
-    """Text that rows share stays shared, as a dictionary. The footer shows what else would be too much."""
-    metadata, indices, size = file.metadata, leaves(file, columns), path.stat().st_size
-    texts = set(leaves(file, among(columns, KNOWN_COLUMNS)))
+class Plan(NamedTuple):
+    """How to read a row group."""
+
+    group: int
+    shared: list[int]  # the leaves whose text stays a dictionary
+    rows: int  # in a batch
+
+
+def plan(file: Any, group: int, rows: int, chunks: dict[int, Any], stored: int) -> Plan:
+    shared, step = [], BATCH_BYTES * rows // (1 + stored)
+    for index, chunk in chunks.items():
+        if chunk.physical_type != "BYTE_ARRAY":
+            continue
+        has_deltas = any(encoding.startswith("DELTA") for encoding in chunk.encodings)
+        is_json = file.schema.column(index).logical_type.type == "JSON"
+        if chunk.has_dictionary_page and not (has_deltas or is_json):
+            shared.append(index)
+        elif chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings:
+            # Arrow reads these only in full, and each value may be as long as all that is stored.
+            step = min(step, BATCH_BYTES * rows // (1 + chunk.total_uncompressed_size * chunk.num_values))
+    return Plan(group, shared, max(1, min(step, BATCH_ROWS)))
+
+
+def plans(path: Path, file: Any, columns: list[str]) -> Iterator[Plan]:
+    """Refuses what the footer shows to be too much."""
+    indices, texts = leaves(file, columns), set(leaves(file, among(columns, KNOWN_COLUMNS)))
     widths = {index: max(VALUE_BYTES, file.schema.column(index).length) for index in indices}
-    groups, rows, expanded = [], 0, 0
-    for number, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
+    size, rows, expanded = path.stat().st_size, 0, 0
+    for number, group in enumerate(map(file.metadata.row_group, range(file.num_row_groups))):
         # Reading no rows raises for a damaged footer, on which `group.column` would abort the process.
         if indices:
             next(file.reader.iter_batches(0, [number], column_indices=indices, use_threads=False), None)
@@ -114,26 +137,17 @@ def parquet_batches(path: Path, file: Any, columns: list[str]) -> Iterator[Any]:
         stored = sum(one.total_uncompressed_size + widths[at] * one.num_values for at, one in chunks.items())
         rows, expanded = rows + group.num_rows, expanded + stored
         check_expansion(path, size, max(expanded, ROW_BYTES * rows))
-        groups.append((group.num_rows, stored, chunks))
-    for number, (count, stored, chunks) in enumerate(groups):
-        strings = {index: chunk for index, chunk in chunks.items() if chunk.physical_type == "BYTE_ARRAY"}
-        shared, step = [], BATCH_BYTES * count // (1 + stored)
-        for index, chunk in strings.items():
-            has_deltas = any(encoding.startswith("DELTA") for encoding in chunk.encodings)
-            is_json = file.schema.column(index).logical_type.type == "JSON"
-            if chunk.has_dictionary_page and not (has_deltas or is_json):
-                shared.append(index)
-            elif chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings:
-                # Arrow reads these only in full, and each value may be as long as all that is stored.
-                step = min(
-                    step, BATCH_BYTES * count // (1 + chunk.total_uncompressed_size * chunk.num_values)
-                )
-        step = max(1, min(step, BATCH_ROWS))
-        options = {"metadata": metadata, "read_dictionary": shared, "page_checksum_verification": True}
-        with parquet.ParquetFile(path, **options) as reader:
-            for batch in reader.iter_batches(step, [number], columns, use_threads=False):
-                batch.validate(full=True)
-                yield batch
+        yield plan(file, number, group.num_rows, chunks, stored)
+
+
+def parquet_batches(path: Path, file: Any, columns: list[str]) -> Iterator[Any]:
+    options = {"metadata": file.metadata, "page_checksum_verification": True, "pre_buffer": False}
+    for shared, alike in itertools.groupby(list(plans(path, file, columns)), lambda one: one.shared):
+        with parquet.ParquetFile(path, read_dictionary=shared, **options) as reader:
+            for group, _, rows in alike:
+                for batch in reader.iter_batches(rows, [group], columns, use_threads=False):
+                    batch.validate(full=True)
+                    yield batch
 
 
 def read_parquet(path: Path, notes: Notes) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """Which columns make an example, and how."""
 
+import contextlib
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -62,8 +63,15 @@ class Reading:
                 self.notes.count("Assistant turns without loss, since they are empty", self.where)
             else:
                 trained.append(index)
-        column = "functions" if is_empty(self.fields.get("tools")) else "tools"  # OpenAI's older name
-        return Chat(messages, trained, as_tools(self.fields.pop(column, None), repr(column)) or None)
+        return Chat(messages, trained, self.tools() or None)
+
+    def tools(self) -> list[Any]:
+        if tools := as_tools(self.fields.pop("tools", None), "'tools'"):
+            return tools
+        with contextlib.suppress(RowError):  # OpenAI's older name, but a set about code may mean otherwise
+            tools = as_tools(self.fields.get("functions"), "'functions'")
+            self.fields.pop("functions", None)
+        return tools
 
     def conversation(self, column: str) -> Chat:
         return self.chat([], as_messages(self.fields.pop(column), column))

@@ -21,12 +21,19 @@ UNCLEAR = {
 RANGES = ("train_detail", "training_detail")
 #: The keys that may also be columns, for a whole row.
 ROW_FLAGS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train")
-WORDS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+WORDS = {"true": 1, "false": 0}
 
 
 def as_switch(value: Any) -> bool | None:
     """A cell of a table has it as text."""
-    return WORDS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    if not isinstance(value, str | int | float):
+        return None
+    try:
+        text = str(value).strip().lower()
+        number = float(WORDS.get(text, text))
+    except ValueError:
+        return None
+    return bool(number) if number in (0, 1) else None
 
 
 def take_flag(message: dict[str, Any], what: str) -> bool | None:
