@@ -17,7 +17,7 @@ class Sample(NamedTuple):
     """The added tokens of one turn."""
 
     inside: list[str]
-    last: str | None  # if the turn ends with it
+    last: str | None  # if the template ends the turn with it
     following: str | None
 
 
@@ -50,32 +50,34 @@ class Endings:
         self.missing: dict[bool, str] = {}
         if turns is None:
             return
-        answer = self.samples(said("assistant"), [said("user")])
-        call = self.samples(*calls(2)) or self.samples(*calls(1))
-        thought = self.samples(said("assistant", reasoning_content="x"), [said("user")])
+        answer = self.samples(turns, said("assistant"), [said("user")])
+        call = self.samples(turns, *calls(2)) or self.samples(turns, *calls(1))
+        thought = self.samples(turns, said("assistant", reasoning_content="x"), [said("user")])
         inside = {token for sample in (*answer, *call, *thought) for token in sample.inside} - {*known}
-        for is_call, samples in ((False, answer), (True, call)):
-            if not samples:
-                continue
-            own = [sample.last for sample in samples if turns.closes]
-            if not is_call and own and own[0]:
-                inside.discard(own[0])
-            self.stops.update(token for token in own if token and token not in inside)
-            ending = own[0] if own and own[0] in self.stops else None
-            if ending is None:  # GLM's turns end only when the next one opens
-                options = (samples[-1].following, *own[1:])
-                ending = next((token for token in options if token and token not in inside), None)
-                if ending is None and own and own[0]:
-                    ending = own[0]
-                elif ending := ending or self.answer or eos:
-                    self.missing[is_call] = ending
-            self.stops.update([ending] if ending else [])
-            self.answer = self.answer if is_call else ending
+        if answer:
+            self.answer = self.settle(answer, inside - {answer[0].last}, eos, is_call=False)
+        if call:
+            self.settle(call, inside - {self.answer}, self.answer or eos, is_call=True)
 
-    def samples(self, turn: Message, following: list[Message]) -> list[Sample]:
+    def settle(
+        self, samples: list[Sample], inside: Collection[str], spare: str | None, is_call: bool
+    ) -> str | None:
+        """Finds and records what ends one kind of turn. `spare` does if the template has nothing for it."""
+        ending, *earlier = (sample.last for sample in samples)
+        self.stops.update(token for token in (ending, *earlier) if token and token not in inside)
+        if ending not in self.stops:  # GLM's turns end only when the next one opens
+            opener = next(
+                (one for one in (samples[-1].following, *earlier) if one and one not in inside), None
+            )
+            if added := opener or (None if ending else spare):
+                ending = self.missing[is_call] = added
+        if ending:
+            self.stops.add(ending)
+        return ending
+
+    def samples(self, turns: Turns, turn: Message, following: list[Message]) -> list[Sample]:
         """As the last turn and as an earlier one, as far as the template takes them."""
-        assert self.turns is not None
-        turns, samples = self.turns, []
+        samples = []
         opening = [said(message["role"]) for message in turns.opening]
         for rest in ([], [*following, said("assistant")]):
             chat = Chat([*opening, turn, *rest], [len(opening)], TOOLS if "tool_calls" in turn else None)
@@ -85,7 +87,7 @@ class Endings:
             except (RowError, StopIteration):
                 break
             found = list(turns.token.finditer(text, start, end))
-            last = found.pop()[0] if found and found[-1].end() == end else None
+            last = found.pop()[0] if turns.closes and found and found[-1].end() == end else None
             after = self.token_after(text, end)
             samples.append(Sample([one[0] for one in found], last, (after and after[0]) or None))
         return samples
