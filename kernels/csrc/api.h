@@ -299,3 +299,5 @@ HMC_EXPORT hmc::Status hmc_record(hmc::Recording* to, hmc::i64 record_size);
 HMC_EXPORT const char* hmc_last_error();
 // Whether this processor runs the named build. Ask the portable build, which runs anywhere.
 HMC_EXPORT int hmc_cpu_supports(const char* name);
+// Whether pages that are mapped count against a limit even when they are marked free.
+HMC_EXPORT int hmc_mappings_are_limited();

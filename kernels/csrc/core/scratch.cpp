@@ -1,6 +1,9 @@
 #include "core/scratch.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <new>
@@ -9,8 +12,8 @@ namespace hmc {
 namespace {
 
 constexpr i64 kHugePage = i64(2) << 20;
-// Address space only: the arena holds as much memory as the largest call has touched.
-constexpr i64 kArenaBytes = i64(4) << 30;
+// The arena grows to what the largest call has needed, up to this.
+constexpr i64 kMostBytes = i64(4) << 30;
 // Pages beyond these are marked free after each call, so the system takes them back if it needs them.
 constexpr i64 kKeptBytes = i64(256) << 20;
 
@@ -21,44 +24,56 @@ constexpr bool kUseArena = false;
 constexpr bool kUseArena = true;
 #endif
 
-void* allocate(i64 bytes) {
-  void* data = nullptr;
-  if (posix_memalign(&data, bytes >= kHugePage ? kHugePage : 64, bytes) != 0) throw std::bad_alloc();
-  prefer_huge_pages(data, bytes);
-  return data;
-}
-
-struct Arena {
-  Arena() {
-    void* mapped =
-        mmap(nullptr, kArenaBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (mapped == MAP_FAILED) return;  // address space is limited, so every buffer is allocated by itself
-    data = static_cast<char*>(mapped);
-    prefer_huge_pages(data, kArenaBytes);
-  }
-  ~Arena() {
-    if (data) munmap(data, kArenaBytes);
-  }
-  char* data = nullptr;
-};
-
-char* arena() {
-  thread_local Arena arena;
-  return arena.data;
-}
+thread_local Mapping arena;
 
 }  // namespace
 
-void* Scratch::take_bytes(i64 bytes) {
-  if (kUseArena && used_ + bytes <= kArenaBytes && arena())
-    return arena() + std::exchange(used_, used_ + round_up(bytes, 64));
-  overflow_.push_back(nullptr);
-  return overflow_.back() = allocate(std::max<i64>(bytes, 1));
+Mapping::Mapping(i64 bytes) {
+  bytes = round_up(bytes, kHugePage);
+  void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapped == MAP_FAILED) return;
+  data_ = static_cast<char*>(mapped), size_ = bytes;
+  prefer_huge_pages(data_, size_);
 }
 
+void Mapping::shrink(i64 bytes) {
+  bytes = round_up(bytes, kHugePage);
+  if (bytes < size_) munmap(data_ + bytes, std::exchange(size_, bytes) - bytes);
+}
+
+void* Scratch::take_bytes(i64 bytes) {
+  bytes = std::max<i64>(bytes, 1);
+  if (!kUseArena) {
+    void*& data = separate_.emplace_back();
+    if (posix_memalign(&data, 64, bytes) != 0) throw std::bad_alloc();
+    return data;
+  }
+  bytes = round_up(bytes, 64);
+  if (used_ + bytes > arena.size()) {
+    arena.shrink(std::exchange(used_, 0));
+    filled_.push_back(std::move(arena));
+    arena = Mapping(bytes);
+    if (!arena.size()) throw std::bad_alloc();
+  }
+  total_ += bytes;
+  return arena.data() + std::exchange(used_, used_ + bytes);
+}
+
+// What stays mapped depends on the calls alone and never on the room left, or a higher limit could fail where a
+// lower one does not.
 Scratch::~Scratch() {
-  for (void* data : overflow_) std::free(data);
-  if (used_ > kKeptBytes) madvise(arena() + kKeptBytes, round_up(used_, kHugePage) - kKeptBytes, MADV_FREE);
+  for (void* data : separate_) std::free(data);
+  if (!filled_.empty()) {  // the next such call gets one piece, unless this one ran out of memory
+    const bool failed = !arena.size();
+    filled_.clear(), arena = Mapping();
+    if (!failed) arena = Mapping(std::min(total_, kMostBytes));
+  }
+  const i64 touched = std::min(round_up(total_, kHugePage), arena.size());
+  if (touched <= kKeptBytes) return;
+  if (hmc_mappings_are_limited())
+    arena.shrink(kKeptBytes);
+  else
+    madvise(arena.data() + kKeptBytes, touched - kKeptBytes, MADV_FREE);
 }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] i64 bytes) {
@@ -70,3 +85,17 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] i64 bytes) 
 }
 
 }  // namespace hmc
+
+int hmc_mappings_are_limited() {
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA})
+    if (rlimit limit; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) return true;
+  static const bool strict_overcommit = [] {
+    char mode = 0;
+    const int file = open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    const bool strict = read(file, &mode, 1) == 1 && mode == '2';
+    close(file);
+    return strict;
+  }();
+  return strict_overcommit;
+}

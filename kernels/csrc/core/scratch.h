@@ -1,12 +1,34 @@
 // Memory that lives for one kernel call. Touching a fresh page costs more than computing what goes in it,
-// so each calling thread keeps an arena mapped from call to call.
+// so each calling thread keeps an arena mapped from call to call, as large as its calls have needed.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "core/view.h"
 
 namespace hmc {
+
+// Anonymous memory in whole huge pages. It is empty if the system refused it.
+class Mapping {
+ public:
+  Mapping() = default;
+  explicit Mapping(i64 bytes);
+  Mapping(Mapping&& other) noexcept { *this = std::move(other); }
+  Mapping& operator=(Mapping&& other) noexcept {
+    std::swap(data_, other.data_), std::swap(size_, other.size_);
+    return *this;
+  }
+  ~Mapping() { shrink(0); }
+
+  char* data() const { return data_; }
+  i64 size() const { return size_; }
+  void shrink(i64 bytes);
+
+ private:
+  char* data_ = nullptr;
+  i64 size_ = 0;
+};
 
 class Scratch {
  public:
@@ -33,8 +55,9 @@ class Scratch {
  private:
   void* take_bytes(i64 bytes);
 
-  i64 used_ = 0;
-  std::vector<void*> overflow_;  // what the arena had no room for; released after the call
+  i64 used_ = 0, total_ = 0;     // bytes taken from the present arena, and in all
+  std::vector<Mapping> filled_;  // the arenas that this call has outgrown
+  std::vector<void*> separate_;  // under AddressSanitizer, every buffer
 };
 
 // Asks for huge pages under a large output that is about to be written for the first time.

@@ -71,6 +71,13 @@ def active() -> Build:
     return next((build for build in builds if build.handle), load("portable"))
 
 
+def mappings_are_limited() -> bool:
+    """By `ulimit -v`, `ulimit -d` or strict overcommit."""
+    handle = active().handle
+    assert handle is not None, "`refusal` keeps calls away from a backend that did not load"
+    return bool(handle.hmc_mappings_are_limited())
+
+
 _watcher: contextvars.ContextVar[list[tuple[str, Any]] | None] = contextvars.ContextVar(
     "watcher", default=None
 )

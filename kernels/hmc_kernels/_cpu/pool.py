@@ -2,7 +2,8 @@
 
 `zero_grad` frees gigabytes of them at every step, and faulting that memory in again can take longer than
 computing what goes in it. So a freed gradient's pages are kept for the next one of its size. They are marked
-as free meanwhile: they count as resident, but the system takes them back if it needs them.
+as free meanwhile: they count as resident, but the system takes them back if it needs them. Under a
+limit on mappings it could not, so there they are unmapped.
 """
 
 import contextlib
@@ -12,6 +13,8 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
+
+from hmc_kernels._cpu import library
 
 _LEAST_BYTES = 8 << 20  # malloc recycles smaller blocks well
 _HUGE_PAGE = 2 << 20
@@ -24,8 +27,11 @@ def _advise(block: mmap.mmap, advice: str) -> None:
 
 
 def _release(block: mmap.mmap) -> None:
-    _advise(block, "MADV_FREE")
-    _idle[len(block)].append(block)
+    if library.mappings_are_limited():
+        _idle.clear()
+    else:
+        _advise(block, "MADV_FREE")
+        _idle[len(block)].append(block)
 
 
 def _acquire(size: int) -> mmap.mmap:
