@@ -7,6 +7,10 @@ from types import FrameType
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 #: The dumps and watches that are on. They must see every call, so meanwhile `repeatable` repeats no launch.
@@ -25,7 +29,32 @@ def is_observed() -> bool:
         or torch._C._autograd._profiler_enabled()
         or torch._C._is_tracing()
         or bool(recorders)
+        or forward_ad._current_level >= 0
+        or (torch._C._is_torch_function_mode_enabled() and _function_mode() is not None)
     )
+
+
+def _function_mode() -> str | None:
+    """A default device is a mode too, but changes no result."""
+    modes = (mode for mode in _get_current_function_mode_stack() if not isinstance(mode, DeviceContext))
+    return next((type(mode).__name__ for mode in modes), None)
+
+
+def interception() -> str | None:
+    """What is on that works only on torch's own operators, and would miss or refuse ours."""
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is on"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is on"
+    if torch.compiler.is_compiling():
+        return None
+    if torch._C._is_torch_function_mode_enabled() and (name := _function_mode()):
+        return f"the TorchFunctionMode {name} is on"
+    if torch._C._len_torch_dispatch_stack() and any(
+        type(mode).__module__ == "torch.utils.flop_counter" for mode in _get_current_dispatch_mode_stack()
+    ):
+        return "FlopCounterMode is on"
+    return None
 
 
 def _frames() -> Iterator[FrameType]:

@@ -2,12 +2,12 @@
 
 PEFT wraps the experts once for each stack, and its wrapper builds the whole updated stack on every call. Ours
 is a subclass that hands over the factors instead. A wrapper may be made after the model was patched, so torch
-tells us whenever a module is given a `base_layer`. Wrappers of modules that are not ours stay as they are.
+tells us whenever a module is given a `base_layer`, and likewise when a tuner is given a quantized model.
+Wrappers of modules that are not ours stay as they are.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
+import threading
 from typing import Any
 
 import torch
@@ -16,13 +16,16 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from hmc_kernels._low_rank import LowRank
 from hmc_kernels._versions import VersionError, shortfall
-from hmc_patches import expert_calls, expert_shards, linear_adapters
+from hmc_patches import expert_calls, expert_shards, linear_adapters, updates
+from hmc_patches.packed import tuners
 from hmc_patches.packed.weights import packing_of, stored
-from hmc_patches.state import UPDATES, patch_of, unreadable, warn
+from hmc_patches.state import patch_of, unreadable, warn
 from hmc_patches.swap import namesake, set_class
 
 PEFT = "0.22"
 _STOCK = "_hmc_wrapper"
+#: PEFT's own way puts a parametrization on the module for the length of a call, so such calls take turns.
+_PARAMETRIZING = threading.RLock()
 
 
 def _require_peft() -> None:
@@ -40,11 +43,6 @@ def _innermost(module: nn.Module) -> Any:
     while (inner := module._modules.get("base_layer")) is not None:
         module = inner
     return module
-
-
-def _is_packed(wrapper: Any) -> bool:
-    packing = packing_of(wrapper.get_base_layer())
-    return packing is not None and getattr(wrapper, "parameter_name", "weight") in packing.blocks
 
 
 def _update(wrapper: Any, adapters: list[str]) -> LowRank | str:
@@ -68,61 +66,64 @@ def _update(wrapper: Any, adapters: list[str]) -> LowRank | str:
     return LowRank(torch.cat(scaled, 1), torch.cat(outward, 1).permute(2, 1, 0), 1.0)
 
 
-@functools.cache
-def _subclass(stock: Any) -> type:
-    _require_peft()
-
-    def merge(self: Any, *args: Any, **kwargs: Any) -> None:
-        if _is_packed(self):
-            raise ValueError(
-                "an adapter cannot be merged into packed weights, which have no bits to hold it: "
-                "call model.dequantize() first, and hmc_hf.quantize_model after the merge if you like"
-            )
-        stock.merge(self, *args, **kwargs)
-
+def _parameter_members(stock: Any) -> dict[str, Any]:
     def get_param(self: Any) -> Tensor:
         """PEFT takes an adapter's shape and dtype from this, so it stands for the values, not the codes."""
         base = self.get_base_layer()
-        if not _is_packed(self) or len((packed := stored(base, self.parameter_name)).shape) != 3:
+        if self.parameter_name not in getattr(packing_of(base), "blocks", ()):
             return stock.get_param(self)
+        packed = stored(base, self.parameter_name)
         return torch.zeros((), dtype=base.compute_dtype, device=packed.codes.device).expand(packed.shape)
 
     def update_layer(self: Any, *args: Any, **kwargs: Any) -> None:
         stock.update_layer(self, *args, **kwargs)
         expert_shards.shard_adapters(self)
 
-    @contextlib.contextmanager
-    def activate(self: Any, active: list[str]) -> Iterator[None]:
-        base, adapters = self.get_base_layer(), [adapter for adapter in active if adapter in self.lora_A]
-        update = _update(self, adapters) if adapters and self._param_ndim == 3 else None
-        if not isinstance(update, LowRank):
-            if update is not None:
-                warn(
-                    f"PEFT builds the whole updated {self.parameter_name} of {type(base).__name__}: {update}"
-                )
-            with stock._activate_lora(self, active):
-                yield
-            return
-        before = getattr(base, UPDATES, None)
-        setattr(base, UPDATES, {**(before or {}), self.parameter_name: update})
-        try:
-            yield
-        finally:
-            setattr(base, UPDATES, before)
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        base, name = self.get_base_layer(), self.parameter_name
+        adapters = [adapter for adapter in self.active_adapters if adapter in self.lora_A]
+        if self.disable_adapters or self.merged or not adapters:
+            return updates.call_with(base, name, None, lambda: stock.forward(self, x, *args, **kwargs))
+        update = _update(self, adapters) if self._param_ndim == 3 else None
+        if isinstance(update, LowRank):
+            self._check_forward_args(x, *args, **kwargs)
+            kwargs.pop("adapter_names", None)
+            return updates.call_with(base, name, update, lambda: self.base_layer(x, *args, **kwargs))
+        if update is not None:
+            warn(f"PEFT builds the whole updated {name} of {type(base).__name__}: {update}")
+        with _PARAMETRIZING:
+            return stock.forward(self, x, *args, **kwargs)
 
+    return {"get_param": get_param, "update_layer": update_layer, "forward": forward}
+
+
+def _linear_members(stock: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         out = None if args or kwargs else linear_adapters.run(self, x)
         return stock.forward(self, x, *args, **kwargs) if out is None else out
 
+    return {"forward": forward}
+
+
+def _lora_members(stock: type) -> Any:
+    kinds = {"ParamWrapper": _parameter_members, "Linear": _linear_members}
+    return kinds.get(stock.__name__) if stock.__module__ == "peft.tuners.lora.layer" else None
+
+
+@functools.cache
+def _subclass(stock: Any) -> type:
+    _require_peft()
+
+    def merge(self: Any, *args: Any, **kwargs: Any) -> None:
+        if tuners.cannot_merge(self):
+            tuners.refuse_merge()
+        stock.merge(self, *args, **kwargs)
+
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _rebuild, (stock,), self.__getstate__()
 
-    members = {"merge": merge, "__reduce_ex__": reduce, _STOCK: stock}
-    if stock.__name__ == "ParamWrapper":
-        members |= {"get_param": get_param, "update_layer": update_layer, "_activate_lora": activate}
-    else:
-        members["forward"] = forward
-    return namesake(stock, members)
+    members = make(stock) if (make := _lora_members(stock)) else {}
+    return namesake(stock, members | {"merge": merge, "__reduce_ex__": reduce, _STOCK: stock})
 
 
 def _rebuild(stock: type) -> nn.Module:
@@ -132,18 +133,26 @@ def _rebuild(stock: type) -> nn.Module:
 def _settle(wrapper: nn.Module, base: nn.Module) -> bool:
     """Gives a wrapper the class that suits what it wraps. Returns whether that is ours, around experts."""
     stock = vars(type(wrapper)).get(_STOCK, type(wrapper))
-    if stock.__module__ != "peft.tuners.lora.layer" or stock.__name__ not in ("ParamWrapper", "Linear"):
+    if not stock.__module__.startswith("peft."):
         return False
-    patch = patch_of(base)
-    stacks = stock.__name__ == "ParamWrapper" and patch is not None and patch.stock_config is not None
-    linear = stock.__name__ == "Linear" and patch is not None
-    set_class(wrapper, _subclass(stock) if stacks or linear or packing_of(base) else stock)
-    return stacks
+    patch, members = patch_of(base), _lora_members(stock)
+    set_class(wrapper, _subclass(stock) if (patch and members) or packing_of(base) else stock)
+    return members is _parameter_members and patch is not None and patch.stock_config is not None
 
 
 def _on_registration(module: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == "base_layer" and child is not None:
+    if child is None:
+        return
+    if name == "base_layer":
         _settle(module, _innermost(child))
+    elif name in ("model", "original_module") and type(module).__module__.startswith("peft."):
+        if not tuners.has_packed(child):
+            return
+        _require_peft()
+        if name == "original_module":  # as with prompt tuning, where no tuner has checked the config
+            tuners.refuse("modules_to_save", f"a {type(child).__name__}")
+        if hasattr(type(module), "inject_adapter"):
+            tuners.check_from_now_on(module)
 
 
 def register() -> None:

@@ -19,7 +19,7 @@ from hmc_kernels._ops.operator import needs_gradient
 from hmc_kernels._ops.rotary import fits, rotary
 from hmc_patches import probe
 from hmc_patches.namespaces import globals_of, with_names
-from hmc_patches.state import Patch, UnsupportedError, is_fused, is_readable
+from hmc_patches.state import Patch, UnsupportedError, has_global_hooks, is_fused, is_readable
 from hmc_patches.swap import check_swappable, stock_class
 
 _ROTARY, _INTERFACE = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS"
@@ -51,7 +51,8 @@ def _fused_rotary(stock: Callable[..., Any], backend: str) -> Callable[..., Any]
         return stock(q, k, cos, sin)
 
     def apply(*args: Any, **kwargs: Any) -> Any:
-        return turn(*args) if len(args) == 4 and not kwargs else stock(*args, **kwargs)
+        fuses = len(args) == 4 and not kwargs and not has_global_hooks()  # stock's calls modules of its own
+        return turn(*args) if fuses else stock(*args, **kwargs)
 
     return apply
 

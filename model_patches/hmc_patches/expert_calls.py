@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from hmc_kernels import Activation, _multicore
@@ -16,18 +17,22 @@ from hmc_kernels._multicore.library import library_for
 from hmc_kernels._ops.moe_ffn import run_experts
 from hmc_kernels._packed import Packed
 from hmc_patches import formulas
+from hmc_patches.children import kernel_obstacle
 from hmc_patches.expert_shards import implementation_of
 from hmc_patches.families import EXPERTS
-from hmc_patches.packed.weights import packing_of, twin, unpacked_class, weight_of
+from hmc_patches.packed.weights import packing_of, twin, unpacked_class, values_of, weight_of
 from hmc_patches.rows import resolve
 from hmc_patches.state import (
-    UPDATES,
     Patch,
     make,
+    needs_stock,
     patch_of,
+    process_obstacle,
+    warn,
     warn_stock,
 )
-from hmc_patches.swap import is_foreign, kernel_obstacle
+from hmc_patches.swap import is_foreign
+from hmc_patches.updates import pending
 
 IMPLEMENTATION = "hmc_hf"
 
@@ -91,8 +96,48 @@ def _launch(
 
 
 def _updates(module: Any) -> Sequence[LowRank | None]:
-    pending = vars(module).get(UPDATES)
-    return [pending.get(name) for name in names_of(module)[:2]] if pending else (None, None)
+    found = pending(module)
+    return [found.get(name) for name in names_of(module)[:2]] if found else (None, None)
+
+
+def _probed_class(module: Any, patch: Patch) -> Any:
+    """The family's class, under any subclasses that the module has been given since."""
+    return [cls for cls in type(module).__mro__ if cls.__name__ == patch.detail][-1]
+
+
+def _has_other_gate(module: Any, patch: Patch) -> bool:
+    probed = unpacked_class(module)
+    if probed.__bases__[0] is not nn.Module:
+        probed = _probed_class(module, patch)
+    return "_apply_gate" in vars(module) or type(module)._apply_gate is not probed._apply_gate
+
+
+def obstacle_to(module: Any, patch: Patch, tensors: Sequence[Tensor]) -> str | None:
+    """Why the kernel cannot do this module's work. Packed experts have no `tensors` to check."""
+    if _has_other_gate(module, patch):
+        return "its _apply_gate has been replaced"
+    if vars(module).get("act_fn", functional.silu) is not functional.silu:
+        return "its act_fn is a function that the fused kernel does not compute"
+    if (function := module._modules.get("act_fn")) is not None:
+        name = type(function).__name__
+        if name in formulas.FUNCTIONS and (formulas.FUNCTIONS[name] == "relu2") == module.has_gate:
+            return f"the fused kernel computes no {name} {'with' if module.has_gate else 'without'} a gate"
+    return kernel_obstacle(module, names_of(module)[: len(tensors)], tensors)
+
+
+def _declines(module: Any, patch: Patch, tensors: Sequence[Tensor]) -> bool:
+    if reason := obstacle_to(module, patch, tensors):
+        warn_stock(module, reason)
+    return reason is not None or needs_stock()
+
+
+def _run_stock(module: Any, patch: Patch, tensors: Sequence[Tensor], *inputs: Tensor) -> Tensor:
+    eager = inspect.unwrap(_probed_class(module, patch).forward)
+    config = patch.stock_config or module.config
+    stock = ALL_EXPERTS_FUNCTIONS.get_interface(config._experts_implementation, eager)
+    if packing_of(module) or any(_updates(module)):
+        module = twin(module, with_updates(module, dict(zip(names_of(module), tensors, strict=True))))
+    return stock(module, *inputs)
 
 
 def _on_multicore(
@@ -130,13 +175,19 @@ def _packed_operands(module: Any) -> tuple[Patch, list[Any]]:
 def run_packed(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The forward of packed experts."""
     inputs = (hidden_states, top_k_index, top_k_weights)
-    return _launch(self, *_packed_operands(self), _updates(self), self.compute_dtype, *inputs)
+    patch, tensors = _packed_operands(self)
+    if _declines(self, patch, ()):
+        values = [values_of(self, name, self.compute_dtype) for name in names_of(self)]
+        return _run_stock(self, patch, values, *inputs)
+    return _launch(self, patch, tensors, _updates(self), self.compute_dtype, *inputs)
 
 
 def with_updates(module: Any, stacks: dict[str, Tensor]) -> dict[str, Tensor]:
     """These stacks with their adapters added, for transformers' own code."""
     updated = dict(stacks)
-    for name, update in (vars(module).get(UPDATES) or {}).items():
+    for name, update in pending(module).items():
+        if update is None:
+            continue
         stack = stacks[name] if name in stacks else getattr(module, name)
         turned = getattr(module, "is_transposed", False)
         updated[name] = update.added_to(stack.mT).mT if turned else update.added_to(stack)
@@ -151,13 +202,8 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         )
     # Read once: a parametrization builds them on each read.
     tensors = [getattr(self, name) for name in names_of(self)]
-    if reason := kernel_obstacle(self, names_of(self), tensors):
-        warn_stock(self, reason)
-        eager = inspect.unwrap(type(self).forward)
-        stock = ALL_EXPERTS_FUNCTIONS.get_interface(patch.stock_config._experts_implementation, eager)
-        module = twin(self, updated) if (updated := with_updates(self, {})) else self
-        return stock(module, hidden_states, top_k_index, top_k_weights)
-    return run(self, patch, tensors, hidden_states, top_k_index, top_k_weights)
+    run_on = _run_stock if _declines(self, patch, tensors) else run
+    return run_on(self, patch, tensors, hidden_states, top_k_index, top_k_weights)
 
 
 def reaches_kernel(module: Any) -> bool:
@@ -192,8 +238,10 @@ def in_stages(module: Any, sizes: list[int]) -> list[Callable[..., Tensor]] | st
         return "they are not patched"
     else:
         tensors = [getattr(module, name) for name in names_of(module)]
-        if reason := kernel_obstacle(module, names_of(module), tensors):
-            return reason
         dtype = tensors[0].dtype
+    if reason := obstacle_to(module, patch, () if packing else tensors):
+        return reason
+    if reason := process_obstacle():  # it may hold on one rank only, and all must make the same transfers
+        warn(f"{reason}, but under expert parallelism it does not reach inside {type(module).__name__}")
     stages = zip(*(_split(whole, sizes) for whole in (*tensors, *_updates(module))), strict=True)
     return [functools.partial(_launch, module, patch, stage[:-2], stage[-2:], dtype) for stage in stages]

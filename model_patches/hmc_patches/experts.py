@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
 from hmc_patches import formulas, probe
-from hmc_patches.expert_calls import IMPLEMENTATION, activation_of, forward, names_of, run
+from hmc_patches.expert_calls import IMPLEMENTATION, activation_of, forward, names_of, obstacle_to, run
 from hmc_patches.families import EXPERTS
 from hmc_patches.packed.weights import packing_of
 from hmc_patches.rows import Stock
@@ -25,7 +25,7 @@ from hmc_patches.state import (
     patch_of,
     unreadable,
 )
-from hmc_patches.swap import is_foreign, kernel_obstacle
+from hmc_patches.swap import is_foreign
 
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 _PROBE_SIZES = {
@@ -54,10 +54,9 @@ def obstacle(module: nn.Module) -> str | None:
     """Why the kernel cannot serve this module as it is now. That can change after patching."""
     if is_replaced(module):
         return "another library has replaced its forward"
-    if packing_of(module):
-        return None
-    names = names_of(module)
-    return kernel_obstacle(module, names, [getattr(module, name) for name in names])
+    patch = patch_of(module) or Patch("auto", type(module).__name__)  # it may only be planned yet
+    tensors = [] if packing_of(module) else [getattr(module, name) for name in names_of(module)]
+    return obstacle_to(module, patch, tensors)
 
 
 def _with_implementation(config: Any, implementation: str) -> Any:

@@ -7,8 +7,8 @@ from torch import nn
 
 from hmc_patches.rows import Experts, Gate, attribute
 
-_SCORES = {"SqrtSoftplusActivation": "sqrtsoftplus", "Sigmoid": "sigmoid", "Softmax": "softmax"}
-_FUNCTIONS = {
+SCORES = {"SqrtSoftplusActivation": "sqrtsoftplus", "Sigmoid": "sigmoid", "Softmax": "softmax"}
+FUNCTIONS = {
     "SiLUActivation": "silu",
     "SiLU": "silu",
     "silu": "silu",
@@ -79,7 +79,7 @@ LONGCAT = SOFTMAX.but(
 
 SIGMOID = Gate({"score": "sigmoid", "scale": SCALE, "round_scores": True}, project_in="float32", bias=BIAS)
 DEEPSEEK_V3 = SIGMOID.but(normalize=IF_CONFIGURED, **_groups())
-INKLING = SIGMOID.but(score=_named("score_fn", _SCORES))
+INKLING = SIGMOID.but(score=_named("score_fn", SCORES))
 DEEPSEEK_V4 = INKLING.but(project_in="input")
 DEEPSEEK_V4_HASH = DEEPSEEK_V4.but(bias=None, argument="input_ids", hash_table="tid2eid")
 UNSCALED = SIGMOID.but(scale=1.0, epsilon=0.0)
@@ -109,7 +109,7 @@ LFM2 = SIGMOID.but(
 )
 MUSE = SIGMOID.but(epsilon=attribute("norm_topk_prob_eps"), multiplier="output_multiplier")
 
-_ACT_FN = {"function": _named("act_fn", _FUNCTIONS)}
+_ACT_FN = {"function": _named("act_fn", FUNCTIONS)}
 PLAIN = Experts(_ACT_FN)
 LIMITED = Experts({**_ACT_FN, "limit": attribute("limit")})
 LIMITED_AFTER = Experts({**LIMITED.activation, "limit_after": True})

@@ -10,11 +10,12 @@ from hmc_kernels import Routing, _multicore, route
 from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.checks import FLOATS
 from hmc_patches import probe
+from hmc_patches.children import child_obstacle
 from hmc_patches.families import GATES
 from hmc_patches.linears import project
 from hmc_patches.namespaces import parameters_of
 from hmc_patches.rows import Gate, resolve
-from hmc_patches.state import Patch, UnsupportedError, make
+from hmc_patches.state import Patch, UnsupportedError, make, needs_stock, warn_stock
 from hmc_patches.swap import stock_class, swappable_row
 
 _PROBE_TOKENS = 48
@@ -90,6 +91,14 @@ def _route(
     return route(scored, routing, bias=bias, hash_table=table, token_ids=ids, dtype=dtype, backend=backend)
 
 
+def obstacle(gate: nn.Module) -> str | None:
+    """Its other children are called as stock calls them."""
+    for name in ("score_fn", "scoring_function"):
+        if (child := gate._modules.get(name)) is not None and (reason := child_obstacle(name, child)):
+            return reason
+    return None
+
+
 def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     row: Any = GATES[stock.__name__]
 
@@ -98,6 +107,10 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
             name != row.argument for name in kwargs
         ):
             return stock.forward(self, hidden_states, *args, **kwargs)  # which raises, and names the argument
+        if reason := obstacle(self):
+            warn_stock(self, reason)
+        if reason or needs_stock():
+            return stock.forward(self, hidden_states, *args, **kwargs)
         return _run(self, row, patch.backend, hidden_states, args[0] if args else kwargs.get(row.argument))
 
     return forward

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from hmc_kernels import mhc_boundary, mhc_post, mhc_pre
 from hmc_patches import mixers, norms, probe
 from hmc_patches.architectures import MIXERS
-from hmc_patches.namespaces import accepts_old_cache_name, parameters_of, require_parameters
+from hmc_patches.children import can_skip
+from hmc_patches.namespaces import parameters_of, require_parameters, restating
 from hmc_patches.state import Patch, UnsupportedError, patch_of
-from hmc_patches.swap import can_skip, stock_class, unwrapped
+from hmc_patches.swap import stock_class, unwrapped
 
 
 class _Open(NamedTuple):
@@ -114,7 +115,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
         kwargs |= {"use_cache": use_cache, "prev_topk_indices": prev_topk_indices}
         return _run(self, patch, hidden_states, lambda x: self.self_attn(hidden_states=x, **kwargs))
 
-    return accepts_old_cache_name(with_token_ids if form == "deepseek_v4" else with_shared_picks)
+    return restating(stock, with_token_ids if form == "deepseek_v4" else with_shared_picks)
 
 
 class _Block(nn.Module):

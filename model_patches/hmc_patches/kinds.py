@@ -64,7 +64,7 @@ def _unreadable_weight(module: Any) -> str | None:
 LOSS = replace(_swapped("loss", "loss", loss), obstacle=loss.obstacle, remark=loss.remark)
 LINEAR = _swapped("linear", "dense", linears, "few", _unreadable_weight)
 KINDS = (
-    _swapped("gate", "gates", gates),
+    _swapped("gate", "gates", gates, None, gates.obstacle),
     Kind(
         "experts",
         "experts",

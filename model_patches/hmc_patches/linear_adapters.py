@@ -9,21 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hmc_patches.children import can_skip
 from hmc_patches.linears import project
-from hmc_patches.state import backend_of
-from hmc_patches.swap import can_skip, stock_class
+from hmc_patches.state import backend_of, needs_stock
+from hmc_patches.swap import stock_class
 
 
 def _is_plain(wrapper: Any, adapter: str, x: Tensor) -> bool:
     factors = (wrapper.lora_A[adapter], wrapper.lora_B[adapter])
-    if adapter in wrapper.lora_variant or not isinstance(wrapper.lora_dropout[adapter], nn.Identity):
+    dropout = wrapper.lora_dropout[adapter]
+    if adapter in wrapper.lora_variant or type(dropout) is not nn.Identity or not can_skip(dropout, x):
         return False
     return all(stock_class(f) is nn.Linear and f.bias is None and can_skip(f, x) for f in factors)
 
 
 def run(wrapper: Any, x: Tensor) -> Tensor | None:
     """None where PEFT's own code must run."""
-    if x.dtype != torch.bfloat16 or wrapper.disable_adapters or wrapper.merged:
+    if x.dtype != torch.bfloat16 or wrapper.disable_adapters or wrapper.merged or needs_stock():
         return None
     adapters = [adapter for adapter in wrapper.active_adapters if adapter in wrapper.lora_A]
     if not all(_is_plain(wrapper, adapter, x) for adapter in adapters):

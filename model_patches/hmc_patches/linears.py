@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from hmc_kernels import mxfp8_linear
 from hmc_kernels._cpu.repeats import repeatable
+from hmc_kernels._observers import interception
 from hmc_kernels._ops.linear import linear, linear_size
 from hmc_patches.packed.weights import packing_of
 from hmc_patches.state import (
@@ -46,7 +47,7 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, widen
 
 
 def _is_plain(x: Tensor, weight: Tensor) -> bool:
-    if not (is_readable(weight) and is_readable(x)) or x.layout != torch.strided or x.is_nested:
+    if not (is_readable(weight) and is_readable(x)) or x.is_nested:
         return False
     return x.ndim > 0 and weight.numel() > 0 and torch.float64 not in (x.dtype, weight.dtype)
 
@@ -57,9 +58,12 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
 
     def forward_in_mxfp8(self: Any, input: Tensor) -> Tensor:
         weight = self.weight
-        if _is_plain(input, weight):
+        if not _is_plain(input, weight):
+            warn_stock(self, "MXFP8 takes plain tensors of 16 or 32 bits")
+        elif reason := interception():
+            warn_stock(self, f"{reason}, so its products are not in MXFP8")
+        else:
             return mxfp8_linear(input, weight, self.bias, backend=patch.backend)
-        warn_stock(self, "MXFP8 takes plain tensors of 16 or 32 bits")
         return functional.linear(input, weight, self.bias)
 
     return forward_in_mxfp8 if patch.mxfp8 else forward

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from hmc_kernels import Mixing, mhc_collapse, mhc_pre
 from hmc_patches import probe
 from hmc_patches.architectures import MIXERS
+from hmc_patches.children import kernel_obstacle
 from hmc_patches.namespaces import parameters_of
 from hmc_patches.rows import resolve
-from hmc_patches.state import Patch, UnsupportedError, make, unreadable, warn_stock
-from hmc_patches.swap import kernel_obstacle, stock_class
+from hmc_patches.state import Patch, UnsupportedError, make, needs_stock, unreadable, warn_stock
+from hmc_patches.swap import stock_class
 
 PROBE_HIDDEN = 6
 
@@ -51,7 +52,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if reason := obstacle(self, patch):
             warn_stock(self, reason)
-        elif len(args) + len(kwargs) == 1 and (args or name in kwargs):
+        elif len(args) + len(kwargs) == 1 and (args or name in kwargs) and not needs_stock():
             return _run(self, patch, args[0] if args else kwargs[name])
         return stock.forward(self, *args, **kwargs)
 

@@ -1,5 +1,6 @@
 """Runs a stock function's own code with some of its names bound to other things."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import CellType, FunctionType
@@ -8,10 +9,26 @@ from typing import Any
 from transformers.utils.deprecation import deprecate_kwarg
 
 from hmc_patches import probe
-from hmc_patches.state import UnsupportedError
+from hmc_patches.state import UnsupportedError, needs_stock
 
-#: For a forward that we restate: transformers still accepts the cache's old name.
-accepts_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+_accepts_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+
+
+def restating(
+    stock: Any, ours: Callable[..., Any], only_ours: Callable[[Any, Any], bool] = lambda args, kwargs: False
+) -> Callable[..., Any]:
+    """The forward that runs `ours` in place of stock's, unless torch needs stock's.
+
+    `only_ours` tells the calls whose arguments stock's would misread. It also accepts the cache's old name.
+    """
+
+    @functools.wraps(ours)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if needs_stock() and not only_ours(args, kwargs):
+            return stock.forward(self, *args, **kwargs)
+        return ours(self, *args, **kwargs)
+
+    return _accepts_old_cache_name(forward)
 
 
 def globals_of(stock: Any) -> dict[str, Any]:

@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch.nn.modules import module as torch_module
 
 from hmc_kernels._backends import Matmul, choose
 from hmc_kernels._fallback import warn_once
-from hmc_kernels._observers import PLAIN_TENSORS
+from hmc_kernels._observers import PLAIN_TENSORS, interception
 from hmc_kernels._ops.checks import FLOATS
 from hmc_patches.packed.weights import Packing
 
 PATCH = "_hmc_patch"
 SKIPPED = "_hmc_skipped"  # a reason, as a plain string
 KIND = "_hmc_kind"  # its name, kept because a parametrization or FSDP renames the module's class
-UPDATES = "_hmc_updates"  # on experts, while an adapter's wrapper calls them: a `LowRank` by stack name
 _READABLE = (*PLAIN_TENSORS, FakeTensor)
 Options = TypeVar("Options")
 
@@ -56,7 +56,7 @@ def backend_of(module: nn.Module) -> str:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    return type(tensor) in _READABLE and tensor.dtype in FLOATS
+    return type(tensor) in _READABLE and tensor.dtype in FLOATS and tensor.layout is torch.strided
 
 
 def unreadable(name: str, tensor: Tensor) -> str | None:
@@ -65,6 +65,8 @@ def unreadable(name: str, tensor: Tensor) -> str | None:
         return f"{name} is a {type(tensor).__name__}, not a plain tensor"
     if tensor.dtype not in FLOATS:
         return f"{name} is packed as {tensor.dtype}"
+    if tensor.layout is not torch.strided:
+        return f"{name} has the layout {tensor.layout}"
     return None
 
 
@@ -78,7 +80,38 @@ def _has_kernel(backend: str, device_type: str, dtype: torch.dtype, matmul: Matm
 
 def is_fused(backend: str, x: Tensor, matmul: Matmul | None = None) -> bool:
     """Whether a dense layer has a fused kernel for `x`. Only the CPU has any. Without one, stock's runs."""
-    return _has_kernel(backend, "cpu" if x.is_cpu else x.device.type, x.dtype, matmul)
+    device_type = "cpu" if x.is_cpu else x.device.type
+    return _has_kernel(backend, device_type, x.dtype, matmul) and not is_intercepted()
+
+
+def is_intercepted() -> bool:
+    """Whether a layer without children must run on torch's own operators now. If so, it warns."""
+    return _warn_all_stock(interception())
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def process_obstacle() -> str | None:
+    """Why no kernel may do the work of a module and its children now, whichever module it is."""
+    return interception() or ("there is a hook on all modules" if has_global_hooks() else None)
+
+
+def needs_stock() -> bool:
+    """Whether there is a `process_obstacle`. If so, it warns."""
+    return _warn_all_stock(process_obstacle())
+
+
+def _warn_all_stock(reason: str | None) -> bool:
+    if reason:
+        warn(f"patched modules are running transformers' own code: {reason}")
+    return reason is not None
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -1,15 +1,15 @@
 """Gives one module another forward, and leaves its class, and every other module of that class, alone."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from hmc_patches.packed.weights import packing_of
 from hmc_patches.rows import Stock
-from hmc_patches.state import Patch, UnsupportedError, is_readable, unreadable
+from hmc_patches.state import Patch, UnsupportedError, has_global_hooks
 
 
 def stock_class(module: nn.Module) -> Any:
@@ -67,38 +67,24 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else inner
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
 def is_hooked(module: nn.Module) -> bool:
-    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+    return has_hooks(module) or has_global_hooks()
 
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook may look at its inputs or outputs. FSDP's hooks only need it to be called."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     own = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("torch.distributed.")]
-    return len(own) + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
-
-
-def kernel_obstacle(module: nn.Module, names: Sequence[str], tensors: Sequence[Tensor]) -> str | None:
-    """Why one kernel, reading these tensors, cannot do the work of the module and its children."""
-    for name, tensor in zip(names, tensors, strict=True):
-        if reason := unreadable(name, tensor):
-            return reason
-    for name, child in module._modules.items():
-        if child is not None and is_hooked(child):
-            return f"{name} has a hook, which the fused kernel would skip"
-    return None
-
-
-def can_skip(child: nn.Module, x: Tensor) -> bool:
-    """Whether a parent may do a child's work on `x`: nothing watches it, and its weights are at hand."""
-    if is_hooked(child) or is_foreign(child):
-        return False
-    # Not `parameters` and `modules`, which cost a decoding step more than some of its kernels do.
-    for weight in child._parameters.values():
-        if weight is not None and not (is_readable(weight) and weight.device == x.device):
-            return False
-    return all(inner is None or can_skip(inner, x) for inner in child._modules.values())
+    return len(own) + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0 or has_global_hooks()
 
 
 def check_swappable(module: nn.Module) -> None:

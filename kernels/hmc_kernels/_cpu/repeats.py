@@ -93,7 +93,7 @@ def repeatable(function: Function) -> Function:
             if arg is None:
                 parts.append(None)
             elif type(arg) in PLAIN_TENSORS:
-                if not arg.is_cpu or arg.is_nested or arg.layout is not torch.strided:
+                if not arg.is_cpu or arg.is_nested or arg.layout is not torch.strided or arg.is_neg():
                     return function(*args)
                 addresses.append(address := arg.data_ptr())
                 if address < LOW_ADDRESS and not (address and has_storage(arg)):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hmc_kernels._backends import select
 from hmc_kernels._keys import MainAttention, Queries
+from hmc_kernels._ops.first_derivative import differentiable_once
 from hmc_kernels._ops.indexer import check_indexer
 from hmc_kernels._ops.operator import Operator
 from hmc_kernels._ops.sparse_checks import CAUSAL, Batch, new_wide
@@ -43,7 +44,8 @@ def indexer_kl_loss(
         raise ValueError(f"keys_per_entry must be a positive integer, not {keys_per_entry!r}")
     _check_main(batch, q, k, k_index.shape[-2] * keys_per_entry, lse=lse)
     main = (q.detach(), k.detach(), lse.detach(), scale, keys_per_entry)
-    return _forward(q_index, k_index, weights, indices, None, None, None, *main, backend, layout)[3]
+    loss = _forward(q_index, k_index, weights, indices, None, None, None, *main, backend, layout)[3]
+    return differentiable_once(loss, "indexer_kl")
 
 
 def dense_lightning_indexer_grad_kl_loss(

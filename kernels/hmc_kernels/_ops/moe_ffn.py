@@ -12,7 +12,7 @@ from hmc_kernels._layout import empty_gradient
 from hmc_kernels._low_rank import LowRank, Updates, empty_factor_gradient
 from hmc_kernels._ops.checks import FLOATS, QUANTIZABLE, check, check_rank, check_type
 from hmc_kernels._ops.moe_checks import check_operands, check_stack
-from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient
+from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient, require_kept
 from hmc_kernels._options import Activation
 from hmc_kernels._packed import ROWWISE, Packed, empty_mxfp8, from_layout
 
@@ -184,6 +184,7 @@ def _differentiate(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Tensor 
         return ()
     saved, (*settings, backend, activation) = ctx.saved_tensors, ctx.settings
     tensors, kept = saved[: _COUNT + 2], list(saved[_COUNT + 2 :])
+    require_kept(kept, "moe_ffn")
     wanted = list(ctx.needs_input_grad[:_COUNT])
     grads = iter(_backward(output_grads[0], kept, *tensors, *settings, wanted, backend, activation))
     return tuple(next(grads) if needed else None for needed in wanted)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hmc_kernels._backends import check_backend, select
 from hmc_kernels._ops.checks import QUANTIZABLE, check, check_rank, check_tensor
-from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient
+from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient, require_kept
 from hmc_kernels._packed import COLUMNWISE, Packed, empty_mxfp8
 
 
@@ -94,6 +94,8 @@ def _differentiate(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Tensor 
         return ()
     (weight, *kept), grad = ctx.saved_tensors, _as_matrix(output_grads[0])
     x_wanted, weight_wanted, bias_wanted = ctx.needs_input_grad[:3]
+    if weight_wanted:
+        require_kept(kept, "mxfp8_linear")
     grads = []
     if x_wanted or weight_wanted:
         grads = _backward(

@@ -7,7 +7,7 @@ from torch import Tensor
 from hmc_kernels._backends import select
 from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.checks import check, check_rank
-from hmc_kernels._ops.operator import Operator
+from hmc_kernels._ops.operator import Operator, needs_gradient
 from hmc_kernels._options import require
 
 
@@ -24,6 +24,10 @@ def pair_rotary(
 
     x [B, S, N, D], cos and sin [B or 1, S, R]. Gradients reach x only, which is kept only for the norm.
     """
+    if needs_gradient(cos, sin):
+        raise NotImplementedError(
+            "the fused rotary tables get no gradient: detach them, or patch with attention=False"
+        )
     return _turn(x, cos, sin, inverse, epsilon, backend)
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.packed_linear import packed_linear
+from hmc_kernels._ops.quantize import dequantize
 from hmc_kernels._packed import Packed
 from hmc_patches import expert_calls, experts, older_fsdp
 from hmc_patches.linears import project
@@ -22,7 +24,7 @@ from hmc_patches.packed.weights import (
     values_of,
     weight_of,
 )
-from hmc_patches.state import UnsupportedError, backend_of, warn
+from hmc_patches.state import UnsupportedError, backend_of, is_intercepted, warn
 from hmc_patches.swap import namesake, set_class, stock_class, unswap
 
 _GROUPED = "DeepseekV4GroupedLinear"
@@ -32,7 +34,10 @@ _GROUPED = "DeepseekV4GroupedLinear"
 def _multiply(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Any, block: tuple[int, int], backend: str
 ) -> Tensor:
-    return packed_linear(x, Packed(codes, scales, block), bias, backend=backend)
+    weight = Packed(codes, scales, block)
+    if is_intercepted():
+        return functional.linear(x, dequantize(weight, x.dtype), bias if bias is None else bias.to(x.dtype))
+    return packed_linear(x, weight, bias, backend=backend)
 
 
 def _linear(self: Any, input: Tensor) -> Tensor:
@@ -45,6 +50,8 @@ def _linear(self: Any, input: Tensor) -> Tensor:
 
 def _grouped_linear(self: Any, x: Tensor) -> Tensor:
     weight, groups = weight_of(self, "weight", self.compute_dtype), self.n_groups
+    if is_intercepted():
+        return _on_values(self, x)
     if not isinstance(weight, Packed) or weight.shape[0] // groups % weight.block[0]:
         return _dequantizing(self, x)
     parts = zip(x.unbind(-2), weight.codes.chunk(groups), weight.scales.chunk(groups), strict=True)
@@ -58,7 +65,11 @@ def _dequantizing(self: Any, *args: Any, **kwargs: Any) -> Any:
     packing = vars(self)[PACKING]
     reason = packing.obstacle or "its groups do not end where its blocks do"
     warn(f"{unpacked_class(self).__name__} dequantizes its weights on each call: {reason}")
-    weights = {name: values_of(self, name, self.compute_dtype) for name in packing.blocks}
+    return _on_values(self, *args, **kwargs)
+
+
+def _on_values(self: Any, *args: Any, **kwargs: Any) -> Any:
+    weights = {name: values_of(self, name, self.compute_dtype) for name in vars(self)[PACKING].blocks}
     return twin(self, expert_calls.with_updates(self, weights)).forward(*args, **kwargs)
 
 

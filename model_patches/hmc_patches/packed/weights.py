@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from hmc_kernels._ops.quantize import dequantize
 from hmc_kernels._packed import BLOCK, FP4, Packed
@@ -71,8 +72,9 @@ def values_of(module: Any, name: str, dtype: torch.dtype) -> Tensor:
 
 def twin(module: Any, weights: dict[str, Tensor]) -> Any:
     """A stock module that shares all with a packed one, but has these in the places of its packed weights."""
-    other = object.__new__(unpacked_class(module))
-    hidden = {PACKING, "forward", "_old_forward", "_hf_hook"}
+    plain = parametrize.type_before_parametrizations(module)
+    other = object.__new__(getattr(plain, "_hmc_unpacked", plain))
+    hidden = {PACKING, "forward", "_old_forward", "_hf_hook", *weights}  # pruning makes a weight an attribute
     vars(other).update({name: value for name, value in vars(module).items() if name not in hidden})
     own = {name: t for name, t in module._parameters.items() if name.removesuffix(SCALE) not in weights}
     other._parameters = own | weights

@@ -40,6 +40,11 @@ def checked_offsets(offsets: Tensor, tokens: int) -> Tensor:
 checked_offsets.register_fake(lambda offsets, tokens: offsets.new_empty(offsets.shape, dtype=torch.int64))
 
 
+def has_our_keywords(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Such as a lesson, or the bounds of packed examples, which stock's code would ignore."""
+    return any(name.startswith("hmc_") for name in kwargs)
+
+
 def other_implementation(config: Any) -> str | None:
     name = config._attn_implementation
     return None if name in _PLAIN_ATTENTION else f"its attention implementation is {name!r}"

@@ -11,9 +11,9 @@ from hmc_kernels import Layout, lightning_indexer
 from hmc_kernels._shared_spans import spans_follow_from
 from hmc_patches import probe
 from hmc_patches.architectures import SPARSE
-from hmc_patches.namespaces import accepts_old_cache_name, by_name, globals_of, parameters_of
+from hmc_patches.namespaces import by_name, globals_of, parameters_of, restating
 from hmc_patches.rows import Indexer
-from hmc_patches.sparse.common import checked_offsets, same_dtype, tokens_seen
+from hmc_patches.sparse.common import checked_offsets, has_our_keywords, same_dtype, tokens_seen
 from hmc_patches.sparse.lesson import KEYWORD, Pupil
 from hmc_patches.state import Patch, UnsupportedError
 from hmc_patches.swap import stock_class, unwrapped
@@ -180,7 +180,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
             lesson.pupil = pupil
         return places
 
-    return accepts_old_cache_name(forward)
+    return restating(stock, forward, has_our_keywords)
 
 
 def _group(indexer: Any) -> int:

@@ -16,12 +16,13 @@ from torch.nn import functional
 from hmc_kernels import Layout, sparse_flash_mla
 from hmc_kernels._ops.mla import latent_attention
 from hmc_patches import probe
+from hmc_patches.children import can_skip
 from hmc_patches.namespaces import globals_of, parameters_of, require_names, with_names
 from hmc_patches.packed.weights import packing_of, values_of
 from hmc_patches.sparse.common import other_implementation, unserved
 from hmc_patches.sparse.lesson import KEYWORD, Lesson, Pupil
-from hmc_patches.state import Patch, UnsupportedError, warn_stock
-from hmc_patches.swap import can_skip, is_foreign, is_hooked, stock_class, swap
+from hmc_patches.state import Patch, UnsupportedError, process_obstacle, warn_stock
+from hmc_patches.swap import is_foreign, is_hooked, stock_class, swap
 
 _MASK, _INTERFACE, _EXPAND = "build_attention_mask_from_topk", "ALL_ATTENTION_FUNCTIONS", "expand_kv"
 _WRAPPED = "kv_b_proj has an adapter or a hook, or is offloaded, so it cannot be absorbed"
@@ -39,6 +40,8 @@ def _keep_picks(config: Any, topk_indices: Tensor, **_: Any) -> Tensor:
 
 def _is_absorbable(module: Any, x: Tensor) -> bool:
     projection = module.kv_b_proj
+    if _EXPAND in vars(module):
+        return False
     if packing_of(projection):
         watched = is_hooked(projection) or is_foreign(projection)
         return (
@@ -92,7 +95,11 @@ class _Interface:
         lesson = kwargs.pop(KEYWORD, None)
         pupil = None if lesson is None else lesson.take_pupil()
         options = {"sinks": kwargs.get("s_aux"), "scale": kwargs["scaling"], "backend": self.backend}
-        reason = unserved(module, kwargs) or (None if _is_absorbable(module, q) else _WRAPPED)
+        reason = (
+            unserved(module, kwargs)
+            or process_obstacle()
+            or (None if _is_absorbable(module, q) else _WRAPPED)
+        )
         worthwhile = self.backend != "auto" or _saves_work(
             module, q.shape[2], latent.shape[2], picks.shape[2]
         )

@@ -10,30 +10,27 @@ from transformers.masking_utils import build_selection_mask
 
 from hmc_kernels import sparse_flash_mla
 from hmc_kernels._ops.pair_rotary import pair_rotary
+from hmc_patches.children import can_skip
 from hmc_patches.linears import project
-from hmc_patches.namespaces import accepts_old_cache_name, globals_of
+from hmc_patches.namespaces import by_name, globals_of, parameters_of, restating
 from hmc_patches.sparse import lesson as lessons
-from hmc_patches.sparse.common import unserved
+from hmc_patches.sparse.common import has_our_keywords, unserved
 from hmc_patches.sparse.v4_compression import WANTS_PICKS, entry_mask, visible_entries
 from hmc_patches.sparse.v4_model import is_window
 from hmc_patches.state import Patch, warn_stock
-from hmc_patches.swap import can_skip, is_watched
+from hmc_patches.swap import is_watched
 
 
 def _queries(attention: Any, q_residual: Tensor, tables: tuple[Tensor, Tensor], backend: str) -> Tensor:
     q, norm = attention.q_b_proj(q_residual).unflatten(2, (-1, attention.head_dim)), attention.q_b_norm
-    if can_skip(norm, q):
+    if can_skip(norm, q, "q_b_norm"):
         return pair_rotary(q, *tables, epsilon=norm.variance_epsilon, backend=backend)
     return pair_rotary(norm(q.transpose(1, 2)).transpose(1, 2), *tables, backend=backend)
 
 
 def _project_groups(projection: Any, grouped: Tensor, backend: str) -> Tensor:
     """On a CPU, stock's batched product spends most of its time copying its operands into other layouts."""
-    if not (
-        grouped.is_cpu
-        and type(projection).__name__ == "DeepseekV4GroupedLinear"
-        and can_skip(projection, grouped)
-    ):
+    if not (grouped.is_cpu and can_skip(projection, grouped, "o_a_proj")):
         return projection(grouped).flatten(2)
     pairs = zip(grouped.flatten(0, 1).unbind(1), projection.weight.chunk(projection.n_groups), strict=True)
     return torch.cat([project(x, weight, None, backend) for x, weight in pairs], dim=1).unflatten(
@@ -72,7 +69,7 @@ def _attend_densely(
 
 
 def build(stock: Any, patch: Patch) -> Callable[..., Any]:
-    namespace, backend = globals_of(stock), patch.backend
+    namespace, names, backend = globals_of(stock), parameters_of(stock.forward), patch.backend
 
     def forward(
         self: Any,
@@ -141,4 +138,8 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
         )
         return self.o_b_proj(_project_groups(self.o_a_proj, grouped, backend)), weights
 
-    return accepts_old_cache_name(forward)
+    def only_ours(args: Any, kwargs: dict[str, Any]) -> bool:
+        masks = by_name(names, args, kwargs)["attention_mask"]
+        return has_our_keywords(args, kwargs) or is_window(masks["sliding_attention"])
+
+    return restating(stock, forward, only_ours)

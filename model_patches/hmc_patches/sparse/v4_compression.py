@@ -11,12 +11,13 @@ from transformers.masking_utils import build_selection_mask
 from hmc_kernels import Layout, lightning_indexer
 from hmc_kernels._ops.pair_rotary import pair_rotary
 from hmc_kernels._shared_spans import spans_follow_from
-from hmc_patches.namespaces import accepts_old_cache_name, globals_of
+from hmc_patches.children import can_skip, child_obstacle
+from hmc_patches.namespaces import globals_of, restating
 from hmc_patches.sparse import lesson as lessons
 from hmc_patches.sparse import v4_packing
-from hmc_patches.sparse.common import same_dtype, tokens_up_to
-from hmc_patches.state import Patch, patch_of, warn_stock
-from hmc_patches.swap import can_skip, is_hooked
+from hmc_patches.sparse.common import has_our_keywords, same_dtype, tokens_up_to
+from hmc_patches.state import Patch, patch_of, process_obstacle, warn_stock
+from hmc_patches.swap import is_hooked
 
 #: Asks a compressor for its picks, or None where all visible entries count, in place of a mask.
 WANTS_PICKS = "hmc_wants_picks"
@@ -112,8 +113,8 @@ def build_indexer(stock: Any, patch: Patch) -> Callable[..., Any]:
                 *same_dtype(q, k),
                 scorer.weights_proj(x).float() * (scorer.weights_scaling * scorer.softmax_scale),
             )
-        if is_hooked(scorer):
-            warn_stock(scorer, "it has a hook, which the fused kernel would skip")
+        if reason := child_obstacle("scorer", scorer) or process_obstacle():
+            warn_stock(scorer, reason)
             scores = scorer(q, k, x).detach().masked_fill(~entry_mask(layout, None, k.shape[1]), -math.inf)
             picks = namespace["select_topk_indices"](scores, self.index_topk)
         else:
@@ -126,7 +127,7 @@ def build_indexer(stock: Any, patch: Patch) -> Callable[..., Any]:
             lesson.pupil = lessons.Pupil(*operands, picks, layout)
         return picks.long()
 
-    return accepts_old_cache_name(forward)
+    return restating(stock, forward, has_our_keywords)
 
 
 def _picks_all(indexer: Any, x: Tensor, entries: Tensor, cache: Any, kwargs: dict[str, Any]) -> bool:
@@ -159,4 +160,4 @@ def build_compressor(stock: Any, patch: Patch) -> Callable[..., Any]:
         layout = visible_entries(attention_mask, hidden_states.shape[1], self.compress_rate, kwargs)
         return kv[:, None], entry_mask(layout, picks, kv.shape[1])
 
-    return accepts_old_cache_name(forward)
+    return restating(stock, forward, has_our_keywords)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import masking_utils
 
 from hmc_patches.namespaces import by_name, globals_of, parameters_of, with_names
-from hmc_patches.sparse.common import checked_offsets, other_implementation
+from hmc_patches.sparse.common import checked_offsets, has_our_keywords, other_implementation
 from hmc_patches.sparse.v4_packing import KEYWORD, Packing
-from hmc_patches.state import Patch, patch_of, warn_stock
+from hmc_patches.state import Patch, needs_stock, patch_of, warn_stock
 from hmc_patches.swap import is_foreign, unwrapped
 
 MASK_FUNCTION = "create_sliding_window_causal_mask"
@@ -111,6 +111,8 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
             return stock.forward(self, *args, **kwargs)
         if packed:
             return windowed(self, **_packed_call(self, by_name(names, args, kwargs)))
+        if needs_stock() and not has_our_keywords(args, kwargs):
+            return stock.forward(self, *args, **kwargs)
         return windowed(self, *args, **kwargs)
 
     return forward
