@@ -119,8 +119,8 @@ struct MoeArgs {
 
 // The scores are scale * logits, under the soft cap unless that is 0.
 struct CrossEntropyArgs {
-  i64 rows, columns;
-  double scale, cap;
+  i64 rows, columns, vocabulary;
+  double scale, cap, label_smoothing;
   View logits;
   const std::int64_t* labels;  // columns; only without `losses` may one lie outside the block
   float *log_sums, *losses;    // both are written if `losses` is present; otherwise `log_sums` is read

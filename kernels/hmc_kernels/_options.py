@@ -146,11 +146,18 @@ class Norm:
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring:
-    """How logits become a loss: the softmax is of s = `scale` * logits, or of `cap` * tanh(s / `cap`)."""
+    """How logits become a loss: the softmax is of s = `scale` * logits, or of `cap` * tanh(s / `cap`).
+
+    Attributes:
+        label_smoothing: The share of each target that is spread evenly over the vocabulary.
+        vocabulary: Its size, which `head_loss` fills in, since a kernel may get only some of the columns.
+    """
 
     scale: float = 1.0
     cap: float | None = None
     ignore_index: int = -100
+    label_smoothing: float = 0.0
+    vocabulary: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)

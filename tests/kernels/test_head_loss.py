@@ -21,7 +21,8 @@ def _small_blocks(monkeypatch):
 def plain(x, weight, labels, scoring, bias=None):
     scores = scoring.scale * functional.linear(x, weight, bias)
     scores = scoring.cap * (scores / scoring.cap).tanh() if scoring.cap else scores
-    return functional.cross_entropy(scores, labels, ignore_index=scoring.ignore_index, reduction="none")
+    options = {"ignore_index": scoring.ignore_index, "label_smoothing": scoring.label_smoothing}
+    return functional.cross_entropy(scores, labels, reduction="none", **options)
 
 
 def draw(tokens=45, hidden=40, vocabulary=101, dtype=torch.float32, **scoring):
@@ -36,7 +37,16 @@ def draw(tokens=45, hidden=40, vocabulary=101, dtype=torch.float32, **scoring):
     return inputs | {"labels": labels, "scoring": Scoring(**scoring)}
 
 
-@pytest.mark.parametrize("scoring", [{}, {"scale": 1 / 6, "ignore_index": 7}, {"scale": 2.0, "cap": 1.5}])
+@pytest.mark.parametrize(
+    "scoring",
+    [
+        {},
+        {"scale": 1 / 6, "ignore_index": 7},
+        {"scale": 2.0, "cap": 1.5},
+        {"label_smoothing": 0.2},
+        {"cap": 1.5, "label_smoothing": 1.0},
+    ],
+)
 def test_losses_and_gradients(backend, dtype, scoring):
     assert_matches(partial(head_loss, backend=backend), plain, draw(dtype=dtype, **scoring), dtype)
 
@@ -53,6 +63,14 @@ def test_large_logits_and_no_labels(backend):
     assert_matches(run, plain, inputs, torch.float16)  # its tolerance: float32 rounds these logits by 1e-5
     inputs["labels"].fill_(-100)
     assert not any(result.any() for result in assert_matches(run, plain, inputs, torch.float32).values())
+
+
+def test_a_mean_over_no_labels_has_gradients_of_zero(backend):
+    inputs = draw()
+    inputs["labels"].fill_(-100)
+    leaves = [inputs[name].requires_grad_() for name in ("x", "weight", "bias")]
+    grads = torch.autograd.grad(head_loss(**inputs, backend=backend).sum() / 0, leaves)
+    assert not any(grad.any() for grad in grads)
 
 
 def test_a_nan_is_not_hidden(backend):

@@ -57,6 +57,38 @@ def test_the_arguments_of_the_loss(kwargs):
     assert_same_step(model, stock, **kwargs)
 
 
+@pytest.mark.parametrize("count", [None, 0, 5])
+def test_a_batch_with_nothing_to_learn_has_stocks_gradients(count):
+    stock, model = twins(router_aux_loss_coef=0.5)
+    nothing = torch.full_like(tokens(), -100)
+    nothing[:, 0] = 7  # no token predicts the first
+    for one in (stock, model):
+        call = {"labels": nothing, "num_items_in_batch": count, "output_router_logits": True}
+        one.train()(tokens(), **call).loss.backward()
+    grads = [{name: w.grad for name, w in one.named_parameters()} for one in (model, stock)]
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-6)
+
+
+def test_a_second_derivative_is_an_error_and_a_transform_gets_stocks():
+    stock, model = twins(num_hidden_layers=1)
+    loss = model.train()(tokens(), labels=labels()).loss
+    weight = model.model.norm.weight
+    (grad,) = torch.autograd.grad(loss, weight, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(grad.square().sum(), weight)
+
+    def gradient(one):
+        def of(head):
+            return torch.func.functional_call(one, {"lm_head.weight": head}, (tokens(), None), call).loss
+
+        return torch.func.grad(of)(one.lm_head.weight.detach())
+
+    call = {"labels": labels()}
+    with pytest.warns(hmc_hf.FallbackWarning) as caught:
+        assert_near(gradient(model), gradient(stock.train()), 1e-5)
+    assert any("computes all the logits" in str(warning.message) for warning in caught)
+
+
 def test_logits_stay_unless_it_trains_or_is_told():
     stock, model = twins()
     want, ids = stock(tokens(), labels=tokens()), tokens()
@@ -87,7 +119,7 @@ def test_a_frozen_head_under_lora_and_autocast(launches):
     [
         lambda logits, labels, **_: logits.logsumexp(-1).square().mean(),
         lambda logits, labels, **_: torch.nn.functional.cross_entropy(
-            logits.view(-1, logits.size(-1)), labels.flatten(), label_smoothing=0.1
+            logits.view(-1, logits.size(-1)), labels.flatten(), weight=torch.linspace(1, 2, logits.size(-1))
         ),
         lambda logits, labels, **_: (1 - torch.softmax(logits[..., :7] + 1, -1)).square().mean(),
     ],

@@ -11,7 +11,7 @@ namespace {
 
 void cross_entropy_row(const CrossEntropyArgs& args, i64 r) {
   const Row logits(args.logits, r, args.columns);
-  const float scale = args.scale, cap = args.cap;
+  const float scale = args.scale, cap = args.cap, smoothing = args.label_smoothing;
   profile::count(0, (args.weights ? 2 : 1) * args.columns * size_of(args.logits.dtype));
   const i64 label = args.labels[r];
   auto score = [&](i64 c) __attribute__((always_inline)) {
@@ -25,22 +25,26 @@ void cross_entropy_row(const CrossEntropyArgs& args, i64 r) {
       largest = value > largest ? value : largest;
     }
     const float top = maximum(largest);
-    double mass = 0;
+    double mass = 0, total = 0;
     for (i64 start = 0; start < args.columns; start += 64 * kLanes) {
-      Vec part{};
-      for (i64 c = start; c < std::min(args.columns, start + 64 * kLanes); c += kLanes)
-        part += exp_normal(score(c) - top);
+      Vec part{}, scores{};
+      for (i64 c = start; c < std::min(args.columns, start + 64 * kLanes); c += kLanes) {
+        const Vec value = score(c) - top;
+        part += exp_normal(value);
+        if (smoothing) scores += lane_numbers() < int(args.columns - c) ? value : Vec{};
+      }
       mass += sum(part);
+      total += sum(scores);
     }
     args.log_sums[r] = top + std::log(mass);
-    args.losses[r] = top - score(label)[0] + std::log(mass);
+    args.losses[r] = (1 - smoothing) * (top - score(label)[0]) - smoothing * total / args.columns + std::log(mass);
   }
   if (!args.weights) return;
-  const float log_sum = args.log_sums[r], weight = args.weights[r] * scale;
+  const float log_sum = args.log_sums[r], weight = args.weights[r] * scale, even = smoothing / args.vocabulary;
   for (i64 c = 0; c < args.columns; c += kLanes) {
     const Vec value = score(c);
-    Vec grad = exp_normal(value - log_sum);
-    if (c <= label && label < c + kLanes) grad[label - c] -= 1;
+    Vec grad = exp_normal(value - log_sum) - even;
+    if (c <= label && label < c + kLanes) grad[label - c] -= 1 - smoothing;
     logits.set(c, weight * (cap ? grad * (1 - value * value / (cap * cap)) : grad));
   }
 }

@@ -76,8 +76,8 @@ MoeArgs = _struct(
 )
 CrossEntropyArgs = _struct(
     "CrossEntropyArgs",
-    (c_int64, "rows columns"),
-    (c_double, "scale cap"),
+    (c_int64, "rows columns vocabulary"),
+    (c_double, "scale cap label_smoothing"),
     (View, "logits"),
     (c_void_p, "labels log_sums losses weights"),
 )

@@ -49,7 +49,8 @@ def cross_entropy(
 ) -> None:
     operands = Operands()
     arrays = (operands.array(labels), *map(operands.floats, (log_sums, losses, weights)))
-    args = CrossEntropyArgs(*logits.shape, scoring.scale, scoring.cap or 0, operands.view(logits), *arrays)
+    numbers = (scoring.vocabulary, scoring.scale, scoring.cap or 0, scoring.label_smoothing)
+    args = CrossEntropyArgs(*logits.shape, *numbers, operands.view(logits), *arrays)
     launch("hmc_cross_entropy", args)
 
 

@@ -200,7 +200,7 @@ _FORMS = (
     Form(
         "cross_entropy",
         *(*_in("logits labels"), *_out("log_sums losses"), *_in("weights")),
-        _options(Scoring, "scale cap ignore_index"),
+        _options(Scoring, "scale cap ignore_index label_smoothing vocabulary"),
         settle=_settle_cross_entropy,
     ),
 )

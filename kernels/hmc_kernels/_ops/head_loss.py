@@ -5,6 +5,7 @@ its gradient from blocks of the vocabulary, whose logits backward computes again
 summing a float32 gradient over the token blocks would, and needs no room for one.
 """
 
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch import Tensor
 from hmc_kernels import _reference
 from hmc_kernels._backends import check_backend, choose, select
 from hmc_kernels._ops.checks import INTEGERS, check, check_rank
-from hmc_kernels._ops.operator import Operator, needs_gradient
+from hmc_kernels._ops.first_derivative import differentiable_once
+from hmc_kernels._ops.operator import Operator, needs_gradient, require_kept
 from hmc_kernels._options import Scoring
 from hmc_kernels._packed import count_blocks
 
@@ -37,7 +39,12 @@ def head_loss(
     A token with the ignored label has a loss of 0, and its logits are never computed.
     """
     check_backend(backend)
-    return _forward(x, weight, bias, labels, needs_gradient(x), backend, scoring)[0]
+    if not 0 <= scoring.label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {scoring.label_smoothing}")
+    check_rank("weight", weight, "V, H")
+    scoring = replace(scoring, vocabulary=weight.shape[0])
+    losses = _forward(x, weight, bias, labels, needs_gradient(x), backend, scoring)[0]
+    return differentiable_once(losses, "head_loss")
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> None:
@@ -135,14 +142,19 @@ def _save(ctx: Any, outputs: list[Tensor], *args: Any) -> None:
     x, weight, bias, labels, _, *ctx.settings = args
     ctx.mark_non_differentiable(*outputs[1:])
     ctx.set_materialize_grads(False)
+    ctx.kept = len(outputs[2:])
     ctx.trains = weight.requires_grad or (bias is not None and bias.requires_grad)
-    ctx.save_for_backward(*outputs[2:], *((outputs[1], x, weight, bias, labels) if ctx.trains else ()))
+    ctx.save_for_backward(*outputs[2:], *((outputs[1], x, weight, bias) if ctx.trains else ()), labels)
 
 
 def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     grad, saved = grads[0], ctx.saved_tensors
     if grad is None:
         return ()
+    if ctx.needs_input_grad[0]:
+        require_kept(saved[: ctx.kept], "head_loss")
+    # A mean over no labels sends an infinite gradient to the ignored ones.
+    grad = grad.masked_fill(saved[-1] == ctx.settings[-1].ignore_index, 0)
     grad_x = (grad[:, None] * saved[0]).to(saved[0].dtype) if ctx.needs_input_grad[0] else None
     return grad_x, *(_backward(grad, *saved[-5:], *ctx.settings) if ctx.trains else ())
 

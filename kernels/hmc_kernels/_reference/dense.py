@@ -33,16 +33,20 @@ def cross_entropy(
 
     Without `losses`, the logits may be a block of columns, and a label may lie outside it.
     """
-    scores, cap = widened(logits) * scoring.scale, scoring.cap
+    scores, cap, smoothing = widened(logits) * scoring.scale, scoring.cap, scoring.label_smoothing
     if cap:
         scores.div_(cap).tanh_().mul_(cap)
     places = labels.clamp(0, logits.shape[1] - 1)[:, None]
     if losses is not None:
         torch.logsumexp(scores, 1, out=log_sums)
         torch.sub(log_sums, scores.gather(1, places)[:, 0], out=losses)
+        if smoothing:
+            losses.lerp_(log_sums - scores.mean(1), smoothing)
     if weights is not None:
         grad = (scores - log_sums[:, None]).exp_()
-        grad.scatter_add_(1, places, -(places == labels[:, None]).to(grad.dtype))
+        grad.scatter_add_(1, places, (places == labels[:, None]).to(grad.dtype) * (smoothing - 1))
+        if smoothing:
+            grad -= smoothing / scoring.vocabulary
         if cap:
             grad *= scores.div_(cap).square_().neg_().add_(1)
         logits.copy_(grad.mul_(weights[:, None] * scoring.scale))

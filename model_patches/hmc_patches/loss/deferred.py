@@ -106,11 +106,9 @@ class Deferred:
             raise AttributeError(name)
         return getattr(self.computed(name), name)
 
-    def _cross_entropy(self, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
-        if self.inner is None:
-            scoring = Scoring(scale=self.outer, ignore_index=ignore_index)
-        else:
-            scoring = Scoring(scale=self.outer * self.inner, cap=abs(self.outer), ignore_index=ignore_index)
+    def _cross_entropy(self, labels: Tensor, ignore_index: int, reduction: str, smoothing: float) -> Tensor:
+        scale, cap = (self.outer, None) if self.inner is None else (self.outer * self.inner, abs(self.outer))
+        scoring = Scoring(scale=scale, cap=cap, ignore_index=ignore_index, label_smoothing=smoothing)
         losses = head_loss(self.hidden, self.weight, self.bias, labels, scoring, backend=self.backend)
         if self.anchor is not None:
             losses = losses + self.anchor
@@ -124,13 +122,14 @@ class Deferred:
         if function is torch.tanh and not kwargs:
             return args[0].tanh()
         if function is functional.cross_entropy and _is_plain_loss(*args, **kwargs):
-            return args[0]._cross_entropy(args[1], kwargs["ignore_index"], kwargs["reduction"])
+            options = (kwargs[name] for name in ("ignore_index", "reduction", "label_smoothing"))
+            return args[0]._cross_entropy(args[1], *options)
         args, kwargs = tree_map_only(cls, lambda logits: logits.computed(function.__name__), (args, kwargs))
         return function(*args, **kwargs)
 
 
 def _is_plain_loss(logits: Any, labels: Any, **options: Any) -> bool:
     unusual = any(options.get(name) is not None for name in ("weight", "size_average", "reduce"))
-    if unusual or options.get("label_smoothing") or not isinstance(logits, Deferred):
+    if unusual or not isinstance(logits, Deferred):
         return False
     return logits.hidden.ndim == 2 and logits.outer != 0 and not labels.is_floating_point()

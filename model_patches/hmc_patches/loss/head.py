@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hmc_patches.loss.deferred import Deferred
 from hmc_patches.packed.weights import packing_of
 from hmc_patches.sharded import is_fsdp
-from hmc_patches.state import patch_of, unreadable, warn
+from hmc_patches.state import patch_of, process_obstacle, unreadable, warn
 from hmc_patches.swap import is_foreign, is_watched
 
 
@@ -60,7 +60,7 @@ class _Head:
 
 def without_logits(model: Any, forward: Callable[[Any], Any], backend: str) -> Any:
     """`forward(model)`, which returns a ModelOutput. Other threads may call the model meanwhile."""
-    if reason := obstacle(model):
+    if reason := process_obstacle() or obstacle(model):
         warn(f"fused_loss computes all the logits: {reason}")
         return forward(model)
     name: Any = _head_name(model)

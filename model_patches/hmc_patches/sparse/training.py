@@ -68,7 +68,7 @@ def add_loss(output: Any, lesson: Lesson, coefficient: float, call: dict[str, An
     if not total.requires_grad:
         warn("the indexers learn nothing, because their parameters are frozen: set requires_grad on them")
     count = torch.as_tensor(_token_count(call), device=total.device)
-    fields = {**output, "indexer_loss": total / count.clamp(min=1)}
+    fields = {**output, "indexer_loss": total * (count > 0) / count.clamp(min=1)}  # no labels, no lesson
     if output.loss is None:
         warn("without labels there is no loss to add to: add the output's indexer_loss to your own")
     else:
