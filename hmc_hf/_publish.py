@@ -17,6 +17,8 @@ import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 #: A loader takes a folder for a model by these, so the old ones go first and the new ones come last.
 _CONFIGS = ("config.json", "adapter_config.json")
 _STAGE = re.compile(r"\.(.*)\.partial-\w{8}", re.DOTALL)
@@ -24,6 +26,7 @@ _FILES, _REPLACED, _PLAN, _DRAFT = _PARTS = ("files", "replaced", "plan.json", "
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 #: The same errors, in the words of the Rust libraries and of torch.
 _NO_ROOM_TEXT = re.compile(rf"os error ({'|'.join(map(str, _NO_ROOM))})\)|file write failed|unexpected pos")
+SHARDED_WEIGHTS = "model.safetensors or a shard of it"
 _ABANDONED_SECONDS = 600  # for file systems without locks
 
 
@@ -118,13 +121,16 @@ def _is_out_of_room(error: BaseException | None) -> bool:
     return error is not None and (
         getattr(error, "errno", None) in _NO_ROOM
         or bool(_NO_ROOM_TEXT.search(str(error)))
-        or _is_out_of_room(error.__context__)
+        or _is_out_of_room(error.__cause__ or error.__context__)
     )
 
 
 @contextlib.contextmanager
-def explained(staged: Path, folder: Path) -> Iterator[None]:
-    """Names the file that found no room: the last to be written, since a failed write gives no name."""
+def explained(staged: Path, folder: Path, weights: str = SHARDED_WEIGHTS) -> Iterator[None]:
+    """Names the file that found no room: the last to be written, since a failed write gives no name.
+
+    safetensors removes the file that it could not finish, so that one is taken for `weights`.
+    """
     try:
         yield
     except Exception as error:
@@ -133,12 +139,12 @@ def explained(staged: Path, folder: Path) -> Iterator[None]:
         times = {}
         for path in staged.rglob("*"):
             with contextlib.suppress(FileNotFoundError):  # other processes may be writing too
-                times[path] = (path.is_file(), path.stat().st_mtime_ns)
-        # safetensors removes the file that it could not finish.
-        is_weights = type(error).__name__ == "SafetensorError" or not times
-        name = "" if is_weights else max(times, key=times.__getitem__).relative_to(staged)
+                times[path.relative_to(staged)] = (path.is_file(), path.stat().st_mtime_ns)
+        name = (
+            weights if isinstance(error, SafetensorError) else max(times, key=times.__getitem__, default="")
+        )
         raise OSError(
-            f"could not write {'the safetensors file in ' * is_weights}{folder / name} ({error}). "
+            f"could not write {folder / name} ({error}). "
             f"{folder} is as it was: make room on its disk, and run the command again"
         ) from error
 
@@ -181,12 +187,12 @@ class Stage:
         with self._stack:
             _end(self.folder, self._home)
 
-    def _entries(self, inside: Path, replaces: Collection[str]) -> Iterator[str]:
+    def _entries(self, inside: Path, leaving: Collection[str]) -> Iterator[str]:
         """What to rename. A folder that exists and stays is filled."""
         for path in sorted(inside.iterdir()):
             name = str(path.relative_to(self.path))
-            if path.is_dir() and (self.folder / name).is_dir() and name not in replaces:
-                yield from self._entries(path, replaces)
+            if path.is_dir() and (self.folder / name).is_dir() and name not in leaving:
+                yield from self._entries(path, leaving)
             else:
                 yield name
 
@@ -194,7 +200,7 @@ class Stage:
         self, replaces: Collection[str], set_aside: Collection[str]
     ) -> tuple[list[list[str]], list[str]]:
         """The renames, and where files that are not replaced go."""
-        new = list(self._entries(self.path, replaces))
+        new = list(self._entries(self.path, {*replaces, *set_aside}))
         numbered = (f"previous-{number}" for number in itertools.count(2))
         previous = next(
             n for n in itertools.chain(["previous"], numbered) if not os.path.lexists(self.folder / n)

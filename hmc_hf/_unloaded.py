@@ -83,7 +83,7 @@ def among(model: Any, entries: Mapping[str, Entry], strays: Mapping[str, str]) -
 
 def in_source(source: Source, config: Any) -> Unloaded:
     format = formats.detect(source, config)
-    paths = source.shards(format.weights) if format and format.weights else source.weights(config)
+    paths = formats.weight_files(source, config, format)
     entries = files.read_headers(paths)
     model = meta_model(config, len(entries))
     transforms = routes.family_transforms(model)

@@ -120,6 +120,13 @@ def fresh_accelerate(monkeypatch):
 
 
 @pytest.fixture
+def no_plot(monkeypatch):
+    from tests.finetuning import plot, skip_plot
+
+    monkeypatch.setattr(plot, "draw", skip_plot)
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """Counts the calls of each C++ kernel, so that a test can tell parity from a quiet fallback."""
     counts, launch = collections.Counter(), library.launch

@@ -1,6 +1,7 @@
 """Tiny models and data for the fine-tuning command, and ways to run it."""
 
 import importlib
+import itertools
 import json
 import os
 import random
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 
 from hmc_hf._cli import main
 from hmc_hf._finetune import plot
+from hmc_hf._finetune.trainer import FineTuner
 from tests import ranks, tiny_models
 from tests.tiny_tokenizer import tiny_tokenizer
 
@@ -58,7 +60,7 @@ def skip_plot(history, load, path):
     path.touch()
 
 
-def _command(words, prepare):
+def run_command(words, prepare):
     plot.draw = skip_plot
     if prepare:
         prepare[0](*prepare[1:])
@@ -67,7 +69,7 @@ def _command(words, prepare):
 
 def launch(processes=1, environment=None, prepare=(), **options):
     """In new processes, each of which first calls `prepare[0]` with the rest."""
-    return ranks.start(processes, _command, flags(**options), prepare, environment=environment)
+    return ranks.start(processes, run_command, flags(**options), prepare, environment=environment)
 
 
 def finetune(processes=1, environment=None, prepare=(), **options):
@@ -106,3 +108,30 @@ def assert_same_run(got, want, tolerance=0.0):
     for key in ("loss", "grad_norm", "eval_loss"):
         torch.testing.assert_close(history(got, key), history(want, key), **close)
     assert (got / "expert_load.json").read_text() == (want / "expert_load.json").read_text()
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def fail_in(monkeypatch, owner, name, call):
+    """Ends a run in this process, as Ctrl-C does, when it makes this call of a function."""
+    function, calls = getattr(owner, name), itertools.count(1)
+
+    def failing(*args, **kwargs):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+def terminate_in_step(number):
+    step = FineTuner.training_step
+
+    def signalling(self, *args):
+        if self.state.global_step + 1 == number and self.args.process_index == self.args.world_size - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(self, *args)
+
+    FineTuner.training_step = signalling

@@ -9,5 +9,4 @@ def run(args: argparse.Namespace) -> int:
     require("fine-tuning", "accelerate", "datasets", "peft")
     from hmc_hf._finetune.run import finetune
 
-    finetune(args.flags)
-    return 0
+    return finetune(args.flags)

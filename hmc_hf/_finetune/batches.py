@@ -57,11 +57,11 @@ class Collator:
     """With `flat`, a batch of packed rows becomes one row."""
 
     def __init__(self, pad_id: int, flat: bool = False) -> None:
-        self._pad_id, self._flat = pad_id, flat
+        self._pad_id, self.flat = pad_id, flat
 
     def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
         real = [row for row in rows if row is not None]
-        if real and self._flat:
+        if real and self.flat:
             real = [{column: [value for row in real for value in row[column]] for column in real[0]}]
         # A process with no rows still runs the model, since the others wait for it. Its loss has no weight.
         rows = real or [dict.fromkeys(("input_ids", "labels"), [self._pad_id] * 2)]
@@ -75,7 +75,7 @@ class Collator:
         mask = past_end < 0
         if "position_ids" in rows[0]:  # a mask would hide the packing, so padding is one more example
             batch["position_ids"] = torch.where(mask, padded("position_ids", 0), past_end)
-            batch |= boundaries(batch["position_ids"]) if self._flat else {}
+            batch |= boundaries(batch["position_ids"]) if self.flat else {}
         elif not mask.all():
             batch["attention_mask"] = mask.long()
         return batch | {REAL: mask & bool(real)}

@@ -69,6 +69,8 @@ def read(options: Options, config: Any, seed: int, today: datetime.date) -> Inpu
         generation = stopping.with_stops(generation, added)
         tokens = " and ".join(map(repr, tokenizer.convert_ids_to_tokens(added)))
         say(f"The result will also stop on {tokens}, which the base's generation config lacks.")
+        if options.method == "lora":
+            say("transformers and PEFT read only the base's, so pass the adapter's to their generate.")
     if on_first(lambda: fingerprint) != fingerprint:
         raise ValueError("this process read other training data than the first: give all the same files")
     if options.eval_data or options.eval_split:

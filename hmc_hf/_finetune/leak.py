@@ -43,10 +43,12 @@ def _obstacle(model: Any, device: torch.device, flat: bool) -> str | None:
 
 
 @torch.no_grad()
-def probe(model: Any, device: torch.device) -> Verdict:
+def probe(model: Any, device: torch.device, flat: bool = False) -> Verdict:
+    """With `flat`, it tries only one row."""
     training = model.training
+    model.eval()
     try:
-        if _obstacle(model.eval(), device, flat=False) is None:
+        if not flat and _obstacle(model, device, flat=False) is None:
             return Verdict(None)
         return Verdict(_obstacle(model, device, flat=True), flat=True)
     finally:

@@ -154,7 +154,9 @@ def load(settings: Settings, config: Any, checkpoint: str | None) -> Any:
         _check_shardable(model, settings)
         return model
     if checkpoint is not None:
-        return with_adapter(model, checkpoint, is_trainable=True, torch_device="cpu")
+        model = with_adapter(model, checkpoint, is_trainable=True, torch_device="cpu")
+        model.active_peft_config.base_model_name_or_path = name  # it may have moved
+        return model
     torch.manual_seed(settings.training.seed)  # however many numbers loading drew
     model, targets = add_adapters(model, options)
     say(f"LoRA of rank {options.lora_r} on {', '.join(targets)}.")

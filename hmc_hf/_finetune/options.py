@@ -3,29 +3,32 @@
 
 import argparse
 import dataclasses
-import difflib
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import yaml
 from transformers import HfArgumentParser, TrainingArguments
+from transformers.hf_argparser import string_to_bool
 
 from hmc_hf import _machine
+from hmc_hf._finetune import trainer_flags
+from hmc_hf._finetune.yaml_flags import dashed, read_flags
 from hmc_hf._loading import HCCL_TIMEOUT
 
 _LORA_LEARNING_RATE = 2e-4
-#: Flags of `TrainingArguments` that would replace our kernels, our checkpoints or our split of the batches.
-_REFUSED = (
-    "deepspeed",
-    "use_liger_kernel",
-    "save_on_each_node",
-    "parallelism_config",
-    "auto_find_batch_size",
+#: Flags that take a JSON object, and for the last two also the name of a file that has one.
+_JSON = ("lr_scheduler_kwargs", "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
+_JSON_OR_FILE = ("accelerator_config", "fsdp_config")
+#: When `TrainingArguments` fails on one of these, it may not say which.
+_UNNAMED = (*_JSON_OR_FILE, "fsdp", "ddp_backend", "report_to")
+#: Flags that take yes or no, apart from those whose default shows it.
+_SWITCHES = re.compile(
+    r".*_(strategy|checkpointing|tokens_seen)|ddp_(find_unused_parameters|broadcast_buffers|static_graph)|"
+    r"tf32|disable_tqdm|hub_private_repo|greater_is_better"
 )
 
 
@@ -66,50 +69,19 @@ class Settings(NamedTuple):
     """
     Attributes:
         given: The flags that the user gave, as JSON holds it.
+        remarks: On those that change nothing.
     """
 
     options: Options
     training: TrainingArguments
     given: dict[str, Any]
-
-
-def dashed(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _from_yaml(path: str, known: Sequence[str]) -> list[str]:
-    """As flags, so that the file's values are checked as theirs are."""
-    try:
-        content = yaml.safe_load(Path(path).read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold flags and their values, such as 'learning_rate: 1e-4'")
-    flags = []
-    for key, value in content.items():
-        name = str(key).replace("-", "_")
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            raise ValueError(
-                f"{path}: {key} is no setting" + (f": did you mean {close[0]}?" if close else "")
-            )
-        if isinstance(value, list):
-            flags += [dashed(name), *map(str, value or ["none"])]
-        elif value is False:  # YAML reads a strategy of `no` as False, and a switch takes "no" too
-            flags.append(f"{dashed(name)}=no")
-        elif value is not None:
-            flags.append(f"{dashed(name)}={json.dumps(value) if isinstance(value, dict) else value}")
-    return flags
+    remarks: list[str]
 
 
 def _check(options: Options, given: dict[str, Any]) -> None:
     needed = ("model", "data") if "preview" in given else ("model", "data", "output_dir")
     if missing := [dashed(name) for name in needed if not given.get(name)]:
         raise ValueError(f"give {' and '.join(missing)}, as flags or in the file of --config")
-    for name in filter(given.get, _REFUSED):
-        raise ValueError(
-            f"this command does not take {dashed(name)}: patch the model in a Trainer of your own"
-        )
     for name, least in (
         ("max_length", 2),
         ("preview", 1),
@@ -120,17 +92,19 @@ def _check(options: Options, given: dict[str, Any]) -> None:
     ):
         if given.get(name, least) < least:
             raise ValueError(f"{dashed(name)} must be at least {least}, not {given[name]}")
-    for name, bound in (("eval_fraction", 1), ("router_aux_loss_coef", math.inf)):
+    for name, bound in (
+        ("eval_fraction", 1),
+        ("router_aux_loss_coef", math.inf),
+        ("indexer_loss_coef", math.inf),
+    ):
         if not 0 <= given.get(name, 0) < bound:
             raise ValueError(f"{dashed(name)} must be at least 0 and below {bound}, not {given[name]}")
+    for name, most in (("threads", 4096), ("lora_r", 65536)):
+        if given.get(name, most) > most:
+            raise ValueError(f"{dashed(name)} must be at most {most}, not {given[name]}")
     if options.method != "lora":
         for name in (name for name in given if name.startswith("lora_") or name == "quantize"):
             raise ValueError(f"{dashed(name)} needs --method lora, not {options.method}")
-    if given.get("train_sampling_strategy", "random") not in ("random", "sequential"):
-        raise ValueError(
-            f"--train-sampling-strategy {given['train_sampling_strategy']} would not resume exactly: "
-            "use random or sequential, with --packing to avoid padding"
-        )
     if "indexer_loss_coef" in given and not (options.train_indexer or options.method == "indexer"):
         raise ValueError("--indexer-loss-coef needs --train-indexer")
     if options.eval_fraction and (options.eval_data or options.eval_split):
@@ -153,19 +127,52 @@ def _check(options: Options, given: dict[str, Any]) -> None:
 def _defaults(options: Options, given: dict[str, Any]) -> dict[str, Any]:
     """Ours, where they differ from those of `TrainingArguments`."""
     defaults: dict[str, Any] = {"logging_steps": 10, "ddp_find_unused_parameters": True}
-    defaults["logging_nan_inf_filter"] = False  # it would log a diverged run's last good loss
     if options.method == "lora":
         defaults["learning_rate"] = _LORA_LEARNING_RATE
     if options.eval_data or options.eval_split or options.eval_fraction:
         defaults["eval_strategy"] = "steps" if "eval_steps" in given else "epoch"
     elif given.get("eval_strategy", "no") != "no" or any(map(given.get, ("eval_on_start", "do_eval"))):
         raise ValueError("there is nothing to evaluate on: give --eval-data, --eval-split or --eval-fraction")
-    accelerator = _machine.accelerator()
-    if accelerator is None:  # without use_cpu, several processes would each train alone
-        defaults |= {"use_cpu": True, "dataloader_pin_memory": False}
-    elif accelerator.type == "npu":
+    if getattr(_machine.accelerator(), "type", None) == "npu":
         defaults["ddp_timeout"] = int(HCCL_TIMEOUT.total_seconds())
     return defaults
+
+
+def in_effect(given: dict[str, Any]) -> dict[str, Any]:
+    """Every setting, so that a default counts the same whether it is given or not."""
+    ours = {field.name: field.default for field in dataclasses.fields(Options)}
+    values: dict[str, Any] = trainer_flags.DEFAULTS | ours | given
+    if values["method"] == "lora":
+        values |= {"learning_rate": _LORA_LEARNING_RATE, "lora_alpha": 2 * values["lora_r"]} | given
+    if values["method"] == "indexer":
+        values["train_indexer"] = values["train_indexer"] or "dense"
+    for name in filter(values.get, ("lora_target_modules", "lora_target_parameters")):
+        values[name] = sorted(values[name])
+    known = (name for name in values if name in ours or name in trainer_flags.DEFAULTS)
+    return json.loads(json.dumps({name: values[name] for name in known}, default=str))
+
+
+def _training(options: Options, theirs: dict[str, Any]) -> TrainingArguments:
+    values = _defaults(options, theirs) | theirs
+    for name, text in theirs.items():
+        if name in _JSON or (name in _JSON_OR_FILE and text.lstrip().startswith("{")):
+            with trainer_flags.blamed(theirs, name):
+                if not isinstance(json.loads(text), dict):
+                    raise TypeError('it takes a JSON object, such as {"name": 1}')
+            values[name] = text.lstrip()
+    values["fsdp"] = {"true": True, "false": None}.get(str(values.get("fsdp")).lower(), values.get("fsdp"))
+    if "WORLD_SIZE" not in os.environ:  # accelerate would look for the other processes
+        values.pop("ddp_backend", None)
+    if _machine.accelerator() is None:  # or several processes would each train alone
+        values["use_cpu"] = True
+    values |= {name: trainer_flags.DEFAULTS[name] for name in trainer_flags.IDLE}
+    values |= {"remove_unused_columns": False, "logging_nan_inf_filter": False}
+    with trainer_flags.blamed(theirs, *_UNNAMED):
+        training = TrainingArguments(**values)
+    # Beside any other option, transformers would leave this to torch, whose default loses gradients.
+    recomputation = {"use_reentrant": False} | (training.activation_checkpointing_kwargs or {})
+    training.activation_checkpointing_kwargs = training.gradient_checkpointing_kwargs = recomputation
+    return training
 
 
 def parse(argv: Sequence[str]) -> Settings:
@@ -175,20 +182,32 @@ def parse(argv: Sequence[str]) -> Settings:
         prog="hmc-hf finetune",
         usage="%(prog)s --model M --data D --output-dir O [flags]",
         allow_abbrev=False,
+        conflict_handler="resolve",
+    )
+    # transformers' parser would take it for a switch, although it also has words.
+    parser.add_argument(
+        *(spell("include_num_input_tokens_seen") for spell in (dashed, "--{}".format)),
+        nargs="?",
+        const="all",
+        type=lambda text: text if text in ("all", "non_padding") else "all" if string_to_bool(text) else "no",
+        help="log the tokens seen: all, non_padding or no",
     )
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags, which those given override")
     ours = [field.name for field in dataclasses.fields(Options)]
-    known = ours + [field.name for field in dataclasses.fields(TrainingArguments) if field.init]
+    defaults = {field.name: field.default for field in dataclasses.fields(Options)} | trainer_flags.DEFAULTS
+    known = list(defaults)
     if file := parser.parse_args(argv).config:
-        argv = [*_from_yaml(file, known), *argv]
+        switches = [name for name in known if isinstance(defaults[name], bool) or _SWITCHES.fullmatch(name)]
+        argv = [*read_flags(file, known, switches), *argv]
     unset = object()
     parsed = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(known, unset)))
     given = {name: value for name, value in vars(parsed).items() if name in known and value is not unset}
     options = Options(**{name: given[name] for name in ours if name in given})
+    theirs = {name: value for name, value in given.items() if name not in ours}
     _check(options, given)
+    trainer_flags.check_given(theirs)
     if options.method == "indexer":
         options.train_indexer = options.train_indexer or "dense"
-    theirs = {name: value for name, value in given.items() if name not in ours}
-    training = TrainingArguments(**_defaults(options, given) | theirs)
-    training.remove_unused_columns = False
-    return Settings(options, training, json.loads(json.dumps(given, default=str)))
+    training = _training(options, theirs)
+    remarks = trainer_flags.check_built(training, theirs)
+    return Settings(options, training, json.loads(json.dumps(given, default=str)), remarks)

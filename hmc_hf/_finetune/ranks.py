@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import FullyShardedDataParallelPlugin, broadcast_object_list
+from accelerate.utils import FullyShardedDataParallelPlugin, gather_object
 from tqdm import tqdm
 
 Result = TypeVar("Result")
@@ -22,17 +22,22 @@ def say(text: str) -> None:
         tqdm.write(text, sys.stderr)
 
 
+def on_each(work: Callable[[], Result]) -> list[Result]:
+    """Every process does the work, and gets the results of all, or the first refusal of any."""
+    outcome: Any
+    try:
+        outcome = work()
+    except (OSError, ValueError) as error:
+        outcome = error
+    outcomes = gather_object([outcome])
+    if refusals := [one for one in (outcome, *outcomes) if isinstance(one, Exception)]:
+        raise refusals[0]
+    return outcomes
+
+
 def on_first(work: Callable[[], Result]) -> Result:
     """The first process does the work, and every process gets its result or its refusal."""
-    box: list[Any] = [None]
-    if PartialState().is_main_process:
-        try:
-            box = [work()]
-        except (OSError, ValueError) as error:
-            box = [error]
-    if isinstance(outcome := broadcast_object_list(box)[0], Exception):
-        raise outcome
-    return outcome
+    return on_each(work if PartialState().is_main_process else lambda: None)[0]  # type: ignore[return-value]
 
 
 def combined(values: torch.Tensor, largest: bool = False) -> torch.Tensor:

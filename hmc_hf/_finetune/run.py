@@ -2,17 +2,22 @@
 
 import contextlib
 import datetime
-import os
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hmc_hf import patch_report
-from hmc_hf._finetune import folder, gathers, inputs, leak, model, preview
+import peft
+
+from hmc_hf import _unloaded, patch_report
+from hmc_hf._finetune import fingerprint, folder, gathers, inputs, leak, model, preview, resume
 from hmc_hf._finetune.batches import Batches, Collator
 from hmc_hf._finetune.data import pack
+from hmc_hf._finetune.loss import Loss, set_balancing
 from hmc_hf._finetune.options import Options, Settings, parse
+from hmc_hf._finetune.preemption import PreemptedError
 from hmc_hf._finetune.ranks import on_first, say, set_threads
+from hmc_hf._finetune.record import PLOT, Record
 from hmc_hf._finetune.trainer import FineTuner
 from hmc_hf._loading import adapter_base, read_config
 from hmc_kernels._ascend.capability import require_mxfp8
@@ -28,26 +33,13 @@ def _read_config(options: Options) -> Any:
     return read_config(name)
 
 
-def _set_balancing(config: Any, coefficient: float | None) -> bool:
-    """Whether there is a balancing loss."""
-    text = config.get_text_config()
-    if not hasattr(text, "router_aux_loss_coef"):
-        if coefficient:
-            raise ValueError(f"{config.model_type} has no balancing loss: leave out --router-aux-loss-coef")
-        return False
-    if coefficient is not None:
-        text.router_aux_loss_coef = coefficient
-    if text.router_aux_loss_coef:
-        say(f"The balancing loss has a weight of {text.router_aux_loss_coef}.")
-    return bool(text.router_aux_loss_coef)
-
-
 def _batches(network: Any, settings: Settings, given: inputs.Inputs) -> Batches:
     options, tokenizer, rows, held_out = settings.options, given.tokenizer, given.rows, given.held_out
     pad_id = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
 
     def probe() -> leak.Verdict:
-        return leak.probe(network, next(network.parameters()).device)
+        # An indexer's loss would count the padding of packed rows, and one row has none.
+        return leak.probe(network, next(network.parameters()).device, flat=bool(options.train_indexer))
 
     if options.packing:
         # Under FSDP only the first process may have the weights yet. Under expert parallelism none has all.
@@ -61,42 +53,72 @@ def _batches(network: Any, settings: Settings, given: inputs.Inputs) -> Batches:
     return Batches(rows, held_out, Collator(pad_id))
 
 
-def finetune(argv: Sequence[str]) -> None:
+def _train(settings: Settings, record: Record) -> None:
+    options, training, name = settings.options, settings.training, str(settings.options.model)
+    config = _read_config(options)
+    balances = set_balancing(config, options.router_aux_loss_coef)
+    if (
+        balances
+        and training.activation_checkpointing
+        and training.activation_checkpointing_kwargs["use_reentrant"]
+    ):
+        raise ValueError(
+            "under use_reentrant in --activation-checkpointing-kwargs the balancing loss has no gradient: "
+            "remove it, or give --router-aux-loss-coef 0"
+        )
+    given = inputs.read(options, config, training.seed, datetime.date.fromisoformat(record.date))
+    record.data, record.base = given.fingerprint, fingerprint.of_base(name, config)
+    start = on_first(lambda: resume.choose_start(settings, record))
+    training.per_device_train_batch_size, training.gradient_accumulation_steps = start.record.batch
+    for note in start.notes:
+        say(note)
+    network = model.load(settings, config, start.checkpoint)
+    if options.expert_parallel > 1:
+        gathers.spare(network)
+    say(str(patch_report(network)))
+    say(f"{network.num_parameters(only_trainable=True):,} weights train.")
+    unloaded = _unloaded.Unloaded({}) if options.method == "lora" else _unloaded.find(name, config)
+    if unloaded:
+        say(f"{unloaded} will be carried over.")
+    batches = _batches(network, settings, given)
+    if training.dataloader_drop_last and len(batches.rows) < training.train_batch_size * training.world_size:
+        raise ValueError(
+            f"--dataloader-drop-last would drop all {len(batches.rows)} rows: use smaller batches"
+        )
+    bare = network.get_base_model() if isinstance(network, peft.PeftModel) else network
+    loss = Loss(
+        bare, training.label_smoothing_factor, balances, options.packing and not batches.collator.flat
+    )
+    FineTuner(network, settings, start, given, batches, loss, unloaded).run()
+
+
+def finetune(argv: Sequence[str]) -> int:
+    """Returns the exit status."""
     settings = parse(argv)
     options, training, output = settings.options, settings.training, Path(settings.training.output_dir)
+    for remark in settings.remarks:
+        say(remark)
     if options.preview:
         given = inputs.read(options, _read_config(options), training.seed, datetime.date.today())
-        return on_first(lambda: preview.show(given, options.preview))
+        on_first(lambda: preview.show(given, options.preview))
+        return 0
     if training.n_gpu > 1:
         training._n_gpu = 1
         say("Only the first device trains: start the command with accelerate launch to use them all.")
     if options.mxfp8 and training.device.type == "npu":
         require_mxfp8(BACKENDS["ascend"], experts=True)
     set_threads(options.threads)
-    record = on_first(lambda: folder.first_record(settings))
-    config = _read_config(options)
-    balances = _set_balancing(config, options.router_aux_loss_coef)
-    given = inputs.read(options, config, training.seed, datetime.date.fromisoformat(record.date))
-    record.data = given.fingerprint
     with contextlib.ExitStack() as stack:
-
-        def claim() -> folder.Start:
-            stack.callback(os.close, folder.lock(output))
-            folder.first_record(settings)  # another run may have finished while the data was read
-            return folder.choose_start(settings, record)
-
-        start = on_first(claim)
-        if start.note:
-            say(start.note)
-        network = model.load(settings, config, start.checkpoint)
-        if options.expert_parallel > 1:
-            gathers.spare(network)
-        say(str(patch_report(network)))
-        say(f"{network.num_parameters(only_trainable=True):,} weights train.")
-        batches = _batches(network, settings, given)
-        trainer = FineTuner(network, training, given, batches, record, balances)
-        on_first(lambda: folder.begin(output, record, start))
-        trainer.train(start.checkpoint)
-        trainer.finish()
-    drawn = f", and a plot in {folder.PLOT}" if (output / folder.PLOT).exists() else ""
-    say(f"{output} has the {'adapter' if options.method == 'lora' else 'model'}{drawn}.")
+        completed = on_first(lambda: stack.enter_context(folder.claimed(output)))
+        if completed and on_first(lambda: resume.has_finished(settings)):
+            say("The run had been stopped while its result moved into place, which is now complete.")
+        else:
+            try:
+                _train(settings, on_first(lambda: resume.first_record(settings)))
+            except PreemptedError as stop:
+                say(str(stop))
+                return 128 + signal.SIGTERM
+        drawn = on_first(lambda: PLOT in getattr(Record.read(output), "files", ()))
+    result = "adapter" if options.method == "lora" else "model"
+    say(f"{output} has the {result}{f', and a plot in {PLOT}' * drawn}.")
+    return 0

@@ -1,38 +1,29 @@
-"""A Trainer whose checkpoints are whole or absent, and resume exactly, however its model is sharded."""
+"""A Trainer whose checkpoints and result are whole or absent, however its model is sharded."""
 
+import contextlib
 import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import peft
 import torch
-from transformers import Trainer
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from transformers import GenerationConfig
 from transformers.distributed.utils import is_dtensor
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import TRAINER_STATE_NAME
 
-from hmc_hf._finetune import folder, plot
+from hmc_hf._finetune import folder, hub, optimizer_state, plot
 from hmc_hf._finetune.adapter_names import make_loadable
 from hmc_hf._finetune.inputs import Inputs
-from hmc_hf._finetune.monitor import Monitor
-from hmc_hf._finetune.ranks import on_first, say
+from hmc_hf._finetune.ranks import combined, on_each, on_first, say
+from hmc_hf._finetune.record import PLOT, RECORD, verify
+from hmc_hf._finetune.resuming_trainer import ResumingTrainer
+from hmc_hf._publish import SHARDED_WEIGHTS, Stage, explained
+from hmc_hf._unloaded import Unloaded
 from hmc_hf._versions import problem
-from hmc_patches.sharded import is_fsdp
 
 _WEIGHTS = "*model*.safetensors*"
-
-
-def _placed_like(weight: Any, value: Any) -> Any:
-    """A sharded weight's moments are saved as this process's parts of them."""
-    if not (is_dtensor(weight) and torch.is_tensor(value) and value.shape == weight.to_local().shape):
-        return value
-    return type(weight).from_local(
-        value.to(weight.device),
-        weight.device_mesh,
-        weight.placements,
-        shape=weight.shape,
-        stride=weight.stride(),
-    )
 
 
 def _gathered(model: Any, keeps: bool) -> dict[str, Any]:
@@ -47,6 +38,7 @@ def _gathered(model: Any, keeps: bool) -> dict[str, Any]:
 
 def _save_alone(model: Any, output_dir: Any, state: dict[str, Any] | None) -> None:
     """If it saw how the model is sharded, transformers would gather it again, and untie its weights."""
+    model.generation_config = GenerationConfig()  # it refuses many published ones, and the file is replaced
     sharding = vars(model.config).pop("distributed_config", None)
     try:
         model.save_pretrained(output_dir, state_dict=state)
@@ -55,134 +47,162 @@ def _save_alone(model: Any, output_dir: Any, state: dict[str, Any] | None) -> No
             model.config.distributed_config = sharding
 
 
-class SavingTrainer(Trainer):
-    record: folder.Record
-    monitor: Monitor
+class SavingTrainer(ResumingTrainer):
+    """
+    Attributes:
+        unloaded: What a saved model must get from the base's files.
+    """
+
     inputs: Inputs
+    unloaded: Unloaded
+    #: The steps after which the weights were last saved, and last gave a finite loss and gradient.
+    _saved_step = _tried_step = -1
 
-    def _stage(self) -> Path:
-        return on_first(lambda: folder.stage(Path(self.args.output_dir)))
+    def _retention(self) -> tuple[int | None, str | None]:
+        return self.args.save_total_limit, self.state.best_model_checkpoint
 
-    def _is_sharded(self) -> bool:
-        return self.is_fsdp_enabled or self.is_distributed_loading_by_transformers
+    def trust_weights(self) -> None:
+        """They have given a finite loss and gradient. Only now may their checkpoint push out an older one."""
+        if self._saved_step == self.state.global_step == self._tried_step + 1 and self.args.save_total_limit:
+            on_first(lambda: folder.rotate(Path(self.args.output_dir), self.start.record, *self._retention()))
+        self._tried_step = self.state.global_step
 
-    def _optimizer_file(self) -> str:
-        rank = f"rank{self.args.process_index}-of-{self.args.world_size}-"
-        return rank + OPTIMIZER_NAME if self._is_sharded() else OPTIMIZER_NAME
+    def diverged(self, what: str, step: int) -> ValueError:
+        names = on_first(lambda: self.start.record.checkpoints)
+        saved, resumed = [Path(self.args.output_dir, name) for name in names], self.start.checkpoint
+        if resumed and Path(resumed).resolve() not in map(Path.resolve, saved) and Path(resumed).exists():
+            saved.insert(0, Path(resumed))
+        told = [f"{what} at step {step}, so the run has stopped."]
+        if saved and self._tried_step < self._saved_step:
+            told.append(f"{saved.pop()} has the weights that gave it.")
+        told.append(f"The last good checkpoint is {saved[-1]}." if saved else "It has no good checkpoint.")
+        return ValueError(f"{' '.join(told)} Try a lower --learning-rate, and another dtype than float16")
+
+    def _check_weights(self) -> None:
+        """The step before a save has not been tried by a loss."""
+        weights = (weight.detach() for weight in self._unwrapped().parameters() if weight.requires_grad)
+        parts = (weight.to_local() if is_dtensor(weight) else weight for weight in weights)
+        ends = [torch.stack(torch.aminmax(part)).float() for part in parts if part.numel()]
+        if combined(torch.tensor(int(bool(ends) and not torch.cat(ends).isfinite().all()))):
+            raise self.diverged("weights are no longer finite", self.state.global_step)
+
+    @contextlib.contextmanager
+    def _staging(self, name: str) -> Iterator[tuple[Any, Path, Callable[[Callable[[], object]], None]]]:
+        """The first process's stage, the place of `name` in it, and a way to write there.
+
+        If a write fails in one process, all hear of it.
+        """
+        self._check_weights()
+        self.monitor.gather()
+        stages: list[Stage] = []
+        with contextlib.ExitStack() as stack:
+
+            def begin() -> Path:
+                stages.append(stack.enter_context(Stage(Path(self.args.output_dir))))
+                (stages[0].path / name).mkdir(exist_ok=True)
+                return stages[0].path
+
+            root, adapts = on_first(begin), isinstance(self._unwrapped(), peft.PeftModel)
+            weights = SAFETENSORS_WEIGHTS_NAME if adapts else SHARDED_WEIGHTS
+
+            def write(work: Callable[[], object]) -> None:
+                on_each(lambda: explained(root, Path(self.args.output_dir), str(Path(name, weights)))(work)())
+
+            yield stages[0] if stages else None, root / name, write
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         """Always as an ordinary model or adapter. Every process takes part in gathering it."""
-        output_dir, first = output_dir or self.args.output_dir, self.args.should_save
+        output_dir, first = Path(output_dir), self.args.should_save
         if not (first or self._is_sharded()):
             return
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        for module in model.modules():
-            if is_fsdp(module):  # evaluating leaves some weights gathered
-                module.reshard()
+        model = self._unwrapped()
         if isinstance(model, peft.PeftModel):
             model.save_pretrained(output_dir, is_main_process=first)
             if first:
-                make_loadable(model.get_base_model(), Path(output_dir))
+                make_loadable(model.get_base_model(), output_dir)
         else:
             state = _gathered(model, first) if self._is_sharded() else None
             if first:
                 _save_alone(model, output_dir, state)
+                self.unloaded.carry_over(output_dir)
         if first:
-            self.inputs.save(Path(output_dir), model)
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        state, staged = self.state, self._stage()
-        target = Path(self.args.output_dir, f"checkpoint-{state.global_step}")
-        best = target.with_name(f"checkpoint-{state.best_global_step}")
-        if best == target or best.is_dir():
-            state.best_model_checkpoint = str(best)
-        self.store_flos()
-        self.monitor.gather()
-        self.save_model(staged)
-        if not self.args.save_only_model:
-            self._save_optimizer_and_scheduler(staged)
-            self._save_scaler(staged)
-            self._save_rng_state(staged)
-        self.accelerator.wait_for_everyone()
-
-        def publish() -> None:
-            state.save_to_json(staged / TRAINER_STATE_NAME)
-            self.monitor.save(staged)
-            limit = self.args.save_total_limit
-            folder.publish_checkpoint(staged, target, self.record, limit, state.best_model_checkpoint)
-
-        on_first(publish)
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(str(target))
+            self.inputs.save(output_dir, model)
 
     def _save_optimizer_and_scheduler(self, output_dir: Path) -> None:
-        if self.args.should_save or self._is_sharded():
-            saved = self.optimizer.state_dict()
-            saved["state"] = {
-                index: {
-                    key: value.to_local() if is_dtensor(value) else value for key, value in moments.items()
-                }
-                for index, moments in saved["state"].items()
-            }
-            torch.save(saved, output_dir / self._optimizer_file())
-        if self.args.should_save:
-            torch.save(self.lr_scheduler.state_dict(), output_dir / SCHEDULER_NAME)
+        optimizer_state.save(
+            self._unwrapped(), self.optimizer, self.lr_scheduler, output_dir, self.args.should_save
+        )
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        if not (path := Path(checkpoint, self._optimizer_file())).is_file():
-            raise FileNotFoundError(
-                f"{checkpoint} has no {path.name}: resume with the processes and sharding that saved it"
-            )
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        saved["state"] = {
-            index: {key: _placed_like(weights[index], value) for key, value in moments.items()}
-            for index, moments in saved["state"].items()
-        }
-        self.optimizer.load_state_dict(saved)
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
-        self.monitor.restore(Path(checkpoint))
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        args, state = self.args, self.state
+        target = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(target)
+        self.store_flos()
+        with self._staging(target.name) as (stage, staged, write):
 
-    def _load_rng_state(self, checkpoint: str) -> None:
-        """numpy 1 and 2 pickle an array under different names, and Trainer allows only that of its own."""
-        rebuild: Any = np.empty(0).__reduce__()[0]
-        names = (f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core"))
-        with torch.serialization.safe_globals([(rebuild, name) for name in names]):
-            super()._load_rng_state(checkpoint)
+            def publish() -> None:
+                state.save_to_json(staged / TRAINER_STATE_NAME)
+                self.monitor.save_load(staged)
+                self.monitor.save_progress(staged)
+                folder.publish_checkpoint(stage, target.name, self.start.record)
 
-    def _load_from_checkpoint(self, *args: Any) -> None:
-        """The model was loaded from it. Trainer would lose the experts that are saved under other names."""
+            write(lambda: self.save_model(staged))
+            if not args.save_only_model:
+                write(lambda: self._save_optimizer_and_scheduler(staged))
+                write(lambda: (self._save_scaler(staged), self._save_rng_state(staged)))
+            write(publish if stage else lambda: None)
+        self._saved_step = state.global_step
+        if args.push_to_hub:
+            on_first(lambda: hub.push_checkpoint(args, self.hub_model_id, target))
+
+    def _prepare_for_training(self, *args: Any) -> Any:
+        prepared = super()._prepare_for_training(*args)
+        self._saved_step = self.state.global_step if self.start.checkpoint else -1
+        on_first(lambda: folder.begin(Path(self.args.output_dir), self.start.record))
+        return prepared
 
     def _load_best_model(self) -> None:
         """`finish` copies its files instead."""
 
-    def _finalize_training(self, *args: Any) -> Any:
-        """Under a limit of one, Trainer would delete the last checkpoint before the result is safe."""
-        limit, self.args.save_total_limit = self.args.save_total_limit, None
+    def _get_output_dir(self, trial: Any) -> str:
+        """Where Trainer looks, in the end, for checkpoints to delete. There are none in a file."""
+        return str(Path(self.args.output_dir, RECORD))
+
+    def _take_best(self, best: Path, staged: Path) -> None:
+        say(f"The weights are those of {best}, which was the best.")
+        verify(best)
+        for path in staged.glob(_WEIGHTS):
+            path.unlink()
+        for path in best.glob(_WEIGHTS):
+            shutil.copyfile(path, staged / path.name)
+        self.unloaded.carry_over(staged)  # format 1 lacks them
+
+    def _write_model_card(self, staged: Path) -> None:
+        output, self.args.output_dir = self.args.output_dir, str(staged)
         try:
-            return super()._finalize_training(*args)
+            self.create_model_card(model_name=self.hub_model_id.rpartition("/")[2])
         finally:
-            self.args.save_total_limit = limit
+            self.args.output_dir = output
 
     def finish(self) -> None:
-        staged, best = self._stage(), self.args.load_best_model_at_end and self.state.best_model_checkpoint
-        self.monitor.gather()
-        self.save_model(staged)
-        self.accelerator.wait_for_everyone()
+        getattr(self.optimizer, "eval", lambda: None)()  # a schedule-free one then puts in its averages
+        with self._staging("") as (stage, staged, write):
 
-        def publish() -> None:
-            if best:
-                say(f"The weights are those of {best}, which was the best.")
-                for path in staged.glob(_WEIGHTS):
-                    shutil.copyfile(Path(best, path.name), path)
-            self.state.save_to_json(staged / TRAINER_STATE_NAME)
-            self.monitor.save(staged)
-            if lack := problem("matplotlib"):
-                say(f"{folder.PLOT} is skipped, since it {lack}")
-            else:
-                plot.draw(self.state.log_history, self.monitor.load, staged / folder.PLOT)
-            folder.finish(staged, self.record)
+            def publish() -> None:
+                if best := self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+                    self._take_best(Path(best), staged)
+                self.state.save_to_json(staged / TRAINER_STATE_NAME)
+                self.monitor.save_load(staged)
+                if lack := problem("matplotlib"):
+                    say(f"{PLOT} is skipped, since it {lack}")
+                else:
+                    plot.draw(self.state.log_history, self.monitor.load, staged / PLOT)
+                if self.args.push_to_hub:
+                    self._write_model_card(staged)
+                folder.publish_result(stage, self.start.record, *self._retention())
 
-        on_first(publish)
+            write(lambda: self.save_model(staged))
+            write(publish if stage else lambda: None)
         if self.args.push_to_hub:
-            self.push_to_hub(revision=self.args.hub_revision)
+            on_first(lambda: hub.push_result(self.args, self.hub_model_id))

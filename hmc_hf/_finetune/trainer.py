@@ -1,5 +1,6 @@
 """The Trainer of the command: how batches are drawn and weighed, and what is logged."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +13,19 @@ from transformers.distributed.utils import is_dtensor
 
 from hmc_hf._finetune import ranks
 from hmc_hf._finetune.batches import REAL, Batches, Filled, Rows, count_targets
-from hmc_hf._finetune.folder import Record
 from hmc_hf._finetune.inputs import Inputs
+from hmc_hf._finetune.loss import Loss
 from hmc_hf._finetune.monitor import Monitor
+from hmc_hf._finetune.options import Settings
+from hmc_hf._finetune.preemption import PreemptedError, Preemption
+from hmc_hf._finetune.resume import Start
 from hmc_hf._finetune.saving import SavingTrainer
+from hmc_hf._finetune.trainer_flags import OPTIMIZER, SCHEDULER, blamed
 from hmc_hf._quantized.quantizer import packed_modules
+from hmc_hf._unloaded import Unloaded
 from hmc_patches.state import patch_of
+
+_SUMMARY = ("train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second")
 
 
 class FineTuner(SavingTrainer):
@@ -25,30 +33,53 @@ class FineTuner(SavingTrainer):
     _replicated: Sequence[Tensor] = ()
 
     def __init__(
-        self, model: Any, args: Any, inputs: Inputs, batches: Batches, record: Record, balances: bool
+        self,
+        model: Any,
+        settings: Settings,
+        start: Start,
+        inputs: Inputs,
+        batches: Batches,
+        loss: Loss,
+        unloaded: Unloaded,
     ) -> None:
-        self.record, self._balances, self._order = record, balances, None
-        self.inputs = inputs
+        args, self._given = settings.training, settings.given
+        self.start, self.inputs, self.unloaded, self._loss, self._order = start, inputs, unloaded, loss, None
         self.monitor, self._held_out = Monitor(model, args.device), torch.zeros(2, device=args.device)
+        self._preemption = Preemption() if args.enable_jit_checkpoint else None
         self._fuses = any(
             getattr(getattr(patch_of(m), "detail", None), "fused", False) for m in model.modules()
         )
+        args.eval_on_start &= start.checkpoint is None  # or the log would have it twice
         # Trainer refuses to checkpoint a model that was sharded as it loaded, because it could not resume it.
-        only_model = args.save_only_model
+        only_model, args.enable_jit_checkpoint = args.save_only_model, False
         args.save_only_model = only_model or getattr(model, "is_distributed_loading_by_transformers", False)
         use_cache = getattr(model.config, "use_cache", None)
-        super().__init__(
-            model,
-            args,
-            batches.collator,
-            Rows(batches.rows),
-            None if batches.held_out is None else Rows(batches.held_out),
-            inputs.tokenizer,
-            callbacks=[self.monitor],
-        )
+        with blamed(self._given, "report_to", "push_to_hub", "torch_compile_backend", "fsdp_config"):
+            super().__init__(
+                model,
+                args,
+                batches.collator,
+                Rows(batches.rows),
+                None if batches.held_out is None else Rows(batches.held_out),
+                inputs.tokenizer,
+                callbacks=list(filter(None, (self.monitor, self._preemption))),
+            )
         args.save_only_model = only_model
         if use_cache is not None:  # Trainer turns it off, and the saved model would generate without a cache
             model.config.use_cache = use_cache
+
+    def run(self) -> None:
+        with self._preemption.listening() if self._preemption else contextlib.nullcontext():
+            self.train(self.start.checkpoint)
+            self.finish()
+
+    def create_optimizer(self, *args: Any) -> Any:
+        with blamed(self._given, *OPTIMIZER):
+            return super().create_optimizer(*args)
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        with blamed(self._given, *SCHEDULER):
+            return super().create_scheduler(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -84,16 +115,22 @@ class FineTuner(SavingTrainer):
         super()._run_epoch(**kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """An epoch's evaluation comes before its last step's checkpoint, so a resumed run has had it."""
+        """An epoch's log entry and evaluation come before its last checkpoint, which must have them."""
         state, control = self.state, self.control
+        ends = control.should_training_stop or float(state.epoch).is_integer()
+        control.should_log |= ends and self.args.logging_strategy == "epoch"
         if self.args.eval_strategy == "epoch" and state.epoch >= self.args.eval_delay:
-            ends = control.should_training_stop or float(state.epoch).is_integer()
             done = any(
                 "eval_loss" in entry and entry["step"] == state.global_step
                 for entry in state.log_history[-2:]
             )
             control.should_evaluate = ends and not done
         super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self._preemption and self._preemption.is_due and state.global_step < state.max_steps:
+            name = f"checkpoint-{state.global_step}"
+            if name not in ranks.on_first(lambda: self.start.record.checkpoints):
+                self._save_checkpoint(self.model, None)
+            raise PreemptedError(f"SIGTERM stopped the run, and {name} has it. The same command resumes it.")
 
     def _sync_replicated_trainable_parameters(self, model: Any) -> None:
         """For the adapters that FSDP does not know. Trainer would send their gradients one by one."""
@@ -118,27 +155,34 @@ class FineTuner(SavingTrainer):
         Passing the count to the model would leave the balancing loss unscaled, so that it grew with the
         number of processes and of accumulated batches.
         """
-        share, inputs = count_targets(inputs) / num_items_in_batch.clamp(min=1), dict(inputs, use_cache=False)
-        if self._balances:
-            inputs["output_router_logits"] = True
-        mask = self.monitor.mask = inputs.pop(REAL)
+        share = count_targets(inputs) / num_items_in_batch.clamp(min=1)
+        self.monitor.mask = inputs[REAL]
         try:
-            loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+            parts = {name: share * part for name, part in self._loss(model, inputs, trains=True).items()}
         finally:
             self.monitor.mask = None
-        parts = {name: outputs.get(name) for name in ("aux_loss", "indexer_loss")}
-        self.monitor.add(mask, {name: share * part for name, part in parts.items() if torch.is_tensor(part)})
-        return loss * share * self.args.world_size  # the processes' gradients are averaged
+        self.monitor.add(inputs[REAL], parts)
+        return parts["loss"] * self.args.world_size  # the processes' gradients are averaged
+
+    def _track_num_input_tokens(self, inputs: dict[str, Any]) -> None:
+        super()._track_num_input_tokens({"input_ids": inputs["input_ids"], "attention_mask": inputs[REAL]})
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        """The last moment before the optimizer's step. A float16 scaler skips an overflow by itself."""
+        norm, step = super()._get_grad_norm(model, grad_norm), self.state.global_step + 1
+        if not math.isfinite(loss := self.monitor.close_step()):
+            raise self.diverged(f"the loss is {loss}", step)
+        if self.accelerator.scaler is None and not math.isfinite(size := norm.item()):
+            raise self.diverged(f"the gradient's norm is {size}", step)
+        self.trust_weights()
+        return norm
 
     def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         inputs = self._prepare_inputs(inputs)
-        count, call = count_targets(inputs), {name: value for name, value in inputs.items() if name != REAL}
-        if self._fuses:
-            call["skip_logits"] = True
-        if self._balances:
-            call["output_router_logits"] = False
+        count, options = count_targets(inputs), {"skip_logits": True} if self._fuses else {}
         with torch.no_grad(), self.compute_loss_context_manager():
-            self._held_out += torch.stack((model(**call, use_cache=False).loss.float() * count, count))
+            loss = self._loss(model, inputs, trains=False, **options)["loss"]
+        self._held_out += torch.stack((loss.float() * count, count))
         return None, None, None
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
@@ -148,7 +192,9 @@ class FineTuner(SavingTrainer):
         with torch.random.fork_rng(devices=[]):
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         total, count = ranks.combined(self._held_out).tolist()
-        output.metrics[f"{metric_key_prefix}_loss"] = total / count if count else math.nan
+        if not math.isfinite(total):
+            raise self.diverged(f"the held-out loss is {total}", self.state.global_step)
+        output.metrics[f"{metric_key_prefix}_loss"] = total / count
         return output
 
     def log(self, logs: dict[str, float], *args: Any) -> None:
@@ -156,4 +202,7 @@ class FineTuner(SavingTrainer):
             logs = logs | self.monitor.figures()
             if "expert_load" not in logs and not self.state.log_history:
                 ranks.say("There is no expert load to log: no block of this model is given expert ids.")
+        elif "train_loss" in logs:  # Trainer's figures start at the last resume
+            rows = len(self.train_dataset) * (self.state.epoch or 0) / max(1, self.state.global_step)
+            logs = {name: logs[name] for name in logs if name not in _SUMMARY} | self.monitor.summary(rows)
         super().log(logs, *args)

@@ -104,6 +104,10 @@ def quantization_settings(config: Any) -> Any:
     return getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
 
 
+def weight_files(source: Source, config: Any, format: Format | None) -> list[str]:
+    return source.shards(format.weights) if format and format.weights else source.weights(config)
+
+
 def detect(source: Source, config: Any) -> Format | None:
     """None for a checkpoint that claims no quantization."""
     if settings := quantization_settings(config):

@@ -93,7 +93,7 @@ def test_a_full_disk_or_a_folder_that_cannot_be_made(source, tmp_path, capsys):
         assert main(["quantize", source, str(tmp_path / "out")]) == 1
         with pytest.raises(OSError, match=r"could not write .*export"):
             hmc_hf.export_vllm(model, tmp_path / "export")
-    assert f"could not write the safetensors file in {tmp_path / 'out'}" in capsys.readouterr().err
+    assert f"could not write {tmp_path / 'out/model.safetensors'}" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
     assert main(["quantize", source, f"{source}/config.json/out"]) == 1
     assert "config.json (it is a file)" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import hmc_hf
 from hmc_hf._cli import main
-from hmc_hf._finetune import leak, options
+from hmc_hf._finetune import leak
 from hmc_hf._finetune.batches import Collator
 from hmc_hf._finetune.data import load_examples
 from tests import tiny_models
@@ -23,9 +23,14 @@ from tests.tiny_tokenizer import tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
+REENTRANT = {"activation_checkpointing": True, "activation_checkpointing_kwargs": '{"use_reentrant": true}'}
+
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, request):
+    if "plot" not in request.node.name:
+        request.getfixturevalue("no_plot")
+
     def finetune(name="out", model_type="qwen3_moe", **settings):
         if "model" not in settings:
             settings["model"] = tmp_path / model_type
@@ -165,19 +170,6 @@ def test_an_adapter_generates_from_the_command_line(run, capsys):
     assert "3 tokens at" in capsys.readouterr().err
 
 
-def test_a_yaml_file_dashes_and_underscores_say_the_same(tmp_path):
-    (tmp_path / "run.yaml").write_text(
-        "model: m\ndata: [a, b]\noutput-dir: o\nlearning_rate: 1e-4\nsave_strategy: no\npacking: true\n"
-        "fused_loss: false\nlora_r: 4\nlr_scheduler_kwargs: {min_lr: 0.5}\nseed:\n"
-    )
-    words = "--model m --data a b --output_dir o --learning-rate 1e-4 --save-strategy no --packing "
-    words += "--no-fused-loss"
-    from_file = options.parse(["--config", str(tmp_path / "run.yaml"), "--lora_r", "8"])
-    from_flags = options.parse([*words.split(), "--lora-r=8", "--lr-scheduler-kwargs", '{"min_lr": 0.5}'])
-    assert from_file.given == from_flags.given and from_file.options == from_flags.options
-    assert (from_file.training.learning_rate, from_file.options.lora_r) == (1e-4, 8)
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -192,6 +184,17 @@ def test_a_yaml_file_dashes_and_underscores_say_the_same(tmp_path):
         ({"use_liger_kernel": True}, "does not take --use-liger-kernel"),
         ({"train_sampling_strategy": "group_by_length"}, "would not resume exactly"),
         ({"indexer_loss_coef": 2}, "--indexer-loss-coef needs --train-indexer"),
+        ({"optim": "adamw_anyprecision", "optim_args": "nonsense"}, "--optim-args nonsense cannot be used"),
+        ({"optim_args": "momentum=0.9"}, "takes no momentum in --optim-args"),
+        ({"optim": "adamw_8bit"}, "--optim adamw_8bit cannot be used (ImportError"),
+        ({"lr_scheduler_kwargs": '{"a": 1}'}, '--lr-scheduler-kwargs {"a": 1} cannot be used'),
+        ({"lr_scheduler_kwargs": "[1]"}, "it takes a JSON object"),
+        ({"accelerator_config": '{"split_batches": true}'}, "it splits the batches itself"),
+        ({"activation_checkpointing_kwargs": '{"every_n_layers": 0}'}, "positive integer for every_n_layers"),
+        (REENTRANT, "the balancing loss has no gradient"),
+        ({"learning_rate": "nan"}, "--learning-rate must be at least 0 and finite"),
+        ({"max_steps": 0}, "--max-steps 0 would train nothing"),
+        ({"output_dir": "chats.jsonl/out"}, "could not make chats.jsonl/out"),
         ({"data": "bad.jsonl"}, "bad.jsonl, line 2"),
         ({"output_dir": "model", "overwrite_output_dir": True}, "training would replace --model"),
         ({"resume_from_checkpoint": "model"}, "model is not a checkpoint"),

@@ -1,7 +1,10 @@
 """The command on several gloo processes, beside one process that accumulates the same batches."""
 
 import json
+import os
+import resource
 import signal
+import sys
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ import transformers
 from transformers.distributed.utils import is_dtensor
 
 import hmc_hf
-from hmc_hf._finetune import folder
+from hmc_hf._finetune import folder, optimizer_state
 from hmc_hf._finetune.trainer import FineTuner
 from hmc_patches.expert_parallel import Transfer
 from tests.finetuning import (
@@ -21,6 +24,7 @@ from tests.finetuning import (
     launch,
     save_chats,
     save_model,
+    terminate_in_step,
     weights,
 )
 from tests.parity import assert_near
@@ -133,6 +137,41 @@ def test_when_one_process_dies_the_others_fail_and_the_run_resumes(tmp_path, mod
     assert [path.name for path in folder.checkpoints(tmp_path / "broken")] == ["checkpoint-2", "checkpoint-4"]
     assert "checkpoint-4" in finetune(processes, environment, output_dir=tmp_path / "broken", **options)
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("method", "modes"),
+    [("lora", ("experts", "one", "experts2x2", "fsdp")), ("full", ("fsdp", "experts2x2", "one", "experts"))],
+)
+def test_a_run_goes_on_under_any_sharding_with_the_same_command(tmp_path, method, modes):
+    """Each takes two steps, so each reads the moments that another wrote. Adam would show wrong ones."""
+    options = {"model": save_model(tmp_path / "model", num_hidden_layers=1), "method": method, "max_steps": 8}
+    options |= {"data": save_chats(tmp_path / "chats.jsonl"), "save_steps": 0, "adam_epsilon": 1e-4}
+    options |= {"router_aux_loss_coef": 0, "enable_jit_checkpoint": True, "logging_steps": 3}
+    finetune(output_dir=tmp_path / "whole", **options, gradient_accumulation_steps=2)
+    for number, mode in enumerate(modes, 1):
+        processes, environment, flags, _ = MODES.get(mode, (1, None, {}, 1))
+        stop = (terminate_in_step, 2 * number)
+        codes, output = launch(processes, environment, stop, output_dir=tmp_path / "out", **options | flags)
+        assert codes == [0 if mode == modes[-1] else 128 + signal.SIGTERM] * processes, output
+        assert ("To keep the global batch of 4" in output) == (processes != 2)
+    assert_same_run(tmp_path / "out", tmp_path / "whole", 1e-3)
+
+
+def fill_the_disk(rank):
+    if int(os.environ["RANK"]) == rank:
+        save, sys.dont_write_bytecode = optimizer_state.save, True  # Python would keep a truncated .pyc
+        limit = (resource.RLIMIT_FSIZE, (20_000, 20_000))  # the log is shorter
+        optimizer_state.save = lambda *args: (resource.setrlimit(*limit), save(*args))
+
+
+def test_a_write_that_fails_in_one_process_is_a_message_in_all(tmp_path):
+    options = {"model": save_model(tmp_path / "model", num_hidden_layers=1), "max_steps": 1}
+    options |= {"data": save_chats(tmp_path / "chats.jsonl"), "output_dir": tmp_path / "out"}
+    codes, output = launch(2, FSDP, (fill_the_disk, 1), **options)
+    assert codes == [1, 1] and output.count("error: could not write") == 2 and "Traceback" not in output, (
+        output
+    )
 
 
 def test_a_death_in_the_middle_of_a_transfer_ends_the_others(tmp_path):

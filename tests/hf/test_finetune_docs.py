@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 from transformers.distributed.utils import is_dtensor
 
@@ -96,9 +97,10 @@ def test_the_configs_for_fsdp2_and_for_several_nodes(home):
     nodes = example("docs/distributed.md", "sh", "several_nodes.yaml").replace("parallel 8", "parallel 2")
     place = ("--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", ranks.free_port())
     wait(*(shell(nodes, *place, "--machine_rank", rank) for rank in (0, 1)))
-    # Only a sharded run has a part of the optimizer for each process.
+    # Only a sharded run has moments that are cut in two.
     for run in ("sharded", "granite-tuned"):
-        assert (home / run / "checkpoint-3" / "rank1-of-2-optimizer.pt").is_file()
+        index = FileSystemReader(home / run / "checkpoint-3" / "moments").read_metadata()
+        assert any(len(entry.chunks) == 2 for entry in index.state_dict_metadata.values())
     torch.testing.assert_close(weights(home / "sharded"), weights(home / "granite-tuned"), rtol=0, atol=1e-4)
 
 

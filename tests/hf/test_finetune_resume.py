@@ -1,26 +1,43 @@
-"""A run that is killed, and what the command does with a folder that is not empty."""
+"""A run that is killed, and goes on as if it had not been."""
 
 import json
 import os
 import re
 import shutil
 import signal
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
 from hmc_hf._cli import main
-from hmc_hf._finetune import folder, plot
+from hmc_hf._finetune import folder, plot, resume
+from hmc_hf._finetune.record import Record
 from hmc_hf._finetune.trainer import FineTuner
-from tests.finetuning import assert_same_run, die_in, finetune, flags, history, launch, save_chats, save_model
+from tests import ranks
+from tests.finetuning import (
+    assert_same_run,
+    die_in,
+    fail_in,
+    finetune,
+    flags,
+    history,
+    launch,
+    run_command,
+    save_chats,
+    save_model,
+    terminate_in_step,
+)
 from tests.tiny_tokenizer import tiny_tokenizer
 
-pytestmark = [pytest.mark.usefixtures("fresh_accelerate"), pytest.mark.slow]
+pytestmark = [pytest.mark.usefixtures("fresh_accelerate", "no_plot"), pytest.mark.slow]
 
 #: Three steps make an epoch, so the checkpoints fall inside one, at the end of one, and off the schedule.
 RUN = {"max_steps": 7, "save_steps": 2, "save_total_limit": 1, "eval_fraction": 0.1}
 RUN |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
+PLATEAU = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_steps": 1, "logging_strategy": "epoch"}
+PLATEAU["lr_scheduler_kwargs"] = '{"patience": 0, "threshold": 0.9}'
 
 
 def settings(home, model_type="qwen3_moe", dtype=torch.float32, **more):
@@ -31,33 +48,51 @@ def settings(home, model_type="qwen3_moe", dtype=torch.float32, **more):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     home = tmp_path_factory.mktemp("unbroken")
-    options = settings(home, method="full")
+    options = settings(home, method="full", logging_steps=3, eval_on_start=True)
     finetune(output_dir=home / "out", **options)
     return options, home / "out"
+
+
+def die_within(outer, owner, name, call):
+    """Counts the calls only once this function of `folder` has begun."""
+    function = getattr(folder, outer)
+    setattr(folder, outer, lambda *args: (die_in(owner, name, call), function(*args)))
 
 
 @pytest.mark.parametrize(
     ("death", "resumes_from"),
     [
-        pytest.param((FineTuner, "training_step", 2), None, id="before_any_checkpoint"),
-        pytest.param((FineTuner, "training_step", 8), 2, id="in_a_step"),
-        pytest.param((FineTuner, "_save_optimizer_and_scheduler", 3), 4, id="while_writing"),
-        pytest.param((Path, "rename", 5), 6, id="before_the_old_one_goes"),
-        pytest.param((os, "unlink", 15), 6, id="while_the_old_one_goes"),
-        pytest.param((plot, "draw", 1), 7, id="after_the_last_step"),
-        pytest.param((Path, "replace", 9), 7, id="while_the_result_moves_in"),
+        pytest.param((die_in, FineTuner, "training_step", 2), [], id="before_any_checkpoint"),
+        pytest.param((die_in, FineTuner, "training_step", 8), ["2"], id="in_a_step"),
+        pytest.param((die_in, FineTuner, "_save_rng_state", 3), ["4"], id="while_writing"),
+        pytest.param((die_within, "publish_checkpoint", Path, "replace", 2), ["2"], id="while_it_moves_in"),
+        pytest.param((die_in, folder.__name__, "_removable", 2), ["6"], id="before_the_old_one_goes"),
+        pytest.param((die_within, "rotate", "os", "unlink", 5), ["4"], id="while_the_old_one_goes"),
+        pytest.param((die_in, plot.__name__, "draw", 1), ["7"], id="after_the_last_step"),
+        pytest.param((die_within, "publish_result", Path, "replace", 4), [], id="while_the_result_moves_in"),
     ],
 )
-def test_a_killed_run_ends_as_an_unbroken_one(unbroken, tmp_path, death, resumes_from):
-    (options, want), (owner, *call) = unbroken, death
-    owner = owner if isinstance(owner, type) else owner.__name__  # modules do not pickle
-    assert launch(prepare=(die_in, owner, *call), output_dir=tmp_path, **options).codes == [-signal.SIGKILL]
-    output = finetune(output_dir=tmp_path, **options)
-    assert re.findall(r"Resuming from .*checkpoint-(\d+)", output) == (
-        [str(resumes_from)] if resumes_from else []
-    )
+def test_a_killed_run_ends_as_an_unbroken_one(unbroken, tmp_path, capsys, death, resumes_from):
+    options, want = unbroken
+    torch.set_num_threads(1)  # as in the other processes
+    assert launch(prepare=death, output_dir=tmp_path, **options).codes == [-signal.SIGKILL]
+    assert main(flags(output_dir=tmp_path, **options)) == 0
+    assert re.findall(r"Resuming from .*checkpoint-(\d+)", capsys.readouterr().err) == resumes_from
     assert_same_run(tmp_path, want)
+    for key in ("train_loss", "aux_loss", "expert_load", "learning_rate", "total_flos"):
+        assert history(tmp_path, key).tolist() == history(want, key).tolist() != []
+    assert history(tmp_path, "train_steps_per_second") * history(tmp_path, "train_runtime") == pytest.approx(
+        7
+    )
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in want.iterdir()}
+
+
+def test_sigterm_saves_the_step_when_asked(unbroken, tmp_path):
+    options = unbroken[0] | {"output_dir": tmp_path, "enable_jit_checkpoint": True}
+    codes, output = launch(prepare=(terminate_in_step, 5), **options)
+    assert codes == [128 + signal.SIGTERM] and "checkpoint-5 has it" in output
+    assert "checkpoint-5" in finetune(**options)
+    assert_same_run(tmp_path, unbroken[1])
 
 
 @pytest.mark.parametrize(
@@ -66,6 +101,9 @@ def test_a_killed_run_ends_as_an_unbroken_one(unbroken, tmp_path, death, resumes
         ("deepseek_v4", torch.bfloat16, {"method": "full", "train_indexer": "sparse"}),
         ("granitemoe", torch.bfloat16, {"quantize": True, "packing": True, "max_length": 70}),
         ("deepseek_v4", torch.float32, {"train_indexer": "dense"}),
+        ("qwen3_moe", torch.float32, {"optim": "adafactor", "neftune_noise_alpha": 5, "warmup_steps": 3}),
+        ("qwen3_moe", torch.float32, {"optim": "sgd", "optim_args": "momentum=0.9", "weight_decay": 0.1}),
+        ("qwen3_moe", torch.float32, PLATEAU),
     ],
 )
 def test_other_families_and_methods_resume(tmp_path, model_type, dtype, more):
@@ -76,76 +114,42 @@ def test_other_families_and_methods_resume(tmp_path, model_type, dtype, more):
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 
 
-def contents(path):
-    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
-
-
-def test_a_finished_run_is_replaced_only_when_asked(unbroken, tmp_path, capsys):
-    options, out = (
-        unbroken[0] | {"method": "lora", "max_steps": 1},
-        shutil.copytree(unbroken[1], tmp_path / "out"),
-    )
-    (out / "notes.txt").write_text("mine")
-    before = contents(out)
-    assert main(flags(output_dir=out, **options)) == 1
-    assert "holds a finished run" in capsys.readouterr().err
-    assert main(flags(output_dir=out, overwrite_output_dir=True, lora_target_modules="typo", **options)) == 1
-    assert contents(out) == before
-    assert main(flags(output_dir=out, overwrite_output_dir=True, **options)) == 0
-    left = {path.name for path in out.iterdir()}
-    assert {"notes.txt", "adapter_config.json"} <= left and not {"config.json", "checkpoint-7"} & left
-
-
-def unfinished(unbroken, path, **changes):
-    shutil.copytree(unbroken[1], path)
-    record = json.loads((path / "run.json").read_text()) | {"finished": False} | changes
-    (path / "run.json").write_text(json.dumps(record))
-    return path
-
-
-def test_another_command_does_not_resume_a_run(unbroken, tmp_path, capsys):
-    out = unfinished(unbroken, tmp_path / "out")
-    before, changed = contents(out), {"learning_rate": 0.5, "data": save_chats(tmp_path / "more.jsonl", 10)}
-    assert main(flags(output_dir=out, **unbroken[0] | changed)) == 1
-    assert "--learning-rate was 0.01; the training data was different" in capsys.readouterr().err
-    assert contents(out) == before
-    moved = {"data": shutil.copy(unbroken[0]["data"], tmp_path / "moved.jsonl"), "logging_steps": 5}
-    assert main(flags(output_dir=out, **unbroken[0] | moved)) == 0
-
-
-def test_a_template_keeps_the_date_on_which_its_run_began(unbroken, tmp_path, capsys):
-    template = tmp_path / "dated.jinja"
+def test_a_template_keeps_the_date_on_which_its_run_began(unbroken, tmp_path, monkeypatch):
+    template, out = tmp_path / "dated.jinja", tmp_path / "out"
     template.write_text(
         "{{ strftime_now('%Y') }}" + (unbroken[0]["model"] / "chat_template.jinja").read_text()
     )
-    options = unbroken[0] | {"chat_template": template, "output_dir": tmp_path / "out", "max_steps": 1}
-    (tmp_path / "out").mkdir()
-    folder.Record({}, 1, "1999-01-01").write(tmp_path / "out")
+    options = unbroken[0] | {"chat_template": template, "output_dir": out, "max_steps": 2, "save_steps": 1}
+    with monkeypatch.context() as then:
+        then.setattr(
+            resume, "datetime", types.SimpleNamespace(date=types.SimpleNamespace(today=lambda: "1999-01-01"))
+        )
+        fail_in(then, FineTuner, "training_step", 4)
+        assert main(flags(**options)) == 130
     assert main(flags(**options)) == 0
-    old = folder.Record.read(tmp_path / "out")
+    old = Record.read(out)
     assert main(flags(**options, overwrite_output_dir=True)) == 0
-    assert old.date == "1999-01-01" and old.data != folder.Record.read(tmp_path / "out").data
-
-
-def test_a_folder_in_use_or_from_a_later_version_is_refused(unbroken, tmp_path, capsys):
-    held = folder.lock(tmp_path / "busy")
-    assert main(flags(output_dir=tmp_path / "busy", **unbroken[0])) == 1
-    os.close(held)
-    assert (
-        main(flags(output_dir=unfinished(unbroken, tmp_path / "later", format_version=2), **unbroken[0])) == 1
-    )
-    errors = capsys.readouterr().err
-    assert "another run is using" in errors and "has format 2, from a later hmc_hf" in errors
+    assert old.date == "1999-01-01" and old.data != Record.read(out).data
 
 
 @pytest.mark.parametrize(
     "sample", sorted((Path(__file__).parents[1] / "runs").iterdir()), ids=lambda p: p.name
 )
-def test_a_checkpoint_of_each_format_resumes(sample, tmp_path, monkeypatch):
-    """A sample was killed after two of its four steps. `losses.json` is from an unbroken run."""
+def test_a_checkpoint_of_each_format_resumes(sample, tmp_path, monkeypatch, capsys):
+    """A sample was killed after two of its four steps. `losses.json` is from an unbroken run.
+
+    Two processes saved `v1_experts` and `v2`, under expert parallelism. Format 1 needs them again.
+    """
     monkeypatch.chdir(tmp_path)
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
     tiny_tokenizer().save_pretrained("model")
-    assert main(["finetune", "--config", "run.yaml"]) == 0
+    words = ["finetune", "--config", "run.yaml"]
+    if sample.name == "v1_experts":
+        assert main(words) == 1 and "it has format 1" in capsys.readouterr().err
+        ranks.run(2, run_command, [*words, "--expert-parallel=2"], (os.chdir, tmp_path))
+    else:
+        assert main(words) == 0
     want = torch.tensor(json.loads(Path("losses.json").read_text()), dtype=torch.float64)
     torch.testing.assert_close(history(Path("out"), "loss"), want, rtol=1e-4, atol=0)
+    assert history(Path("out"), "train_loss").item() == pytest.approx(want.mean().item(), 1e-4)
+    assert [path.name for path in folder.checkpoints(Path("out"))] == ["checkpoint-2", "checkpoint-4"]

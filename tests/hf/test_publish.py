@@ -4,6 +4,7 @@ import itertools
 import os
 import resource
 import signal
+import sys
 
 import pytest
 import torch
@@ -127,11 +128,12 @@ def test_a_hidden_folder_that_is_not_ours_stays_and_is_named(tmp_path):
     [
         (lambda path: path.write_bytes(bytes(9000)), r"out/big \("),
         (lambda path: torch.save(torch.zeros(9000), path), r"out/big \("),
-        (lambda path: save_file({"a": torch.zeros(9000)}, path), r"safetensors file in \S*out \("),
+        (lambda path: save_file({"a": torch.zeros(9000)}, path), r"out/model.safetensors or a shard"),
     ],
 )
 def test_a_full_disk_is_one_message_and_leaves_nothing(tmp_path, save, named):
     def work():
+        sys.dont_write_bytecode = True  # Python would keep a truncated .pyc
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
         with pytest.raises(OSError, match=f"could not write .*{named}"), new_folder(tmp_path / "out") as path:

@@ -1,0 +1,37 @@
+"""`--enable-jit-checkpoint`. Trainer's own ends the run as if it had finished, and each process alone."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from hmc_hf._finetune.ranks import combined
+
+
+class PreemptedError(Exception):
+    """The run has been saved, and is unfinished."""
+
+
+class Preemption(TrainerCallback):
+    """When any process gets SIGTERM, all end their step, save it and stop.
+
+    Attributes:
+        is_due: The same in every process.
+    """
+
+    def __init__(self) -> None:
+        self._signalled = self.is_due = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.is_due = bool(combined(torch.tensor(int(self._signalled))))

@@ -1,0 +1,9 @@
+model: model
+data: chats.jsonl
+output_dir: out
+lora_r: 2
+learning_rate: 0.05
+max_steps: 4
+save_steps: 2
+logging_steps: 1
+per_device_train_batch_size: 2
