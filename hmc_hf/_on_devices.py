@@ -3,9 +3,9 @@
 from hmc_kernels._backends import Choice
 from hmc_kernels._device.backend import DeviceBackend
 from hmc_kernels._multicore import library as multicore
-from hmc_patches.packed.weights import packing_of
+from hmc_patches.core.state import Patch
+from hmc_patches.core.weights import packing_of
 from hmc_patches.patcher import Step
-from hmc_patches.state import Patch
 
 #: The functions of a backend that each kind of module calls. The first does most of its work.
 _FUNCTIONS = {

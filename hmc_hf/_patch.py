@@ -14,12 +14,14 @@ from hmc_hf._report import TRAINING, backend_for, check_model, placement, summar
 from hmc_kernels import FallbackWarning
 from hmc_kernels._ascend.capability import LowPrecisionCapabilityError, require_mxfp8
 from hmc_kernels._backends import BACKENDS, FOR_DEVICE, check_backend, choose
-from hmc_patches import adapters, older_fsdp, patcher, precision
+from hmc_patches import adapters, patcher
+from hmc_patches.compat import older_fsdp
+from hmc_patches.core.sharded import as_gathered
+from hmc_patches.core.state import Patch
 from hmc_patches.kinds import LOSS
-from hmc_patches.loss import Losses
-from hmc_patches.sharded import as_gathered
-from hmc_patches.sparse.training import MODES, Training
-from hmc_patches.state import Patch
+from hmc_patches.modules import precision
+from hmc_patches.modules.loss import Losses
+from hmc_patches.modules.sparse.training import MODES, Training
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -18,9 +18,11 @@ from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
 from hmc_kernels._ops.quantize import quantize
 from hmc_kernels._packed import BLOCK, Packed
-from hmc_patches import patcher, precision
-from hmc_patches.packed import modules, routes, targets
-from hmc_patches.packed.weights import SCALE, UNQUANTIZED, format_of
+from hmc_patches import patcher
+from hmc_patches.core.weights import SCALE, UNQUANTIZED, format_of
+from hmc_patches.modules import precision
+from hmc_patches.quantized import keys as routes
+from hmc_patches.quantized import modules, targets
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 VLLM_SCALE = "_scale"

@@ -13,9 +13,9 @@ from hmc_hf._table import format_table
 from hmc_kernels._backends import BACKENDS, choose
 from hmc_kernels._device.backend import DeviceBackend
 from hmc_patches import patcher
-from hmc_patches.packed.weights import UNQUANTIZED, format_of, packing_of
-from hmc_patches.sharded import as_gathered
-from hmc_patches.state import Patch
+from hmc_patches.core.sharded import as_gathered
+from hmc_patches.core.state import Patch
+from hmc_patches.core.weights import UNQUANTIZED, format_of, packing_of
 
 TRAINING = "mxfp8 training"
 

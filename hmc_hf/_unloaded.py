@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from hmc_hf._loading import meta_model
 from hmc_hf._quantized import files, formats, reading
 from hmc_hf._quantized.files import INDEX, WEIGHTS, Entry, Source
-from hmc_patches.packed import routes
+from hmc_patches.quantized import keys as routes
 
 _SHARD_BYTES = 1 << 30
 #: Older checkpoints hold these buffers, which a model now computes.

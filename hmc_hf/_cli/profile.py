@@ -68,7 +68,7 @@ def _spread(model: Any, text: Tensor, ranks: int) -> tuple[Any, Tensor]:
     """Each process gets its share of the experts, and text of its own."""
     from transformers.distributed import DistributedConfig
 
-    from hmc_patches.expert_parallel import IMPLEMENTATION
+    from hmc_patches.modules.expert_parallel import IMPLEMENTATION
 
     join_npus()
     sharding = DistributedConfig(fsdp_size=ranks, ep_size=ranks, ep_implementation=IMPLEMENTATION)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from hmc_patches.expert_shards import implementation_of
-from hmc_patches.sharded import is_fsdp
+from hmc_patches.compat.fsdp import is_fsdp
+from hmc_patches.compat.transformers import implementation_of
 
 
 def _release(experts: Any, implementation: Any) -> None:

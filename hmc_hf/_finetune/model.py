@@ -13,12 +13,13 @@ from hmc_hf._finetune.options import Options, Settings
 from hmc_hf._finetune.ranks import read_weights_everywhere, say, wants_fsdp
 from hmc_hf._from_pretrained import load_unpatched, with_adapter
 from hmc_hf._quantized.quantizer import packed_modules
-from hmc_patches import expert_parallel, experts, precision
-from hmc_patches.packed.targets import read_by_parents
-from hmc_patches.packed.weights import unpacked_class
-from hmc_patches.sharded import as_gathered, is_fsdp
-from hmc_patches.sparse import is_indexer
-from hmc_patches.swap import stock_class
+from hmc_patches.compat.fsdp import is_fsdp
+from hmc_patches.core.sharded import as_gathered
+from hmc_patches.core.swap import stock_class
+from hmc_patches.core.weights import unpacked_class
+from hmc_patches.modules import expert_parallel, experts, precision
+from hmc_patches.modules.sparse import is_indexer
+from hmc_patches.quantized.targets import read_by_parents
 
 
 def _placement(settings: Settings) -> dict[str, Any]:

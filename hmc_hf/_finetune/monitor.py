@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from hmc_hf._finetune.ranks import combined
 from hmc_hf._finetune.record import LOAD, PROGRESS
 from hmc_hf._machine import peak_bytes
-from hmc_patches import experts
+from hmc_patches.modules import experts
 
 
 class Monitor(TrainerCallback):

@@ -13,7 +13,7 @@ from hmc_hf._finetune.monitor import Monitor
 from hmc_hf._finetune.ranks import on_each, say
 from hmc_hf._finetune.record import RECORD
 from hmc_hf._finetune.resume import Start
-from hmc_patches.sharded import is_fsdp
+from hmc_patches.compat.fsdp import is_fsdp
 
 
 class ResumingTrainer(Trainer):

@@ -23,7 +23,7 @@ from hmc_hf._finetune.saving import SavingTrainer
 from hmc_hf._finetune.trainer_flags import OPTIMIZER, SCHEDULER, blamed
 from hmc_hf._quantized.quantizer import packed_modules
 from hmc_hf._unloaded import Unloaded
-from hmc_patches.state import patch_of
+from hmc_patches.core.state import patch_of
 
 _SUMMARY = ("train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second")
 

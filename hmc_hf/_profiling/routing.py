@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hmc_hf._report import patch_report
-from hmc_patches.expert_shards import implementation_of
+from hmc_patches.compat.transformers import implementation_of
 
 #: An expert is overloaded from this many times its layer's mean, and this many deviations of an even routing.
 OVERLOAD, _DEVIATIONS = 3, 4

@@ -12,8 +12,8 @@ from hmc_hf._errors import cause
 from hmc_hf._loading import load_config
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import Source, read_tensors
-from hmc_patches.packed import routes
-from hmc_patches.packed.weights import SCALE
+from hmc_patches.core.weights import SCALE
+from hmc_patches.quantized import keys as routes
 
 #: The attribute in which `hmc_hf.from_pretrained` notes options such as the revision and the subfolder.
 HUB_OPTIONS = "_hmc_hub_options"

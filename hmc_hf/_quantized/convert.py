@@ -32,8 +32,9 @@ from hmc_hf._quantized.files import (
 from hmc_hf._quantized.quantizer import unquantized_modules
 from hmc_hf._unloaded import among
 from hmc_kernels._packed import BLOCK
-from hmc_patches.packed import routes, targets
-from hmc_patches.packed.weights import SCALE
+from hmc_patches.core.weights import SCALE
+from hmc_patches.quantized import keys as routes
+from hmc_patches.quantized import targets
 
 _WEIGHT_FILES = (
     "*.safetensors",

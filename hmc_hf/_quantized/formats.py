@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hmc_hf._errors import reading_file
 from hmc_hf._quantized.files import INDEX, MAX_TABLE_BYTES, CheckpointError, Source, write_json
 from hmc_kernels._packed import BLOCK, ROWWISE
-from hmc_patches.packed.weights import SCALE
+from hmc_patches.core.weights import SCALE
 
 VERSION_KEY, VERSION = "hmc_hf_format_version", 1
 #: transformers only warns of scales that it cannot place, but it raises on an unknown `scale_fmt`, and quotes

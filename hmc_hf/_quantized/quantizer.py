@@ -24,9 +24,10 @@ from hmc_hf._quantized.formats import Format, our_settings, plain_modules
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
 from hmc_patches import patcher
-from hmc_patches.packed import modules, routes
-from hmc_patches.packed.targets import read_by_parents
-from hmc_patches.packed.weights import SCALE, UNQUANTIZED, packing_of
+from hmc_patches.core.weights import SCALE, UNQUANTIZED, packing_of
+from hmc_patches.quantized import keys as routes
+from hmc_patches.quantized import modules
+from hmc_patches.quantized.targets import read_by_parents
 
 METHOD = "hmc_hf"
 

@@ -14,9 +14,9 @@ import torch
 from hmc_hf._quantized.files import FLOATS, CheckpointError, Entry
 from hmc_hf._quantized.formats import Format
 from hmc_kernels._packed import BLOCK, ROWWISE, Packed, scales_shape
-from hmc_patches.packed.routes import Aliases, Route, family_transforms, trace, with_scales
-from hmc_patches.packed.targets import is_columnwise
-from hmc_patches.packed.weights import SCALE
+from hmc_patches.core.weights import SCALE
+from hmc_patches.quantized.keys import Aliases, Route, family_transforms, trace, with_scales
+from hmc_patches.quantized.targets import is_columnwise
 
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 _FP4 = {"U8": torch.uint8, "I8": torch.int8}

@@ -5,8 +5,8 @@ patched model is enough to run it.
 """
 
 from hmc_patches import adapters as _adapters
-from hmc_patches import expert_parallel as _expert_parallel
-from hmc_patches import experts as _experts
+from hmc_patches.modules import expert_parallel as _expert_parallel
+from hmc_patches.modules import experts as _experts
 
 _experts.register()
 _expert_parallel.register()

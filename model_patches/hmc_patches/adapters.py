@@ -16,11 +16,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from hmc_kernels._low_rank import LowRank
 from hmc_kernels._versions import VersionError, shortfall
-from hmc_patches import expert_calls, expert_shards, linear_adapters, updates
-from hmc_patches.packed import tuners
-from hmc_patches.packed.weights import packing_of, stored
-from hmc_patches.state import patch_of, unreadable, warn
-from hmc_patches.swap import namesake, set_class
+from hmc_patches.core.state import patch_of, unreadable, warn
+from hmc_patches.core.swap import namesake, set_class
+from hmc_patches.core.weights import packing_of, stored
+from hmc_patches.modules import expert_calls, expert_shards, linear_adapters, updates
+from hmc_patches.quantized import tuners
 
 PEFT = "0.22"
 _STOCK = "_hmc_wrapper"

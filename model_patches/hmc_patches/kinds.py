@@ -7,10 +7,19 @@ from typing import Any
 from torch import nn
 
 from hmc_kernels._backends import Matmul
-from hmc_patches import dense_attention, experts, gates, hyper_connections, linears, loss, norms, sparse
-from hmc_patches.packed.weights import packing_of
-from hmc_patches.state import KIND, Patch, unreadable
-from hmc_patches.swap import is_foreign, swap, unswap
+from hmc_patches.core.state import KIND, Patch, unreadable
+from hmc_patches.core.swap import is_foreign, swap, unswap
+from hmc_patches.core.weights import packing_of
+from hmc_patches.modules import (
+    dense_attention,
+    experts,
+    gates,
+    hyper_connections,
+    linears,
+    loss,
+    norms,
+    sparse,
+)
 
 
 @dataclass(frozen=True)

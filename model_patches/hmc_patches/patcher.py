@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hmc_patches import adapters, loss, precision
+from hmc_patches import adapters
+from hmc_patches.core.sharded import as_gathered
+from hmc_patches.core.state import KIND, PATCH, SKIPPED, Patch, UnsupportedError, patch_of
+from hmc_patches.core.swap import is_subclassed
+from hmc_patches.core.weights import packing_of
 from hmc_patches.kinds import LINEAR, LOSS, Kind, find
-from hmc_patches.packed.weights import packing_of
-from hmc_patches.sharded import as_gathered
-from hmc_patches.sparse.training import has_indexers
-from hmc_patches.state import KIND, PATCH, SKIPPED, Patch, UnsupportedError, patch_of
-from hmc_patches.swap import is_subclassed
+from hmc_patches.modules import loss, precision
+from hmc_patches.modules.sparse.training import has_indexers
 
 
 class Step(NamedTuple):

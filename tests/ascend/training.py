@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from hmc_kernels import route
-from hmc_patches import gates
-from hmc_patches.sparse import is_indexer
+from hmc_patches.modules import gates
+from hmc_patches.modules.sparse import is_indexer
 from tests import tiny_models
 from tests.model_parity import tokens, train_step
 

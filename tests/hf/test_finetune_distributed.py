@@ -14,7 +14,7 @@ from transformers.distributed.utils import is_dtensor
 import hmc_hf
 from hmc_hf._finetune import folder, optimizer_state
 from hmc_hf._finetune.trainer import FineTuner
-from hmc_patches.expert_parallel import Transfer
+from hmc_patches.modules.expert_parallel import Transfer
 from tests.finetuning import (
     FSDP,
     assert_same_run,

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hmc_patches.families import FAMILIES
-from hmc_patches.rows import Stock
+from hmc_patches.families.moe import FAMILIES
+from hmc_patches.families.specs import Stock
 from tests import tiny_models
 from tests.model_parity import assert_same, generate, patch, rows, tokens, train_step, twins
 from tests.parity import relative_error

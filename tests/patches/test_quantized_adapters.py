@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hmc_hf
-from hmc_patches.packed import tuners
+from hmc_patches.quantized import tuners
 from tests import tiny_models
 from tests.model_parity import assert_same, made_once, tokens, train_step
 from tests.quantized_models import logits

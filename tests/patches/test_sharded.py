@@ -14,7 +14,7 @@ from transformers.distributed.utils import is_dtensor
 import hmc_hf
 from hmc_hf._finetune.ranks import shard_on_cpus_too
 from hmc_kernels import _cpu
-from hmc_patches.expert_parallel import Transfer
+from hmc_patches.modules.expert_parallel import Transfer
 from tests import ranks, tiny_models
 from tests.finetuning import FSDP
 from tests.model_parity import assert_same, rows, tokens, train_step

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 import hmc_hf
 import hmc_kernels
 from hmc_hf._loading import auto_class
-from hmc_patches.architectures import HYPER_CONNECTIONS, SPARSE_ATTENTION
-from hmc_patches.rows import Stock
+from hmc_patches.families.architectures import HYPER_CONNECTIONS, SPARSE_ATTENTION
+from hmc_patches.families.specs import Stock
 from tests import tiny_models
 from tests.model_parity import TOLERANCE, assert_same, generate, patch, rows, tokens, train_step, twins
 from tests.parity import assert_near, relative_error
@@ -92,7 +92,7 @@ def test_mixes_that_are_far_from_symmetric(model_type, monkeypatch):
     assert_same(train_step(patched), want)
     post = hmc_kernels.mhc_post
     monkeypatch.setattr(
-        "hmc_patches.hyper_layers.mhc_post", lambda x, comb, *a, **k: post(x, comb.mT, *a, **k)
+        "hmc_patches.modules.hyper_layers.mhc_post", lambda x, comb, *a, **k: post(x, comb.mT, *a, **k)
     )
     with pytest.raises(AssertionError):
         assert_same(train_step(patched), want)

@@ -1,0 +1,1 @@
+"""Every private name of torch, transformers, PEFT and accelerate that we use."""

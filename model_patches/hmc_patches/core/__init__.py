@@ -1,0 +1,1 @@
+"""What every kind of patch is made of: a module's state, its subclass, its weights and the probes."""

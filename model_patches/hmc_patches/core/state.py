@@ -1,0 +1,133 @@
+"""What a module carries once `patch_model` has looked at it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.nn.modules import module as torch_module
+
+from hmc_kernels._backends import Matmul, choose
+from hmc_kernels._fallback import warn_once
+from hmc_kernels._observers import PLAIN_TENSORS, interception
+from hmc_kernels._ops.checks import FLOATS
+from hmc_patches.core.weights import Packing
+
+PATCH = "_hmc_patch"
+SKIPPED = "_hmc_skipped"  # a reason, as a plain string
+KIND = "_hmc_kind"  # its name, kept because a parametrization or FSDP renames the module's class
+_READABLE = (*PLAIN_TENSORS, FakeTensor)
+Options = TypeVar("Options")
+
+
+class UnsupportedError(Exception):
+    """Why a module stays stock."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    """It is pickled with its module, so it names a row of the table and does not hold one."""
+
+    backend: str
+    detail: Any = None  # what the kind of module needs in order to run
+    stock_config: Any = None  # experts: the config that the module had
+    mxfp8: bool = False  # linear layers and experts: their products are in MXFP8
+    high_precision: str | None = None  # why they are not, where that was asked for
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    return vars(module).get(PATCH)  # not getattr, which a wrapper passes on to what it wraps
+
+
+def packed_patch(packing: Packing, backend: str, **fields: Any) -> Patch:
+    """A packed module has its own forward, which takes only the backend from its patch."""
+    if packing.obstacle:
+        raise UnsupportedError(
+            f"its weights are packed, and are dequantized on each call: {packing.obstacle}"
+        )
+    return Patch(backend, **fields)
+
+
+def backend_of(module: nn.Module) -> str:
+    patch = vars(module).get(PATCH)
+    return "auto" if patch is None else patch.backend
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return type(tensor) in _READABLE and tensor.dtype in FLOATS and tensor.layout is torch.strided
+
+
+def unreadable(name: str, tensor: Tensor) -> str | None:
+    """Why a float kernel must not read this tensor: another library has packed or sharded it."""
+    if type(tensor) not in _READABLE:
+        return f"{name} is a {type(tensor).__name__}, not a plain tensor"
+    if tensor.dtype not in FLOATS:
+        return f"{name} is packed as {tensor.dtype}"
+    if tensor.layout is not torch.strided:
+        return f"{name} has the layout {tensor.layout}"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _has_kernel(backend: str, device_type: str, dtype: torch.dtype, matmul: Matmul | None) -> bool:
+    return (
+        backend in ("auto", "cpu")
+        and choose("auto", device_type, dtype, matmul if backend == "auto" else None).name == "cpu"
+    )
+
+
+def is_fused(backend: str, x: Tensor, matmul: Matmul | None = None) -> bool:
+    """Whether a dense layer has a fused kernel for `x`. Only the CPU has any. Without one, stock's runs."""
+    device_type = "cpu" if x.is_cpu else x.device.type
+    return _has_kernel(backend, device_type, x.dtype, matmul) and not is_intercepted()
+
+
+def is_intercepted() -> bool:
+    """Whether a layer without children must run on torch's own operators now. If so, it warns."""
+    return _warn_all_stock(interception())
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def process_obstacle() -> str | None:
+    """Why no kernel may do the work of a module and its children now, whichever module it is."""
+    return interception() or ("there is a hook on all modules" if has_global_hooks() else None)
+
+
+def needs_stock() -> bool:
+    """Whether there is a `process_obstacle`. If so, it warns."""
+    return _warn_all_stock(process_obstacle())
+
+
+def _warn_all_stock(reason: str | None) -> bool:
+    if reason:
+        warn(f"patched modules are running transformers' own code: {reason}")
+    return reason is not None
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _shared(options: Any, **switches: Any) -> Any:
+    return options(**switches)
+
+
+def make(options: type[Options], **switches: Any) -> Options:
+    """`options(**switches)`. Checking the same switches for each decoded token would slow it."""
+    return options(**switches) if torch.compiler.is_compiling() else _shared(options, **switches)  # type: ignore[arg-type]
+
+
+def warn(message: str) -> None:
+    if not torch.compiler.is_compiling():
+        warn_once(message)
+
+
+def warn_stock(module: nn.Module, reason: str) -> None:
+    warn(f"{type(module).__name__} is running transformers' own code: {reason}")

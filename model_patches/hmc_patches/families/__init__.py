@@ -1,0 +1,1 @@
+"""The tables of families, and the presets that they share."""

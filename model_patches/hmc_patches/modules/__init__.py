@@ -1,0 +1,1 @@
+"""One file or folder for each kind of module that is patched."""

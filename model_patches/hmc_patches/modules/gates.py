@@ -1,0 +1,166 @@
+"""Gates: the projection stays as the family has it, and `route` does the rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hmc_kernels import Routing, _multicore, route
+from hmc_kernels._cpu.repeats import repeatable
+from hmc_kernels._ops.checks import FLOATS
+from hmc_patches.core import probe
+from hmc_patches.core.children import child_obstacle
+from hmc_patches.core.forwards import parameters_of
+from hmc_patches.core.state import Patch, UnsupportedError, make, needs_stock, warn_stock
+from hmc_patches.core.swap import stock_class, swappable_row
+from hmc_patches.families.moe import GATES
+from hmc_patches.families.specs import Gate, resolve
+from hmc_patches.modules.linears import project
+
+_PROBE_TOKENS = 48
+
+
+def recognises(module: nn.Module) -> bool:
+    name = type(module).__name__
+    return name in GATES or name.endswith(("Router", "MoEGate"))
+
+
+def _weight(gate: nn.Module, row: Gate) -> Any:
+    found: Any = gate
+    for name in (row.child, "weight") if row.child else row.weight:
+        found = getattr(found, name)
+    return found
+
+
+def _project(gate: Any, row: Gate, backend: str, x: Tensor) -> Tensor:
+    weight = _weight(gate, row)
+    if row.project_in == "float32":
+        x = x.float()
+    elif row.project_in == "weight" and weight.dtype in FLOATS:
+        x = x.to(weight.dtype)
+    if row.child:
+        return getattr(gate, row.child)(x)
+    bias = gate.bias if row.has_logit_bias else None
+    return project(x, weight, bias, backend, widen=row.project_in == "float32")
+
+
+def _logits(gate: nn.Module, row: Gate, backend: str, x: Tensor) -> Tensor:
+    if row.autocast or x.is_meta:
+        logits = _project(gate, row, backend, x)
+    else:
+        with torch.autocast(x.device.type, enabled=False):
+            logits = _project(gate, row, backend, x)
+    if row.float_logits:
+        logits = logits.float()
+    if row.multiplier:
+        logits = logits * getattr(gate, row.multiplier)
+    if row.cap and (cap := getattr(gate, row.cap)) > 0:
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def _routing(gate: Any, row: Gate) -> Routing:
+    return make(Routing, top_k=gate.top_k, **resolve(row.routing, gate))
+
+
+def _run(
+    gate: nn.Module, row: Gate, backend: str, hidden_states: Tensor, argument: Any
+) -> tuple[Tensor, ...]:
+    logits = _logits(gate, row, backend, hidden_states.reshape(-1, hidden_states.shape[-1]))
+    bias = table = ids = None
+    if row.hash_table:
+        table, ids = getattr(gate, row.hash_table), argument.reshape(-1)
+    elif not row.bias_if or getattr(gate, row.bias_if):
+        bias = getattr(gate, row.bias) if row.bias else argument
+        if isinstance(bias, nn.Module):  # it is called, because under offload its tensors are only there then
+            bias = bias(logits.new_zeros(logits.shape[1]))
+    dtype = {"logits": logits.dtype, "input": hidden_states.dtype, "float32": torch.float32}[
+        row.weights_dtype
+    ]
+    routing = _routing(gate, row)
+    routed = _multicore.gate(logits, bias, routing, dtype, backend) if table is None else None
+    return logits, *(routed or _route(logits, bias, table, ids, routing, dtype, backend))
+
+
+@repeatable
+def _route(
+    logits: Tensor, bias: Any, table: Any, ids: Any, routing: Routing, dtype: torch.dtype, backend: str
+) -> tuple[Tensor, Tensor]:
+    scored = logits.double() if dtype == torch.float64 else logits
+    return route(scored, routing, bias=bias, hash_table=table, token_ids=ids, dtype=dtype, backend=backend)
+
+
+def obstacle(gate: nn.Module) -> str | None:
+    """Its other children are called as stock calls them."""
+    for name in ("score_fn", "scoring_function"):
+        if (child := gate._modules.get(name)) is not None and (reason := child_obstacle(name, child)):
+            return reason
+    return None
+
+
+def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    row: Any = GATES[stock.__name__]
+
+    def forward(self: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if len(args) + len(kwargs) > (row.argument is not None) or any(
+            name != row.argument for name in kwargs
+        ):
+            return stock.forward(self, hidden_states, *args, **kwargs)  # which raises, and names the argument
+        if reason := obstacle(self):
+            warn_stock(self, reason)
+        if reason or needs_stock():
+            return stock.forward(self, hidden_states, *args, **kwargs)
+        return _run(self, row, patch.backend, hidden_states, args[0] if args else kwargs.get(row.argument))
+
+    return forward
+
+
+def _probe(module: nn.Module, row: Gate) -> None:
+    child = getattr(module, row.child) if row.child else None
+    experts, hidden = (child.out_features, child.in_features) if child else _weight(module, row).shape
+    # Negative biased scores tell a group masked with -inf from one masked with 0. Where the mask is 0 they
+    # would make the masked experts tie for the lead, and torch breaks ties as it likes.
+    bias_mean = 1.0 if row.routing.get("group_fill") == 0 else -0.7
+
+    def draw(name: str, tensor: Tensor) -> Tensor:
+        if name == row.hash_table:
+            return torch.randint(experts, (_PROBE_TOKENS, tensor.shape[1]))
+        if name == "weight":
+            return probe.random(experts, hidden, scale=2 * hidden**-0.5)
+        return (probe.random(*tensor.shape, scale=0.3) + bias_mean).detach()
+
+    gate = probe.stand_in(module, draw)
+    if row.child:  # whatever wraps the projection is called as it is, so it is not under test
+        gate._modules[row.child] = probe.stand_in(nn.Linear(hidden, experts, bias=False, device="meta"), draw)
+    x = probe.random(_PROBE_TOKENS, hidden)
+    argument = None
+    if row.argument:
+        argument = torch.arange(_PROBE_TOKENS) if row.hash_table else draw("bias", torch.empty(experts))
+    # Gates with a child take a batch; some of the others take only rows.
+    stock_inputs = (x[None] if row.child else x, *([argument] if row.argument else []))
+
+    def by_expert(logits: Tensor, weights: Tensor, indices: Tensor) -> list[Tensor]:
+        """The order of a token's slots is free."""
+        return [logits, weights.new_zeros(logits.shape).scatter_add(1, indices, weights)]
+
+    probe.compare(
+        gate,
+        lambda: by_expert(*gate.forward(*stock_inputs)),
+        lambda: by_expert(*_run(gate, row, "reference", x, argument)),
+        [x],
+    )
+
+
+def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+    stock, row = stock_class(module), swappable_row(module, GATES)
+    parameters = parameters_of(stock.forward)
+    if parameters != ["hidden_states", *filter(None, [row.argument])]:
+        raise UnsupportedError(f"with {probe.version()} its forward takes {parameters}, which we do not know")
+    with probe.probing():
+        switches = [getattr(module, name) for name in (row.multiplier, row.cap, row.bias_if) if name]
+        key = (stock, _routing(module, row), *switches, *(t.shape for t in module.parameters()))
+        if key not in probed:
+            _probe(module, row)
+            probed[key] = True
+    return Patch(backend)

@@ -1,0 +1,35 @@
+"""The `hyper_connection` kind: sends each module to the code for its row."""
+
+from typing import Any
+
+from torch import nn
+
+from hmc_patches.core.state import Patch, patch_of
+from hmc_patches.core.swap import inherited_row, swappable_row
+from hmc_patches.families.architectures import MIXERS
+from hmc_patches.families.specs import Layer, Mixer
+from hmc_patches.modules import hyper_layers, mixers
+
+_SOURCES: dict[type, Any] = {Mixer: mixers, Layer: hyper_layers}
+
+
+def recognises(module: nn.Module) -> bool:
+    """GLM's head has no parameters: it is one mean, with nothing to fuse."""
+    name = type(module).__name__
+    named = name.endswith(("HyperConnection", "HyperHead", "GatedResidual"))
+    return name in MIXERS or (named and next(module.parameters(), None) is not None)
+
+
+def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+    return _SOURCES[type(swappable_row(module, MIXERS))].plan(module, backend, probed)
+
+
+def build(stock: Any, patch: Patch) -> Any:
+    return _SOURCES[type(MIXERS[stock.__name__])].build(stock, patch)
+
+
+def obstacle(module: nn.Module) -> str | None:
+    patch = patch_of(module)
+    return (
+        mixers.obstacle(module, patch) if patch and isinstance(inherited_row(module, MIXERS), Mixer) else None
+    )

@@ -1,0 +1,178 @@
+"""Decoder layers with hyper-connections.
+
+Stock writes the post inline in the layer, so the layer's forward is restated. Only the boundary between its
+two blocks is fused whole: the layer's output must exist for hooks, checkpointing and device boundaries.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from hmc_kernels import mhc_boundary, mhc_post, mhc_pre
+from hmc_patches.core import probe
+from hmc_patches.core.children import can_skip
+from hmc_patches.core.forwards import parameters_of, require_parameters, restating
+from hmc_patches.core.state import Patch, UnsupportedError, patch_of
+from hmc_patches.core.swap import stock_class, unwrapped
+from hmc_patches.families.architectures import MIXERS
+from hmc_patches.modules import mixers, norms
+
+
+class _Open(NamedTuple):
+    """A block's input, and what brings its output back to the streams."""
+
+    x: Tensor
+    streams: Tensor
+    post: Tensor
+    comb: Tensor | None
+
+
+def _fusable(
+    mixer: nn.Module, norm: Any, streams: Tensor, patch: Patch
+) -> tuple[list[Tensor], dict[str, Any]] | None:
+    """The kernel's parameters and options, where the layer may do the work of both modules."""
+    own = patch_of(mixer)
+    if own is None or patch.detail is None or not (can_skip(mixer, streams) and can_skip(norm, streams)):
+        return None
+    norm_class, epsilon, rounds = patch.detail
+    if stock_class(norm) is not norm_class or (rounds and norm.weight.dtype != streams.dtype):
+        return None
+    mixing = mixers.mixing(mixer, own, rounds)
+    if getattr(norm, epsilon) != mixing.norm_epsilon:
+        return None
+    return mixers.parameters(mixer, own), {"gain": norm.weight, "mixing": mixing, "backend": patch.backend}
+
+
+def _enter(mixer: nn.Module, norm: nn.Module, streams: Tensor, patch: Patch) -> _Open:
+    if fusable := _fusable(mixer, norm, streams, patch):
+        x, post, comb = mhc_pre(streams, *fusable[0], **fusable[1])
+        return _Open(x, streams, post, comb)
+    post, *combs, h = mixer(streams)
+    return _Open(norm(h), streams, post, combs[0] if combs else None)
+
+
+def _leave(block: _Open, y: Tensor, patch: Patch) -> Tensor:
+    return mhc_post(block.streams, block.comb, y, block.post, backend=patch.backend)
+
+
+def _run(
+    layer: Any, patch: Patch, streams: Tensor, attend: Callable[[Tensor], Any], **mlp: Any
+) -> tuple[Tensor, Any]:
+    """The new streams, and the last of the attention's results."""
+    block = _enter(layer.attn_hc, layer.input_layernorm, streams, patch)
+    y, *others = attend(block.x)
+    mixer, norm = layer.ffn_hc, layer.post_attention_layernorm
+    if fusable := _fusable(mixer, norm, streams, patch):
+        streams, _, post, comb, x = mhc_boundary(
+            streams, block.comb, y, block.post, *fusable[0], **fusable[1]
+        )
+        block = _Open(x, streams, post, comb)
+    else:
+        block = _enter(mixer, norm, _leave(block, y, patch), patch)
+    return _leave(block, layer.mlp(block.x, **mlp), patch), others[-1]
+
+
+def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    form = MIXERS[stock.__name__].form
+
+    def with_token_ids(
+        self: Any,
+        hidden_states: Tensor,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        position_ids: Any = None,
+        cache: Any = None,
+        position_embeddings: Any = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        kwargs |= {"attention_mask": attention_mask, "cache": cache}
+        kwargs |= {"position_ids": position_ids, "position_embeddings": position_embeddings}
+        return _run(
+            self,
+            patch,
+            hidden_states,
+            lambda x: self.self_attn(hidden_states=x, **kwargs),
+            input_ids=input_ids,
+        )[0]
+
+    def with_shared_picks(
+        self: Any,
+        hidden_states: Tensor,
+        attention_mask: Any = None,
+        position_ids: Any = None,
+        cache: Any = None,
+        use_cache: Any = False,
+        position_embeddings: Any = None,
+        prev_topk_indices: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Any]:
+        kwargs |= {"attention_mask": attention_mask, "cache": cache}
+        if form == "glm5_next" and self.block_type == "linear_attention":
+            return _run(
+                self, patch, hidden_states, lambda x: (self.self_attn(hidden_states=x, **kwargs), None)
+            )
+        kwargs |= {"position_ids": position_ids, "position_embeddings": position_embeddings}
+        kwargs |= {"use_cache": use_cache, "prev_topk_indices": prev_topk_indices}
+        return _run(self, patch, hidden_states, lambda x: self.self_attn(hidden_states=x, **kwargs))
+
+    return restating(stock, with_token_ids if form == "deepseek_v4" else with_shared_picks)
+
+
+class _Block(nn.Module):
+    """Stands for a block in the probe. Its result depends on every argument, and on its name."""
+
+    def __init__(self, extra_results: int) -> None:
+        super().__init__()
+        self.extra_results = extra_results
+
+    def forward(self, hidden_states: Tensor, **kwargs: float) -> Any:
+        y = (hidden_states + sum(value * len(name) for name, value in kwargs.items())).sin()
+        return (y, *(y + i for i in range(1, self.extra_results + 1))) if self.extra_results else y
+
+
+def _probe(layer: Any, patch: Patch) -> None:
+    stock, linear = stock_class(layer), getattr(layer, "block_type", None) == "linear_attention"
+    attention = _Block(0 if linear else 1 if MIXERS[stock.__name__].form == "deepseek_v4" else 2)
+    children = {"self_attn": attention, "mlp": _Block(0)}
+    for name in ("attn_hc", "ffn_hc"):
+        children[name] = mixers.stand_in(unwrapped(getattr(layer, name)))
+    for name in ("input_layernorm", "post_attention_layernorm"):
+        children[name] = probe.stand_in(
+            unwrapped(getattr(layer, name)), lambda *_: probe.random(mixers.PROBE_HIDDEN)
+        )
+    if unknown := set(layer._modules) - set(children):
+        raise UnsupportedError(f"with {probe.version()} it has a {min(unknown)}, which we do not know")
+    small, x = probe.stand_in(layer, probe.draw_like, children), mixers.probe_streams(children["attn_hc"])
+    arguments = {name: 0.1 * (i + 1) for i, name in enumerate(parameters_of(stock.forward)[1:])}
+
+    def results(forward: Callable[..., Any]) -> Callable[[], list[Tensor]]:
+        def run() -> list[Tensor]:
+            found = forward(small, x, **arguments)
+            return [t for t in found if t is not None] if isinstance(found, tuple) else [found]
+
+        return run
+
+    # Mixers and norms are probed by themselves, so here both sides call stock's.
+    probe.compare(small, results(stock.forward), results(build(stock, Patch("reference", patch.detail))), [x])
+
+
+def _norm_variant(layer: Any, probed: dict[Any, Any]) -> tuple[type, str, bool] | None:
+    norm = unwrapped(layer.input_layernorm)
+    try:
+        epsilon, offset, rounds = norms.plan(norm, "reference", probed).detail
+    except UnsupportedError:
+        return None
+    return None if offset else (stock_class(norm), epsilon, rounds)
+
+
+def plan(layer: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+    stock = stock_class(layer)
+    with probe.probing():
+        patch = Patch(backend, _norm_variant(layer, probed))
+        key = (stock, getattr(layer, "block_type", None))
+        if key not in probed:
+            require_parameters(stock, build(stock, patch))
+            _probe(layer, patch)
+            probed[key] = True
+    return patch

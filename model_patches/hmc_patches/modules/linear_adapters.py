@@ -1,0 +1,37 @@
+"""PEFT's LoRA on a linear layer whose input is bfloat16.
+
+PEFT keeps a float32 copy of the input for each adapter's backward. Here the factors are rounded instead, as
+autocast would round them, so that all the layers that read one input share it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hmc_patches.core.children import can_skip
+from hmc_patches.core.state import backend_of, needs_stock
+from hmc_patches.core.swap import stock_class
+from hmc_patches.modules.linears import project
+
+
+def _is_plain(wrapper: Any, adapter: str, x: Tensor) -> bool:
+    factors = (wrapper.lora_A[adapter], wrapper.lora_B[adapter])
+    dropout = wrapper.lora_dropout[adapter]
+    if adapter in wrapper.lora_variant or type(dropout) is not nn.Identity or not can_skip(dropout, x):
+        return False
+    return all(stock_class(f) is nn.Linear and f.bias is None and can_skip(f, x) for f in factors)
+
+
+def run(wrapper: Any, x: Tensor) -> Tensor | None:
+    """None where PEFT's own code must run."""
+    if x.dtype != torch.bfloat16 or wrapper.disable_adapters or wrapper.merged or needs_stock():
+        return None
+    adapters = [adapter for adapter in wrapper.active_adapters if adapter in wrapper.lora_A]
+    if not all(_is_plain(wrapper, adapter, x) for adapter in adapters):
+        return None
+    out, backend = wrapper.base_layer(x), backend_of(wrapper.base_layer)
+    for adapter in adapters:
+        a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight * wrapper.scaling[adapter]
+        out = out + project(project(x, a.to(x.dtype), None, backend), b.to(x.dtype), None, backend)
+    return out

@@ -1,0 +1,80 @@
+"""Linear layers, which take our kernel wherever it is faster than torch's, or train in MXFP8."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hmc_kernels import mxfp8_linear
+from hmc_kernels._cpu.repeats import repeatable
+from hmc_kernels._observers import interception
+from hmc_kernels._ops.linear import linear, linear_size
+from hmc_patches.core.state import (
+    Patch,
+    UnsupportedError,
+    is_fused,
+    is_readable,
+    packed_patch,
+    unreadable,
+    warn_stock,
+)
+from hmc_patches.core.swap import check_swappable, stock_class
+from hmc_patches.core.weights import packing_of
+
+
+def recognises(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear)
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, widen: bool = False) -> Tensor:
+    """`functional.linear`, on our kernel where that is faster. With `widen`, of the weight in float32."""
+    return _project(x, weight, bias, backend, widen)
+
+
+@repeatable
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, widen: bool) -> Tensor:
+    if x.is_cpu and _is_plain(x, weight):
+        autocast = torch.is_autocast_enabled("cpu")
+        dtype = torch.get_autocast_dtype("cpu") if autocast else x.dtype
+        readable = weight.dtype == dtype or (widen and dtype == torch.float32)
+        if readable and (bias is None or bias.dtype == dtype):
+            cast = x.to(dtype) if autocast else x
+            if is_fused(backend, cast, linear_size(x)):
+                return linear(cast, weight, bias, backend=backend)
+    return functional.linear(x, weight.float() if widen else weight, bias)
+
+
+def _is_plain(x: Tensor, weight: Tensor) -> bool:
+    if not (is_readable(weight) and is_readable(x)) or x.is_nested:
+        return False
+    return x.ndim > 0 and weight.numel() > 0 and torch.float64 not in (x.dtype, weight.dtype)
+
+
+def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        return project(input, self.weight, self.bias, patch.backend)
+
+    def forward_in_mxfp8(self: Any, input: Tensor) -> Tensor:
+        weight = self.weight
+        if not _is_plain(input, weight):
+            warn_stock(self, "MXFP8 takes plain tensors of 16 or 32 bits")
+        elif reason := interception():
+            warn_stock(self, f"{reason}, so its products are not in MXFP8")
+        else:
+            return mxfp8_linear(input, weight, self.bias, backend=patch.backend)
+        return functional.linear(input, weight, self.bias)
+
+    return forward_in_mxfp8 if patch.mxfp8 else forward
+
+
+def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+    if packing := packing_of(module):
+        return packed_patch(packing, backend)
+    if stock_class(module) is not nn.Linear:
+        raise UnsupportedError(f"{type(module).__name__} is a subclass of nn.Linear")
+    if reason := unreadable("weight", module.weight):
+        raise UnsupportedError(reason)
+    check_swappable(module)
+    return Patch(backend)

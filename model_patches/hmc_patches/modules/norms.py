@@ -1,0 +1,85 @@
+"""RMSNorms. They need no table: a probe finds which of four variants a class computes."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hmc_kernels._cpu.repeats import repeatable
+from hmc_kernels._ops.rms_norm import rms_norm
+from hmc_kernels._options import Norm
+from hmc_patches.core import probe
+from hmc_patches.core.state import Patch, UnsupportedError, is_fused, is_readable, make, unreadable
+from hmc_patches.core.swap import check_swappable, stock_class
+
+
+def recognises(module: nn.Module) -> bool:
+    return "RMSNorm" in type(module).__name__ and not isinstance(module, nn.RMSNorm)
+
+
+def _norm(epsilon: float, variant: tuple[str, float, bool]) -> Norm:
+    return make(Norm, epsilon=epsilon, weight_offset=variant[1], round_before_weight=variant[2])
+
+
+def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    @repeatable
+    def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
+        if (
+            weight.dtype != torch.float64
+            and is_fused(patch.backend, x)
+            and is_readable(weight)
+            and is_readable(x)
+        ):
+            return rms_norm(x, weight, _norm(epsilon, patch.detail), backend=patch.backend)
+        return None
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) == 1 and not kwargs:
+            y = normalize(args[0], self.weight, getattr(self, patch.detail[0]))
+            if y is not None:
+                return y
+        return stock.forward(self, *args, **kwargs)
+
+    return forward
+
+
+def _probe(module: Any, epsilon: str) -> tuple[str, float, bool]:
+    small = probe.stand_in(module, lambda _, weight: probe.random(len(weight)))
+    # Rows down to a size at which epsilon decides the result.
+    x = probe.random(8, len(module.weight), scale=torch.logspace(-4, 1, 8, dtype=torch.float32)[:, None])
+    # Only a norm that rounds before it multiplies lets a float32 weight widen the result.
+    round_before_weight = small.forward(x.bfloat16()).dtype == torch.float32
+    # Only a norm that adds 1 to its weight gives anything with a weight of zeros.
+    adds_one = probe.stand_in(small, lambda _, weight: torch.zeros_like(weight)).forward(x).any()
+    variant = (epsilon, float(adds_one), round_before_weight)
+    norm = _norm(getattr(small, epsilon), variant)
+    probe.compare(
+        small, lambda: [small.forward(x)], lambda: [rms_norm(x, small.weight, norm, backend="reference")], [x]
+    )
+    return variant
+
+
+def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+    stock: Any = stock_class(module)
+    if len(inspect.signature(stock.forward).parameters) != 2:
+        raise UnsupportedError("it takes a gate beside its input")
+    tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    if not tensors:
+        raise UnsupportedError("it has no weight, so it is fused only as part of its parent")
+    if list(tensors) != ["weight"] or module.weight.ndim != 1:
+        raise UnsupportedError("it does not have just one weight vector")
+    if reason := unreadable("weight", module.weight):
+        raise UnsupportedError(reason)
+    check_swappable(module)
+    epsilon = next((name for name in ("variance_epsilon", "eps") if name in vars(module)), None)
+    if epsilon is None:
+        raise UnsupportedError("it does not say what its epsilon is")
+    switches = [value for value in vars(module).values() if isinstance(value, int | float | str | None)]
+    key = (stock, module.weight.shape, *switches)
+    if key not in probed:
+        with probe.probing():
+            probed[key] = _probe(module, epsilon)
+    return Patch(backend, probed[key])

@@ -1,0 +1,145 @@
+"""DeepSeek-V4's attention, of all three layer types."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import build_selection_mask
+
+from hmc_kernels import sparse_flash_mla
+from hmc_kernels._ops.pair_rotary import pair_rotary
+from hmc_patches.core.children import can_skip
+from hmc_patches.core.forwards import by_name, globals_of, parameters_of, restating
+from hmc_patches.core.state import Patch, warn_stock
+from hmc_patches.core.swap import is_watched
+from hmc_patches.modules.linears import project
+from hmc_patches.modules.sparse import indexer_loss as lessons
+from hmc_patches.modules.sparse.common import has_our_keywords, unserved
+from hmc_patches.modules.sparse.v4_compression import WANTS_PICKS, entry_mask, visible_entries
+from hmc_patches.modules.sparse.v4_model import is_window
+
+
+def _queries(attention: Any, q_residual: Tensor, tables: tuple[Tensor, Tensor], backend: str) -> Tensor:
+    q, norm = attention.q_b_proj(q_residual).unflatten(2, (-1, attention.head_dim)), attention.q_b_norm
+    if can_skip(norm, q, "q_b_norm"):
+        return pair_rotary(q, *tables, epsilon=norm.variance_epsilon, backend=backend)
+    return pair_rotary(norm(q.transpose(1, 2)).transpose(1, 2), *tables, backend=backend)
+
+
+def _project_groups(projection: Any, grouped: Tensor, backend: str) -> Tensor:
+    """On a CPU, stock's batched product spends most of its time copying its operands into other layouts."""
+    if not (grouped.is_cpu and can_skip(projection, grouped, "o_a_proj")):
+        return projection(grouped).flatten(2)
+    pairs = zip(grouped.flatten(0, 1).unbind(1), projection.weight.chunk(projection.n_groups), strict=True)
+    return torch.cat([project(x, weight, None, backend) for x, weight in pairs], dim=1).unflatten(
+        0, grouped.shape[:2]
+    )
+
+
+def _attend_densely(
+    attention: Any,
+    stock: dict[str, Any],
+    q: Tensor,
+    keys: Tensor,
+    sliding: Any,
+    seen: Any,
+    kwargs: dict[str, Any],
+) -> tuple[Tensor, Any]:
+    """`keys` [B, 1, N, d] ends with the compressed entries, of which `seen` is the mask."""
+    if is_window(sliding):
+        hidden = ~build_selection_mask(sliding, keys.shape[2] - (0 if seen is None else seen.shape[2]))[
+            :, None
+        ]
+        sliding = q.new_zeros(hidden.shape).masked_fill(hidden, torch.finfo(q.dtype).min)
+    if seen is not None:
+        sliding = torch.cat(
+            (sliding, sliding.new_zeros(seen.shape).masked_fill(~seen, -math.inf)[:, None]), dim=-1
+        )
+    registry, name = stock["ALL_ATTENTION_FUNCTIONS"], attention.config._attn_implementation
+    options = {
+        "scaling": attention.scaling,
+        "sliding_window": attention.sliding_window,
+        "s_aux": attention.sinks,
+    }
+    options["dropout"] = attention.attention_dropout if attention.training else 0.0
+    function = registry.get_interface(name, stock["eager_attention_forward"])
+    return function(attention, q.transpose(1, 2), keys, keys, sliding, **options, **kwargs)
+
+
+def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+    namespace, names, backend = globals_of(stock), parameters_of(stock.forward), patch.backend
+
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: Any,
+        position_ids: Tensor,
+        attention_mask: dict[str, Any],
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Any]:
+        tables, sliding = position_embeddings[self.rope_layer_type], attention_mask["sliding_attention"]
+        reason = unserved(self, kwargs) or (
+            None if is_window(sliding) else "its mask is custom, or made for a static cache"
+        )
+        q_residual = self.q_a_norm(self.q_a_proj(hidden_states))
+        q = _queries(self, q_residual, tables, backend)
+        kv = pair_rotary(
+            self.kv_norm(self.kv_proj(hidden_states))[:, :, None], *tables, backend=backend
+        ).transpose(1, 2)
+        if cache is not None:
+            kv = cache.update(kv, kv, self.layer_idx, kwargs=kwargs)[0]
+
+        entries, picks, seen = None, None, None
+        options = {
+            "sinks": self.sinks,
+            "ori_sparse_indices": sliding,
+            "scale": self.scaling,
+            "backend": backend,
+        }
+        if self.compressor is not None:
+            counts, ask = attention_mask["compression"], {WANTS_PICKS: not is_watched(self.compressor)}
+            options["layout"] = visible_entries(counts, q.shape[1], self.compressor.compress_rate, kwargs)
+            entries, picks = self.compressor(
+                hidden_states, q_residual, position_ids, counts, cache, **kwargs, **ask
+            )
+            if picks is not None and picks.dtype == torch.bool:
+                seen, picks, reason = picks, None, reason or "its compressor has a hook, or is not patched"
+            elif reason:
+                seen = entry_mask(options["layout"], picks, entries.shape[2])
+        keys = (kv[:, 0].to(q.dtype), None if entries is None else entries[:, 0].to(q.dtype))
+
+        if reason:
+            warn_stock(self, reason)
+            joined = kv if entries is None else torch.cat((kv, entries), dim=2)
+            (out, weights), lse = _attend_densely(self, namespace, q, joined, sliding, seen, kwargs), None
+        else:
+            chosen = None if picks is None else picks.int()
+            (out, lse), weights = sparse_flash_mla(q, *keys, cmp_sparse_indices=chosen, **options), None
+
+        lesson = kwargs.get(lessons.KEYWORD)
+        if lesson is not None and (pupil := lesson.take_pupil()) is not None:
+            if not is_window(sliding):
+                raise ValueError(
+                    "indexer training cannot follow a custom mask: pass a 2-D mask or cu_seq_lens_q"
+                )
+            if lesson.dense or lse is None:
+                with torch.no_grad():
+                    _, lse = sparse_flash_mla(
+                        q, *keys, cmp_sparse_indices=None if lesson.dense else pupil.picks, **options
+                    )
+            out = lesson.grade(self, pupil, q, keys[1], lse, out, backend)
+
+        # Keys are their own values, so the result is turned too, and is turned back.
+        grouped = pair_rotary(out, *tables, inverse=True, backend=backend).view(
+            *q.shape[:2], self.config.o_groups, -1
+        )
+        return self.o_b_proj(_project_groups(self.o_a_proj, grouped, backend)), weights
+
+    def only_ours(args: Any, kwargs: dict[str, Any]) -> bool:
+        masks = by_name(names, args, kwargs)["attention_mask"]
+        return has_our_keywords(args, kwargs) or is_window(masks["sliding_attention"])
+
+    return restating(stock, forward, only_ours)

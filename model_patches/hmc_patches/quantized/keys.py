@@ -1,0 +1,256 @@
+"""Which keys of a checkpoint make which parameters, and how scales follow their weights between the two.
+
+transformers describes each family's files by renamings and converters that know nothing of scales. Ours take
+a scale's key for its weight's key with an ending, and do to it what they do to the weight.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from hmc_patches.core.weights import SCALE
+
+_JOINING = {"MergeModulelist", "Concatenate", "ErnieFuseAndSplitTextVisionExperts"}
+_CUTTING = {"Chunk", "Split"}
+#: With these, rows stay whole. The last is a no-op on a single tensor.
+_BY_ROW = _JOINING | _CUTTING | {"Interleave", "PermuteForRope", "Transpose", "Inkling2LoopDequantizeExperts"}
+
+
+def _rename(rename: Any, key: str) -> tuple[str, str | None]:
+    weight = key.removesuffix(SCALE)
+    renamed, pattern = rename(weight)
+    return renamed + key[len(weight) :], pattern
+
+
+class Aliases(loading.WeightRenaming):
+    """Whole keys for whole keys."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        super().__init__("hmc_aliases", "hmc_aliases")
+        self.names = names
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return self.names.get(source_key, source_key), None
+
+    def was_used(self) -> bool:
+        return True
+
+    def reverse_transform(self) -> "Aliases":
+        return Aliases({new: old for old, new in self.names.items()})
+
+
+class _Renaming(loading.WeightRenaming):
+    def __init__(self, inner: Any) -> None:
+        super().__init__("hmc_scales", "hmc_scales")
+        self.inner = inner
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return _rename(self.inner.rename_source_key, source_key)
+
+    def was_used(self) -> bool:
+        return self.inner.was_used()
+
+    def reverse_transform(self) -> "_Renaming":
+        return _Renaming(self.inner.reverse_transform())
+
+
+class _Converter(loading.WeightConverter):
+    """
+    Attributes:
+        turns: Whether weights are transposed on loading, where the family's converter decides that by their
+            shape. The scales' shape could decide otherwise.
+        spread: The height of blocks that joining would leave ragged. Each row then gets its own copy of its
+            scales.
+    """
+
+    turns: bool | None = None
+    spread = 0
+    saving = False
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return _rename(super().rename_source_key, source_key)
+
+    def reverse_transform(self) -> "_Converter":
+        reverse = super().reverse_transform()
+        reverse.spread, reverse.saving = self.spread, not self.saving
+        return reverse
+
+    def convert(self, layer_name: str, model: Any = None, **kwargs: Any) -> dict[str, Any]:
+        if not layer_name.endswith(SCALE):
+            return super().convert(layer_name, model=model, **kwargs)
+        if self.turns is not None:
+            self.operations = [loading.Transpose(-2, -1 if self.turns else -2)]
+        if self.spread and not self.saving:
+            rows = model.get_parameter(layer_name).shape[-2] // len(self.source_patterns)
+            for pattern, tensors in self.materialize_tensors().items():
+                self.collected_tensors[pattern] = [_spread(tensor, self.spread, rows) for tensor in tensors]
+        converted = super().convert(layer_name, model=model, **kwargs)
+        if self.spread and self.saving:
+            return {key: tensor[..., :: self.spread, :] for key, tensor in converted.items()}
+        return converted
+
+
+def _spread(scales: Tensor, height: int, rows: int) -> Tensor:
+    return scales.index_select(-2, torch.arange(rows, device=scales.device) // height)
+
+
+def with_scales(transforms: Iterable[Any]) -> list[Any]:
+    def wrap(one: Any) -> Any:
+        if isinstance(one, Aliases | _Renaming | _Converter):
+            return one
+        if not isinstance(one, loading.WeightConverter):
+            return _Renaming(one)
+        patterns = (one._original_source_patterns.copy(), one._original_target_patterns.copy())
+        converter = _Converter(*patterns, one.operations, one.force_cpu)
+        converter.scope_prefix, converter.base_model_prefix = one.scope_prefix, one.base_model_prefix
+        return converter
+
+    return [wrap(one) for one in transforms]
+
+
+def _steps(transform: Any) -> set[str]:
+    return {type(operation).__name__ for operation in getattr(transform, "operations", ())}
+
+
+def family_transforms(model: nn.Module, key_mapping: dict[str, str] | None = None) -> list[Any]:
+    return get_model_conversion_mapping(model, key_mapping)
+
+
+def saving_transforms(model: Any) -> list[Any]:
+    """Those that the model was loaded with, unless that would save stacked what its family saves split."""
+    usual = [
+        one
+        for one in get_model_conversion_mapping(model, add_legacy=False)
+        if not isinstance(one, loading.PrefixChange)
+    ]
+    used = getattr(model, "_weight_conversions", None)
+
+    def splits(transforms: list[Any]) -> bool:
+        return any("MergeModulelist" in _steps(one) for one in transforms)
+
+    return with_scales(usual if used is None or (splits(usual) and not splits(used)) else used)
+
+
+def saved_shapes(model: Any, transforms: list[Any]) -> dict[str, tuple[int, ...]]:
+    """The keys that `save_pretrained` would write with these transforms, tied weights included."""
+    shell = SimpleNamespace(
+        _weight_conversions=transforms, config=model.config, get_parameter=model.get_parameter
+    )
+    tensors = {name: torch.empty(tensor.shape, device="meta") for name, tensor in model.state_dict().items()}
+    return {
+        key: tuple(tensor.shape) for key, tensor in loading.revert_weight_conversion(shell, tensors).items()
+    }
+
+
+@dataclass
+class Route:
+    """Keys that become one parameter, or several together.
+
+    Attributes:
+        target: The first of the parameters.
+        sources: Each key, with the converter's pattern that it matches.
+    """
+
+    target: str
+    converter: Any
+    sources: dict[str, str | None] = field(default_factory=dict)
+
+    def convert(self, model: Any, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
+        """The parameters' shapes, if the keys have these."""
+        if self.converter is None:
+            return {self.target: tuple(shapes[next(iter(self.sources))])}
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.sources.items():
+            converter.add_tensor(self.target, key, pattern, torch.empty(shapes[key], device="meta"))
+        converted = converter.convert(self.target, model=model, config=model.config)
+        return {name: tuple((t[0] if isinstance(t, list) else t).shape) for name, t in converted.items()}
+
+    @property
+    def keeps_rows(self) -> bool:
+        return _steps(self.converter) <= _BY_ROW
+
+    def turns(self, source: Sequence[int], target: Sequence[int]) -> bool:
+        """Whether the last two axes change places."""
+        operations = getattr(self.converter, "operations", ())
+        return any(
+            isinstance(step, loading.Transpose) and not (step.check_dims and tuple(source) == tuple(target))
+            for step in operations
+        )
+
+    def carry_blocks(
+        self, block: tuple[int, int], source: Sequence[int], targets: list[tuple[int, ...]]
+    ) -> tuple[int, int] | None:
+        """Readies the converter for scales of this block.
+
+        Returns the parameters' block, or None if they have none.
+        """
+        steps, height = _steps(self.converter), block[0]
+        if not self.keeps_rows:
+            return None
+        if "Transpose" in steps:
+            self.converter.turns = self.turns(source, targets[0])
+            return block[::-1] if self.converter.turns else block
+        if height == 1 or steps <= {"MergeModulelist"}:
+            return block
+        if steps <= _JOINING:
+            if source[-2] % height:
+                self.converter.spread = height
+            return (1, block[1]) if self.converter.spread else block
+        return block if steps <= _CUTTING and not any(shape[-2] % height for shape in targets) else None
+
+
+def trace(model: Any, transforms: Sequence[Any], keys: Iterable[str]) -> tuple[list[Route], dict[str, str]]:
+    """The routes of these keys, and the new names of those that lead to nothing in the model."""
+    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
+    by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
+    known, prefix = model.state_dict(), model.base_model_prefix
+    routes: dict[str, Route] = {}
+    strays = {}
+    for key in sorted(keys, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
+        if target not in known and key in known:
+            target, pattern = key, None
+        if target in known:
+            routes.setdefault(target, Route(target, by_pattern.get(pattern))).sources[key] = pattern
+        else:
+            strays[key] = target
+    return list(routes.values()), strays
+
+
+def lost_by_stock(model: Any, shapes: Mapping[str, Sequence[int]]) -> set[str]:
+    """The keys whose scales transformers by itself would not find.
+
+    It would only warn, and load them unscaled.
+    """
+    transforms, lost = family_transforms(model), set()
+    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
+    for route in trace(model, transforms, shapes)[0]:
+        patterns = getattr(route.converter, "_original_source_patterns", ())
+        joined = _steps(route.converter) <= {"MergeModulelist", "Concatenate"}
+        followed = joined and all(pattern.endswith(".weight") for pattern in patterns)
+        for key in route.sources:
+            weight, scale = (loading.apply_renamings(name, renamings) for name in (key, key + SCALE))
+            if not (
+                followed and len(shapes[key]) == 2 and weight.endswith(".weight") and scale == weight + SCALE
+            ):
+                lost.add(key)
+    return lost
+
+
+def opens_in_stock(model: Any, shapes: Mapping[str, Sequence[int]], quantized: Iterable[str]) -> bool:
+    """Whether transformers by itself restores a file with these keys.
+
+    It takes any `.scale` for a weight's.
+    """
+    known = model.state_dict()
+    if any(key.endswith(".scale") and key not in known for key in shapes):
+        return False
+    return not lost_by_stock(model, {key: shapes[key] for key in quantized})

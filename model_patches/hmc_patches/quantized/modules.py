@@ -1,0 +1,155 @@
+"""Packs and unpacks a module. A packed one runs on the kernels whether or not its model is patched."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hmc_kernels._cpu.repeats import repeatable
+from hmc_kernels._ops.packed_linear import packed_linear
+from hmc_kernels._ops.quantize import dequantize
+from hmc_kernels._packed import Packed
+from hmc_patches.compat import older_fsdp
+from hmc_patches.core.state import UnsupportedError, backend_of, is_intercepted, warn
+from hmc_patches.core.swap import namesake, set_class, stock_class, unswap
+from hmc_patches.core.weights import (
+    PACKING,
+    SCALE,
+    Packing,
+    packing_of,
+    twin,
+    unpacked_class,
+    values_of,
+    weight_of,
+)
+from hmc_patches.modules import expert_calls, experts
+from hmc_patches.modules.linears import project
+
+_GROUPED = "DeepseekV4GroupedLinear"
+
+
+@repeatable
+def _multiply(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Any, block: tuple[int, int], backend: str
+) -> Tensor:
+    weight = Packed(codes, scales, block)
+    if is_intercepted():
+        return functional.linear(x, dequantize(weight, x.dtype), bias if bias is None else bias.to(x.dtype))
+    return packed_linear(x, weight, bias, backend=backend)
+
+
+def _linear(self: Any, input: Tensor) -> Tensor:
+    own = self._parameters
+    if "weight" not in own:  # an adapter has taken it
+        return project(input, values_of(self, "weight", self.compute_dtype), self.bias, backend_of(self))
+    block = vars(self)[PACKING].blocks["weight"]
+    return _multiply(input, own["weight"], own["weight" + SCALE], self.bias, block, backend_of(self))
+
+
+def _grouped_linear(self: Any, x: Tensor) -> Tensor:
+    weight, groups = weight_of(self, "weight", self.compute_dtype), self.n_groups
+    if is_intercepted():
+        return _on_values(self, x)
+    if not isinstance(weight, Packed) or weight.shape[0] // groups % weight.block[0]:
+        return _dequantizing(self, x)
+    parts = zip(x.unbind(-2), weight.codes.chunk(groups), weight.scales.chunk(groups), strict=True)
+    outputs = [
+        _multiply(rows, codes, scales, None, weight.block, backend_of(self)) for rows, codes, scales in parts
+    ]
+    return torch.stack(outputs, -2)
+
+
+def _dequantizing(self: Any, *args: Any, **kwargs: Any) -> Any:
+    packing = vars(self)[PACKING]
+    reason = packing.obstacle or "its groups do not end where its blocks do"
+    warn(f"{unpacked_class(self).__name__} dequantizes its weights on each call: {reason}")
+    return _on_values(self, *args, **kwargs)
+
+
+def _on_values(self: Any, *args: Any, **kwargs: Any) -> Any:
+    weights = {name: values_of(self, name, self.compute_dtype) for name in vars(self)[PACKING].blocks}
+    return twin(self, expert_calls.with_updates(self, weights)).forward(*args, **kwargs)
+
+
+def obstacle(module: nn.Module, probed: dict[Any, Any]) -> str | None:
+    """Why the kernels could not read this module's weights if they were packed."""
+    stock = stock_class(module)
+    if stock is nn.Linear or stock.__name__ == _GROUPED:
+        return None
+    if not experts.recognises(module):
+        return f"no kernel reads the packed weights of a {stock.__name__}"
+    try:
+        experts.plan(module, "auto", probed)
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def _packed_class(stock: Any, fused: bool) -> type:
+    def apply(self: Any, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A cast changes what the module computes in, and leaves its codes and scales alone."""
+        own = [self._parameters.get(name + end) for name in vars(self)[PACKING].blocks for end in ("", SCALE)]
+        self.compute_dtype = function(torch.empty(0, dtype=self.compute_dtype)).dtype
+
+        def keeping(tensor: Tensor) -> Tensor:
+            if not any(tensor is other for other in own):
+                return function(tensor)
+            tried = function(tensor.new_empty(0))
+            return function(tensor) if tried.dtype == tensor.dtype else tensor.to(tried.device)
+
+        return stock._apply(self, keeping, recurse)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _rebuild, (stock, fused), self.__getstate__()
+
+    kernel = (
+        _linear
+        if stock is nn.Linear
+        else _grouped_linear
+        if stock.__name__ == _GROUPED
+        else expert_calls.run_packed
+    )
+    members = {"forward": kernel if fused else _dequantizing, "_apply": apply, "__reduce_ex__": reduce}
+    return namesake(stock, members | {"_hmc_unpacked": stock})
+
+
+def _rebuild(stock: type, fused: bool) -> nn.Module:
+    return object.__new__(_packed_class(stock, fused))
+
+
+def pack(module: Any, weights: Mapping[str, Packed], obstacle: str | None) -> None:
+    """Puts these in the places of the module's weights of the same names."""
+    older_fsdp.let_integers_shard()
+    unswap(module)
+    module.compute_dtype = getattr(module, next(iter(weights))).dtype  # PEFT gives adapters this dtype
+    for name, packed in weights.items():
+        for key, tensor in ((name, packed.codes), (name + SCALE, packed.scales)):
+            module._parameters[key] = nn.Parameter(tensor, requires_grad=False)
+    vars(module)[PACKING] = Packing({name: packed.block for name, packed in weights.items()}, obstacle)
+    module._is_hf_initialized = True
+    set_class(module, _packed_class(stock_class(module), obstacle is None))
+
+
+def settle(module: Any) -> None:
+    """Freezes what a load has made trainable, and lays a transposed stack out for decoding."""
+    for name, block in vars(module)[PACKING].blocks.items():
+        for tensor in (module._parameters[name], module._parameters[name + SCALE]):
+            tensor.requires_grad_(False)
+            if block[1] == 1 and not tensor.is_meta:
+                tensor.data = tensor.data.mT.contiguous().mT
+
+
+def unpack(module: Any, dtype: torch.dtype | None = None) -> None:
+    packing = packing_of(module)
+    assert packing is not None
+    with torch.no_grad():
+        values = {name: values_of(module, name, dtype or module.compute_dtype) for name in packing.blocks}
+    for name, tensor in values.items():
+        del module._parameters[name + SCALE]
+        module._parameters[name] = nn.Parameter(tensor.contiguous())
+    set_class(module, unpacked_class(module))
+    del vars(module)[PACKING], module.compute_dtype

@@ -1,0 +1,145 @@
+"""Which of a model's weights can be packed, and along which axis their blocks run."""
+
+import dis
+import functools
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from hmc_kernels._ops.checks import QUANTIZABLE
+from hmc_kernels._packed import BLOCK
+from hmc_patches.core.state import unreadable
+from hmc_patches.core.swap import is_foreign, stock_class
+from hmc_patches.core.weights import unpacked_class
+from hmc_patches.modules import precision
+from hmc_patches.quantized import modules
+from hmc_patches.quantized.keys import Route, lost_by_stock
+
+
+def is_columnwise(module: nn.Module) -> bool:
+    """Whether the module's weights are [..., inputs, outputs]."""
+    return bool(vars(module).get("is_transposed")) or unpacked_class(module).__name__ == "Llama4TextExperts"
+
+
+@functools.cache
+def _attribute_chains(cls: type) -> frozenset[str]:
+    """Each `a.b` and `a.b.c` that the class's methods read of some object."""
+    chains = set()
+    for owner in cls.__mro__:
+        if owner is nn.Module or owner.__name__.endswith("PreTrainedModel"):
+            break
+        for name, member in vars(owner).items():
+            if name == "__init__" or not inspect.isfunction(member):
+                continue
+            steps = dis.get_instructions(inspect.unwrap(member))
+            steps = (step for step in steps if step.opname != "EXTENDED_ARG")
+            for is_chain, run in itertools.groupby(steps, lambda step: step.opname == "LOAD_ATTR"):
+                names = [step.argval for step in run] if is_chain else []
+                chains |= {".".join(names[:end]) for end in range(2, len(names) + 1)}
+    return frozenset(chains)
+
+
+def read_by_parents(model: nn.Module) -> set[str]:
+    """The parameters that a module reads past their owner's forward. It would take codes for values."""
+    leaves = {name for module in model.modules() for name in module._parameters}
+    read: set[str] = set()
+    for prefix, module in model.named_modules():
+        # A chain may start at an item of a list of layers, so it counts for any descendant.
+        ends = tuple(
+            f".{chain}"
+            for chain in _attribute_chains(stock_class(module))
+            if chain.rpartition(".")[2] in leaves
+        )
+        if ends or isinstance(module, PreTrainedModel):
+            names = [name for name, _ in module.named_parameters(prefix, remove_duplicate=False)]
+            read.update(name for name in names if f".{name.removeprefix(prefix)}".endswith(ends))
+            if isinstance(module, PreTrainedModel):
+                read.update(names[:1])  # its `dtype` is that of its first weight
+    return read
+
+
+@dataclass
+class Choice:
+    """What to quantize, by module name.
+
+    Attributes:
+        weights: The names of a module's weights to quantize.
+        kept: Why a module is meant to keep high precision.
+        refused: Why a module cannot be quantized.
+    """
+
+    weights: dict[str, list[str]] = field(default_factory=dict)
+    kept: dict[str, str] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+
+    def parameters(self) -> set[str]:
+        return {f"{module}.{name}" for module, names in self.weights.items() for name in names}
+
+    def fit(self, model: nn.Module, routes: Iterable[Route], shapes: Mapping[str, Sequence[int]]) -> None:
+        """Gives up the modules whose place in files with these keys has no room for scales."""
+        eligible = self.weights.keys() | self.kept.keys() | self.refused.keys()
+        groups = [
+            (route, set(route.convert(model, shapes))) for route in routes if _owner(route.target) in eligible
+        ]
+        for _ in range(2):  # giving up a module can leave another of its weights alone in a group
+            chosen = self.parameters()
+            for route, names in groups:
+                if chosen & names and not (route.keeps_rows and chosen >= names):
+                    self._give_up(names, "it is saved in one tensor with a weight that is not quantized")
+        # A few odd layers must not close to transformers a file whose experts it can open.
+        lost, chosen = lost_by_stock(model, shapes), self.parameters()
+        odd = {name for route, names in groups if lost & route.sources.keys() for name in names & chosen}
+        if all(model.get_parameter(name).ndim == 2 for name in odd):
+            self._give_up(odd, "transformers would lose its scales in this family's files")
+
+    def _give_up(self, parameters: Iterable[str], reason: str) -> None:
+        for module in sorted(set(map(_owner, parameters)) & self.weights.keys()):
+            del self.weights[module]
+            self.refused[module] = reason
+
+
+def _owner(parameter: str) -> str:
+    return parameter.rpartition(".")[0]
+
+
+def _refusal(module: nn.Module, weights: Mapping[str, Any], probed: dict[Any, Any]) -> str | None:
+    for name, weight in weights.items():
+        if reason := unreadable(name, weight):
+            return reason
+        if weight.dtype not in QUANTIZABLE:
+            return f"{name} is {weight.dtype}"
+    if is_foreign(module):
+        return "another library has replaced or wrapped its forward"
+    if reason := modules.obstacle(module, probed):
+        return reason
+    for weight in weights.values():
+        inputs = weight.shape[-2 if is_columnwise(module) else -1]
+        if inputs % BLOCK or not weight.numel():
+            return f"its {inputs} inputs are no multiple of {BLOCK}, which other readers of the file need"
+    return None if weights else "it has no weights of its own"
+
+
+def choose(model: nn.Module, skip: Sequence[str]) -> Choice:
+    choice, probed = Choice(kept=precision.high_precision(model, skip)), {}  # type: ignore[var-annotated]
+    exposed = read_by_parents(model)
+    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    for name, module in model.named_modules():
+        if not precision.is_eligible(module) or name in choice.kept:
+            continue
+        own = module.named_parameters(recurse=False)
+        weights = {key: weight for key, weight in own if weight.ndim > 1 and not key.endswith("bias")}
+        if any(f"{name}.{key}" in exposed for key in weights):
+            choice.refused[name] = "its parent reads its weight directly"
+        elif any(owners[id(weight)] > 1 for weight in weights.values()):
+            choice.refused[name] = "another module shares its weight"
+        elif reason := _refusal(module, weights, probed):
+            choice.refused[name] = reason
+        else:
+            choice.weights[name] = list(weights)
+    return choice
