@@ -1,0 +1,86 @@
+"""A pytest plugin that leaves the sweeps out, unless `--all`, `-k` or a node id asks for them.
+
+Of each test function, the quick run takes:
+
+- no case that is marked `sweep`;
+- a few families, if it has more than `MANY`;
+- enough cases for each value of each parameter to run, on `reference` and again on the best C++ build;
+- one case on another C++ build, one on an Ascend chip and one on Triton.
+"""
+
+import collections
+import itertools
+import zlib
+
+import pytest
+
+MANY = 12
+#: Softmax and grouped sigmoid gates, biased and transposed experts, sparse attention, and a vision tower.
+FAMILIES = ("qwen3_moe", "deepseek_v3", "gpt_oss", "deepseek_v4", "glm_moe_dsa", "qwen3_vl_moe")
+BACKEND = ("backend", "cpu_build")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the sweeps")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sweep: runs only with --all, or when it is named")
+
+
+def _parameters(case):
+    return case.callspec.params if hasattr(case, "callspec") else {}
+
+
+def _backend(case):
+    return next((_parameters(case)[name] for name in BACKEND if name in _parameters(case)), None)
+
+
+def _few_families(cases):
+    families = [_parameters(case).get("model_type") for case in cases]
+    if len(set(families)) <= MANY:
+        return cases
+    chosen = set(FAMILIES).intersection(families) or families[:1]
+    return [case for case, family in zip(cases, families, strict=True) if family in chosen]
+
+
+def _cover(cases):
+    """Greedily. Values need not be hashable, and the cases of a grid share each one."""
+    unseen = {case: {(name, id(value)) for name, value in _parameters(case).items()} for case in cases}
+    while unseen:
+        yield (best := max(unseen, key=lambda case: len(unseen[case])))
+        seen = unseen.pop(best)
+        unseen = {case: rest for case, values in unseen.items() if (rest := values - seen)}
+
+
+def _quick(cases, turn, other_builds):
+    """`turn` counts the functions, so that each build and chip has its share of them."""
+    cases = _few_families([case for case in cases if not case.get_closest_marker("sweep")])
+    # Or the first value of each parameter, which is often the empty input, would fill most cases.
+    cases.sort(key=lambda case: zlib.crc32(case.name.encode()))
+    by_backend, sliced = collections.defaultdict(list), collections.defaultdict(list)
+    for case in cases:
+        by_backend[_backend(case)].append(case)
+    for backend in sorted(by_backend, key=str):
+        kind = "build" if backend in other_builds else str(backend).partition("_")[0]
+        if kind in ("build", "ascend", "triton"):
+            sliced[kind].append(by_backend[backend][0])
+        else:
+            yield from _cover(by_backend[backend])
+    yield from (one_each[turn % len(one_each)] for one_each in sliced.values())
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.option.all or config.option.keyword:
+        return
+    from hmc_kernels._cpu import library
+
+    other_builds = [name for name in library.BUILDS if name != library.active().name]
+    named = {arg.partition("::")[2].partition("[")[0] for arg in config.args}
+    functions = itertools.groupby(items, lambda case: case.nodeid.partition("[")[0])
+    kept = set()
+    for turn, (function, cases) in enumerate(functions):
+        kept.update(cases if function.partition("::")[2] in named else _quick(cases, turn, other_builds))
+    config.hook.pytest_deselected(items=[case for case in items if case not in kept])
+    items[:] = [case for case in items if case in kept]
