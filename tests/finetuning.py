@@ -24,6 +24,12 @@ FSDP = {
     "FSDP_CPU_RAM_EFFICIENT_LOADING": "true",
     "FSDP_STATE_DICT_TYPE": "FULL_STATE_DICT",
 }
+#: One layer with each kind of attention, and both kinds of gate.
+SMALL_V4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+}
 
 
 def save_model(folder, model_type="qwen3_moe", dtype=torch.float32, **overrides):

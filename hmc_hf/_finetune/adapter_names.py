@@ -10,13 +10,14 @@ from typing import Any
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 _PREFIX = "base_model.model."
 
 
-def make_loadable(base: Any, folder: Path) -> None:
+def make_loadable(base: PreTrainedModel, folder: Path) -> None:
     renamings = [step for step in get_model_conversion_mapping(base) if isinstance(step, WeightRenaming)]
 
     def renamed(key: str, steps: list[Any]) -> str:

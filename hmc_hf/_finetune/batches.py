@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import datasets
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,18 +18,18 @@ REAL = "real_tokens"
 _FILLER = -1
 
 
-class Rows(Dataset[Any]):
-    def __init__(self, rows: Any) -> None:
+class RowDataset(Dataset[dict[str, list[int]] | None]):
+    def __init__(self, rows: datasets.Dataset) -> None:
         self.rows = rows
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> dict[str, list[int]] | None:
         return None if index == _FILLER else self.rows[index]
 
 
-class Filled(Sampler[int]):
+class FilledSampler(Sampler[int]):
     """Fills the last batches with nothing, where accelerate would fill them with rows a second time."""
 
     def __init__(self, order: Any, multiple: int) -> None:
@@ -59,21 +60,21 @@ class Collator:
     def __init__(self, pad_id: int, flat: bool = False) -> None:
         self._pad_id, self.flat = pad_id, flat
 
-    def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
+    def __call__(self, rows: Sequence[dict[str, list[int]] | None]) -> dict[str, Any]:
         real = [row for row in rows if row is not None]
         if real and self.flat:
             real = [{column: [value for row in real for value in row[column]] for column in real[0]}]
         # A process with no rows still runs the model, since the others wait for it. Its loss has no weight.
-        rows = real or [dict.fromkeys(("input_ids", "labels"), [self._pad_id] * 2)]
+        taken = real or [dict.fromkeys(("input_ids", "labels"), [self._pad_id] * 2)]
 
         def padded(column: str, value: int) -> Tensor:
-            return pad_sequence([torch.tensor(row[column]) for row in rows], True, value)
+            return pad_sequence([torch.tensor(row[column]) for row in taken], True, value)
 
         batch = {"input_ids": padded("input_ids", self._pad_id), "labels": padded("labels", NO_LOSS)}
-        lengths = torch.tensor([len(row["input_ids"]) for row in rows])[:, None]
+        lengths = torch.tensor([len(row["input_ids"]) for row in taken])[:, None]
         past_end = torch.arange(batch["input_ids"].shape[1]) - lengths
         mask = past_end < 0
-        if "position_ids" in rows[0]:  # a mask would hide the packing, so padding is one more example
+        if "position_ids" in taken[0]:  # a mask would hide the packing, so padding is one more example
             batch["position_ids"] = torch.where(mask, padded("position_ids", 0), past_end)
             batch |= boundaries(batch["position_ids"]) if self.flat else {}
         elif not mask.all():
@@ -82,8 +83,8 @@ class Collator:
 
 
 class Batches(NamedTuple):
-    rows: Any
-    held_out: Any
+    rows: datasets.Dataset
+    held_out: datasets.Dataset | None
     collator: Collator
 
 

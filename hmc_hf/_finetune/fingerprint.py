@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import xxhash
 from accelerate import PartialState
+from transformers import PreTrainedConfig
 
 from hmc_hf._finetune.ranks import on_each
 from hmc_hf._quantized import formats
@@ -19,7 +19,7 @@ _INCIDENTAL = ("transformers_version", "_name_or_path", "transformers_weights")
 Span = tuple[str, str, int, int]  # what it is, its file, its first byte and its end
 
 
-def _spans(source: Source, config: Any) -> Iterator[Span]:
+def _spans(source: Source, config: PreTrainedConfig) -> Iterator[Span]:
     paths = formats.weight_files(source, config, formats.detect(source, config))
     read_headers(paths)  # it names a file that is damaged
     for path in paths:
@@ -43,7 +43,7 @@ def _digest(title: str, path: str, first: int, end: int) -> str:
     return digest.hexdigest()
 
 
-def of_base(name: str, config: Any) -> dict[str, str]:
+def of_base(name: str, config: PreTrainedConfig) -> dict[str, str]:
     """Every process takes part, and reads its share of the tensors."""
     source, state = Source(name, {}), PartialState()
 

@@ -119,8 +119,8 @@ def publish_checkpoint(stage: Stage, name: str, record: Record) -> None:
 def _surplus(folder: Path, record: Record, limit: int | None, best: str | None) -> list[str]:
     """Takes the oldest checkpoints off the record, never the best or the last, and returns their parts."""
     saved = [name for name in record.checkpoints if (folder / name).is_dir()]
-    spare = [name for name in saved[:-1] if not (best and name == Path(best).name)]
-    gone = spare[: max(0, len(saved) - limit) if limit and limit > 0 else 0]
+    removable = [name for name in saved[:-1] if not (best and name == Path(best).name)]
+    gone = removable[: max(0, len(saved) - limit) if limit and limit > 0 else 0]
     record.checkpoints = [name for name in saved if name not in gone]
     return [part for name in gone for part in _removable(folder, name)]
 

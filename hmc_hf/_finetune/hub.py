@@ -2,16 +2,16 @@
 
 import glob
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi
+from transformers import TrainingArguments
 
 from hmc_hf._finetune.optimizer_state import MOMENTS
 from hmc_hf._finetune.ranks import say
 from hmc_hf._finetune.record import PROGRESS, RECORD, Record
 
 
-def _upload(training: Any, repo: str, folder: Path, message: str, place: str = "") -> None:
+def _upload(training: TrainingArguments, repo: str, folder: Path, message: str, place: str = "") -> None:
     record = Record.read(folder)
     assert record is not None
     names = [RECORD, *record.files]
@@ -34,7 +34,7 @@ def _upload(training: Any, repo: str, folder: Path, message: str, place: str = "
         ) from error
 
 
-def push_checkpoint(training: Any, repo: str, checkpoint: Path) -> None:
+def push_checkpoint(training: TrainingArguments, repo: str, checkpoint: Path) -> None:
     """A failure does not stop the run."""
     strategy, message = training.hub_strategy.value, f"Training in progress, {checkpoint.name}"
     places = {"checkpoint": ["", "last-checkpoint"], "all_checkpoints": ["", checkpoint.name], "end": []}
@@ -45,5 +45,5 @@ def push_checkpoint(training: Any, repo: str, checkpoint: Path) -> None:
         say(f"{error}.")
 
 
-def push_result(training: Any, repo: str) -> None:
+def push_result(training: TrainingArguments, repo: str) -> None:
     _upload(training, repo, Path(training.output_dir), "End of training")

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
+from datasets import Dataset
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hmc_hf._finetune import stopping
 from hmc_hf._finetune.data import Examples, load_examples, read_template
@@ -20,19 +22,21 @@ class Inputs(NamedTuple):
         generation: The base's generation config, with the tokens that end the training data's turns.
     """
 
-    tokenizer: Any
-    rows: Any
-    held_out: Any
+    tokenizer: PreTrainedTokenizerBase
+    rows: Dataset
+    held_out: Dataset | None
     fingerprint: str
     generation: dict[str, Any]
 
-    def save(self, folder: Path, model: Any) -> None:
+    def save(self, folder: Path) -> None:
         """Adds to a saved model or adapter what it needs to chat, and to stop."""
         self.tokenizer.save_pretrained(folder)
         stopping.write(self.generation, folder)
 
 
-def _check_vocabulary(examples: Examples, tokenizer: Any, config: Any) -> None:
+def _check_vocabulary(
+    examples: Examples, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
+) -> None:
     size = getattr(config.get_text_config(), "vocab_size", None)
     highest = pc.max(pc.list_flatten(examples.dataset.data["input_ids"])).as_py()
     if size is not None and highest >= size:
@@ -42,7 +46,7 @@ def _check_vocabulary(examples: Examples, tokenizer: Any, config: Any) -> None:
         )
 
 
-def read(options: Options, config: Any, seed: int, today: datetime.date) -> Inputs:
+def read(options: Options, config: PreTrainedConfig, seed: int, today: datetime.date) -> Inputs:
     tokenizer, generation = read_tokenizer(str(options.model)), stopping.read(str(options.model), config)
     known, own_file = stopping.stop_ids(generation), Path(str(options.model), "chat_template.jinja")
     origin = options.chat_template or (own_file if own_file.is_file() else f"of {options.model}")

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.utils import ModelOutput
 
 from hmc_hf._finetune.batches import REAL
 from hmc_hf._finetune.data.encoding import NO_LOSS
 from hmc_hf._finetune.ranks import say
 from hmc_hf._loading import auto_class, named_class
+from hmc_patches.compat.trainer import model_class
 
 _COEFFICIENTS = ("aux_loss_coef", "moe_loss_weight", "router_aux_loss_coef")  # JetMoE's, DBRX's, the usual
 _NO_SMOOTHING = (
@@ -19,9 +22,9 @@ _NO_SMOOTHING = (
 )
 
 
-def set_balancing(config: Any, coefficient: float | None) -> bool:
+def set_balancing(config: PreTrainedConfig, coefficient: float | None) -> bool:
     """Whether there is a balancing loss. Some configs have its weight although their model never adds it."""
-    cls = named_class(config) or auto_class(config)._model_mapping[type(config)]
+    cls = named_class(config) or model_class(auto_class(config), config)
     text = getattr(config, "ffn_config", None) or config.get_text_config()
     field = next((name for name in _COEFFICIENTS if hasattr(text, name)), None)
     if field is None or not hasattr(sys.modules[cls.__module__], "load_balancing_loss_func"):
@@ -42,7 +45,9 @@ class Loss:
         pads_packed_rows: Such rows have no attention mask, from which the balancing loss would learn of it.
     """
 
-    def __init__(self, model: Any, smoothing: float, balances: bool, pads_packed_rows: bool) -> None:
+    def __init__(
+        self, model: PreTrainedModel, smoothing: float, balances: bool, pads_packed_rows: bool
+    ) -> None:
         self._smoothing, self._balances = smoothing, balances
         self._trains = self._smoothed = False
         self._real: Tensor | None = None
@@ -53,7 +58,7 @@ class Loss:
         if balances and pads_packed_rows:
             model.base_model.register_forward_hook(self._drop_padding)
 
-    def _cross_entropy(self, logits: Any, labels: Tensor, vocab_size: int, **_: Any) -> Tensor:
+    def _cross_entropy(self, logits: Tensor, labels: Tensor, vocab_size: int, **_: Any) -> Tensor:
         self._smoothed = True
         targets = functional.pad(labels[..., 1:], (0, 1), value=NO_LOSS).flatten().to(logits.device)
         smoothing = self._smoothing if self._trains else 0.0
@@ -62,14 +67,16 @@ class Loss:
         )
 
     @torch.compiler.disable
-    def _drop_padding(self, module: Any, args: Any, output: Any) -> None:
+    def _drop_padding(self, module: object, args: object, output: ModelOutput) -> None:
         if (real := self._real) is not None and output.get("router_logits") is not None:
             output["router_logits"] = tuple(
                 logits[..., real.flatten(), :] if logits.shape[-2] == real.numel() else logits[real]
                 for logits in output["router_logits"]
             )
 
-    def __call__(self, model: Any, batch: dict[str, Any], trains: bool, **options: Any) -> dict[str, Tensor]:
+    def __call__(
+        self, model: PreTrainedModel, batch: dict[str, Any], trains: bool, **options: Any
+    ) -> dict[str, Tensor]:
         """The batch's mean `loss`, and its terms that are logged. Held out, it is the cross-entropy."""
         call = {name: value for name, value in batch.items() if name != REAL} | options
         if self._balances:

@@ -6,6 +6,7 @@ from typing import Any
 import peft
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.distributed import DistributedConfig
 
 from hmc_hf import patch_model, quantize_model
@@ -48,7 +49,7 @@ def _short_names(chosen: list[str], every: list[str]) -> list[str]:
     return sorted(ends)
 
 
-def _usual_targets(model: Any) -> tuple[list[str], list[str]]:
+def _usual_targets(model: PreTrainedModel) -> tuple[list[str], list[str]]:
     """The language model's linear layers and expert stacks, apart from gates, heads and indexers."""
     with as_gathered(model):
         kept, exposed = precision.high_precision(model, ()), read_by_parents(model)
@@ -61,18 +62,14 @@ def _usual_targets(model: Any) -> tuple[list[str], list[str]]:
             if nn.Linear in (stock_class(module), unpacked_class(module)) and f"{name}.weight" not in exposed:
                 linears.append(name)
             elif experts.recognises(module):
-                own = module._parameters.items()
-                stacks += [
-                    f"{name}.{key}"
-                    for key, t in own
-                    if key.endswith("_proj") and t is not None and t.ndim > 2
-                ]
+                own = module.named_parameters(name, recurse=False, remove_duplicate=False)
+                stacks += [key for key, weight in own if key.endswith("_proj") and weight.ndim > 2]
         return _short_names(linears, list(modules)), _short_names(
             stacks, list(dict(model.named_parameters()))
         )
 
 
-def add_adapters(model: Any, options: Options) -> tuple[Any, list[str]]:
+def add_adapters(model: PreTrainedModel, options: Options) -> tuple[Any, list[str]]:
     """The PEFT model, and its targets."""
     asked = (options.lora_target_modules, options.lora_target_parameters)
     modules, stacks = (
@@ -98,7 +95,7 @@ def add_adapters(model: Any, options: Options) -> tuple[Any, list[str]]:
     return peft.get_peft_model(model, config), [*modules, *stacks]
 
 
-def _choose_weights(model: Any, options: Options) -> None:
+def _choose_weights(model: PreTrainedModel, options: Options) -> None:
     if any(packed_modules(model)):
         raise ValueError(f"{options.model} is quantized, and packed weights cannot train: use --method lora")
     indexers = [module for module in model.modules() if is_indexer(module)]
@@ -131,7 +128,7 @@ def _check_shardable(model: nn.Module, settings: Settings) -> None:
         )
 
 
-def load(settings: Settings, config: Any, checkpoint: str | None) -> Any:
+def load(settings: Settings, config: PreTrainedConfig, checkpoint: str | None) -> Any:
     """A checkpoint's weights come through `from_pretrained`, which knows their names on disk."""
     options, lora = settings.options, settings.options.method == "lora"
     name = str(options.model if lora or checkpoint is None else checkpoint)

@@ -3,17 +3,17 @@
 import collections
 import json
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from hmc_hf._finetune.ranks import combined
+from hmc_hf._finetune.ranks import all_reduce
 from hmc_hf._finetune.record import LOAD, PROGRESS
 from hmc_hf._machine import peak_bytes
+from hmc_hf._profiling.routing import Tally
 from hmc_patches.modules import experts
 
 
@@ -35,23 +35,15 @@ class Monitor(TrainerCallback):
         blocks = [block for block in blocks if any(t.ndim > 2 for t in block.parameters(recurse=False))]
         self._sizes = [len(next(block.parameters(recurse=False))) for block in blocks]
         self.load = torch.zeros(len(blocks), max(self._sizes, default=0), dtype=torch.int64)
-        self._recent = self.load.to(device, copy=True)
         self._unlogged = self.load.clone()
-        for layer, block in enumerate(blocks):
-            block.register_forward_pre_hook(self._counter(layer), with_kwargs=True)
+        self._tallies = [Tally(size, self._without_padding) for size in self._sizes]
+        for block, tally in zip(blocks, self._tallies, strict=True):
+            block.register_forward_pre_hook(torch.compiler.disable(tally.see), with_kwargs=True)
 
-    def _counter(self, layer: int) -> Callable[..., None]:
-        @torch.compiler.disable
-        def count(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            tensors = (t for t in (*args, *kwargs.values()) if isinstance(t, Tensor))
-            picks = next((t for t in tensors if t.dtype in (torch.int64, torch.int32)), None)
-            if self.mask is None or picks is None or picks.shape[:-1].numel() != self.mask.numel():
-                return
-            picks, size = picks.reshape(self.mask.numel(), -1).long(), self._sizes[layer]
-            counted = self.mask.reshape(-1, 1) & (picks < size)  # a larger id stands for no expert
-            self._recent[layer].scatter_add_(0, picks.clamp(max=size - 1).flatten(), counted.flatten().long())
-
-        return count
+    def _without_padding(self, ids: Tensor) -> Tensor | None:
+        if self.mask is None or ids.shape[:-1].numel() != self.mask.numel():
+            return None
+        return ids.reshape(self.mask.numel(), -1).where(self.mask.reshape(-1, 1), -1)
 
     def add(self, mask: Tensor, losses: dict[str, Tensor]) -> None:
         """A batch's tokens, and its shares of the step's losses. No device is waited for."""
@@ -60,7 +52,7 @@ class Monitor(TrainerCallback):
 
     def close_step(self) -> float:
         """The step's loss. Every process must call this, and `gather` and `figures`."""
-        sums = dict(zip(self._step, combined(torch.stack([*self._step.values()])).tolist(), strict=True))
+        sums = dict(zip(self._step, all_reduce(torch.stack([*self._step.values()])).tolist(), strict=True))
         self._step = {}
         for name, value in (sums | {"steps": 1}).items():
             self._window[name] += value
@@ -68,23 +60,25 @@ class Monitor(TrainerCallback):
             self._run[name] += value
         return sums["loss"]
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
         self._run_began = time.time() - self._run["seconds"]
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, *args: object, **kwargs: object) -> None:
         self._step_began = time.perf_counter()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
         if self._device.type != "cpu":
             torch.accelerator.synchronize()
         self._window["seconds"] += time.perf_counter() - self._step_began
 
     def gather(self) -> None:
-        if self.load.numel():
-            recent = combined(self._recent)
-            self.load += recent
+        recent = torch.zeros_like(self.load)
+        for row, tally in zip(recent, self._tallies, strict=True):
+            if (counts := tally.total()) is not None:
+                row[: len(counts)] = counts
+        if recent.numel():
+            self.load += (recent := all_reduce(recent))
             self._unlogged += recent
-            self._recent.zero_()
 
     def figures(self) -> dict[str, float]:
         """Since the last call. Evaluating and saving do not count as time."""
@@ -92,11 +86,9 @@ class Monitor(TrainerCallback):
         window, self._window = self._window, collections.defaultdict(float)
         figures = {name: total / window["steps"] for name, total in window.items() if name.endswith("loss")}
         figures["tokens_per_second"] = window["tokens"] / window["seconds"]
-        figures["peak_memory_gib"] = float(combined(torch.tensor(peak_bytes(self._device)), True)) / 2**30
+        figures["peak_memory_gib"] = float(all_reduce(torch.tensor(peak_bytes(self._device)), True)) / 2**30
         if layers := [row[:size] for row, size in zip(self._unlogged, self._sizes, strict=True) if row.any()]:
-            figures["expert_load"] = sum(float(row.max() * len(row) / row.sum()) for row in layers) / len(
-                layers
-            )
+            figures["expert_load"] = fmean(float(row.max() * len(row) / row.sum()) for row in layers)
             figures["idle_experts"] = float((torch.cat(layers) == 0).float().mean())
         self._unlogged.zero_()
         return figures

@@ -16,18 +16,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from hmc_hf._errors import reading_file
+from hmc_patches.compat.trainer import WRAPPERS, resume_schedule
 
 MOMENTS = "moments"
 #: What the flags and the device decide. The rest of a group is state, for optimizers that keep some there.
 _FROM_FLAGS = ("params", "initial_lr", "weight_decay", "betas", "eps", "fused", "foreach", "capturable")
-#: A schedule has one of these for each group, and sharding changes the number of groups.
-_BY_GROUP = ("min_lrs", "max_lrs", "_init_lrs", "_last_lr")
 _METADATA = re.compile(
     r"torch\.distributed\.checkpoint\.(filesystem:_StorageInfo|metadata:(\w*Metadata|MetadataIndex|StorageMeta|"
     r"TensorProperties|_MEM_FORMAT_ENCODING))|torch:Size|torch\.serialization:_get_layout|"
@@ -36,11 +36,10 @@ _METADATA = re.compile(
 _WAY_OUT = "resume from another checkpoint"
 
 
-def _weights(model: Any, optimizer: Any) -> dict[str, Any]:
+def _weights(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """In the optimizer's order. The names are those of a model that nothing has wrapped."""
-    wrappers = ("_checkpoint_wrapped_module", "_orig_mod")
     names = {
-        id(weight): ".".join(part for part in name.split(".") if part not in wrappers)
+        id(weight): ".".join(part for part in name.split(".") if part not in WRAPPERS)
         for name, weight in model.named_parameters()
     }
     return {names[id(weight)]: weight for group in optimizer.param_groups for weight in group["params"]}
@@ -89,7 +88,7 @@ def _plain_errors(folder: Path) -> Iterator[None]:
         raise OSError(f"{folder} failed: {error!r}") from error
 
 
-def save(model: Any, optimizer: Any, scheduler: Any, folder: Path, first: bool) -> None:
+def save(model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler, folder: Path, first: bool) -> None:
     """Every process takes part."""
     weights, saved = _weights(model, optimizer), optimizer.state_dict()
     names, moments, rest = list(weights), {}, dict[str, Any]()
@@ -163,24 +162,16 @@ def _read_moments(weights: dict[str, Any], folder: Path, state: dict[str, Any]) 
         state[name][moment] = _as_placed(weights[name], moments.pop(key))
 
 
-def _resume_schedule(scheduler: Any, saved: dict[str, Any]) -> None:
-    """A schedule that is a function of the step takes only the step, so that new flags apply at once."""
-    if isinstance(scheduler, LambdaLR):
-        scheduler.last_epoch, scheduler._step_count = saved["last_epoch"] - 1, saved["last_epoch"] + 2
-        scheduler.step()
-    else:
-        own = scheduler.state_dict()
-        scheduler.load_state_dict(saved | {key: own[key] for key in _BY_GROUP if key in own})
-
-
-def load(model: Any, optimizer: Any, scheduler: Any, folder: Path, rank_file: str) -> None:
+def load(
+    model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler, folder: Path, rank_file: str
+) -> None:
     """Every process takes part. `rank_file` is its own in a sharded checkpoint of format 1."""
     weights, is_new = _weights(model, optimizer), (folder / MOMENTS).is_dir()
     saved = _read(folder / OPTIMIZER_NAME) if is_new else _read_format_1(weights, folder / rank_file)
     group_of = {name: group for group in saved["param_groups"] for name in group["params"]}
-    if strays := weights.keys() ^ group_of.keys():
+    if mismatched := weights.keys() ^ group_of.keys():
         raise ValueError(
-            f"only one of {folder} and this run trains {min(strays)}: give its flags as they were"
+            f"only one of {folder} and this run trains {min(mismatched)}: give its flags as they were"
         )
     if is_new:
         _read_moments(weights, folder / MOMENTS, saved["state"])
@@ -193,4 +184,4 @@ def load(model: Any, optimizer: Any, scheduler: Any, folder: Path, rank_file: st
     for group in filter(lambda group: not group["params"], groups):  # its rate may be the one that is logged
         group["lr"] = group_of[names[0]]["lr"]
     optimizer.load_state_dict({"state": state, "param_groups": groups})
-    _resume_schedule(scheduler, _read(folder / SCHEDULER_NAME))
+    resume_schedule(scheduler, _read(folder / SCHEDULER_NAME))

@@ -156,7 +156,7 @@ def _training(options: Options, theirs: dict[str, Any]) -> TrainingArguments:
     values = _defaults(options, theirs) | theirs
     for name, text in theirs.items():
         if name in _JSON or (name in _JSON_OR_FILE and text.lstrip().startswith("{")):
-            with trainer_flags.blamed(theirs, name):
+            with trainer_flags.naming_flags(theirs, name):
                 if not isinstance(json.loads(text), dict):
                     raise TypeError('it takes a JSON object, such as {"name": 1}')
             values[name] = text.lstrip()
@@ -167,7 +167,7 @@ def _training(options: Options, theirs: dict[str, Any]) -> TrainingArguments:
         values["use_cpu"] = True
     values |= {name: trainer_flags.DEFAULTS[name] for name in trainer_flags.IDLE}
     values |= {"remove_unused_columns": False, "logging_nan_inf_filter": False}
-    with trainer_flags.blamed(theirs, *_UNNAMED):
+    with trainer_flags.naming_flags(theirs, *_UNNAMED):
         training = TrainingArguments(**values)
     # Beside any other option, transformers would leave this to torch, whose default loses gradients.
     recomputation = {"use_reentrant": False} | (training.activation_checkpointing_kwargs or {})

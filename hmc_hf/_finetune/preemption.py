@@ -3,12 +3,11 @@
 import contextlib
 import signal
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
-from hmc_hf._finetune.ranks import combined
+from hmc_hf._finetune.ranks import all_reduce
 
 
 class PreemptedError(Exception):
@@ -33,5 +32,5 @@ class Preemption(TrainerCallback):
         finally:
             signal.signal(signal.SIGTERM, previous)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.is_due = bool(combined(torch.tensor(int(self._signalled))))
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        self.is_due = bool(all_reduce(torch.tensor(int(self._signalled))))

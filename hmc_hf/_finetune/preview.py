@@ -4,7 +4,8 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from hmc_hf._finetune.data.encoding import NO_LOSS
 from hmc_hf._finetune.data.rows import printable
@@ -14,7 +15,7 @@ from hmc_hf._finetune.inputs import Inputs
 CONTEXT = 4
 
 
-def runs(tokenizer: Any, ids: list[int], labels: list[int]) -> Iterator[tuple[bool, str]]:
+def runs(tokenizer: PreTrainedTokenizerBase, ids: list[int], labels: list[int]) -> Iterator[tuple[bool, str]]:
     """The text between one change of loss and the next."""
 
     def decode(start: int, end: int) -> str:

@@ -145,7 +145,7 @@ class Record:
         return [name for name, stamp in self.files.items() if is_same(folder / name, stamp)]
 
 
-def _fault(path: Path, stamp: Stamp | None) -> str | None:
+def _damage(path: Path, stamp: Stamp | None) -> str | None:
     if not path.is_file():
         return "is missing"
     if stamp is not None:
@@ -172,6 +172,6 @@ def verify(checkpoint: Path) -> Record:
         ranks = [f"_{rank}" for rank in range(record.processes)] if record.processes > 1 else [""]
         needed += [SCHEDULER_NAME, *(f"rng_state{rank}.pth" for rank in ranks)]
     for name, stamp in (dict.fromkeys(needed) | record.files).items():
-        if _STATE.fullmatch(name) and (fault := _fault(checkpoint / name, stamp)):
-            raise ValueError(f"{checkpoint / name} {fault}: {way_out}")
+        if _STATE.fullmatch(name) and (damage := _damage(checkpoint / name, stamp)):
+            raise ValueError(f"{checkpoint / name} {damage}: {way_out}")
     return record

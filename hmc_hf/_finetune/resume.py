@@ -143,7 +143,7 @@ def _data_changes(record: Record, earlier: Record) -> list[str]:
     return found
 
 
-def _obstacles(settings: Settings, record: Record, earlier: Record, checkpoint: Path) -> list[str]:
+def _conflicts(settings: Settings, record: Record, earlier: Record, checkpoint: Path) -> list[str]:
     """What no resume can apply."""
     now, then = in_effect(record.settings), in_effect(earlier.settings)
     fixed = set(_FIXED)
@@ -212,8 +212,8 @@ def has_finished(settings: Settings) -> bool:
 def _own_start(settings: Settings, record: Record, earlier: Record, last: Path) -> Start | None:
     """Goes on with the unfinished run in the folder. None if it is to be left."""
     continued, asked = _continued(record, earlier), str(settings.training.resume_from_checkpoint).lower()
-    obstacles = _obstacles(settings, continued, earlier, last)
-    causes, named = list(dict.fromkeys(obstacles + _differences(continued, earlier))), _named(settings)
+    conflicts = _conflicts(settings, continued, earlier, last)
+    causes, named = list(dict.fromkeys(conflicts + _differences(continued, earlier))), _named(settings)
     if asked == "false" or (named and not _began_alike(settings, earlier)):
         causes.append(f"--resume-from-checkpoint is {named or 'false'}, but it has got to {last.name}")
     if not causes:
@@ -224,7 +224,7 @@ def _own_start(settings: Settings, record: Record, earlier: Record, last: Path) 
     if settings.options.overwrite_output_dir:
         say(f"This run will replace the unfinished one in {last.parent}: {'; '.join(causes)}.")
         return None
-    applies = "" if obstacles else f"apply the changes with --resume-from-checkpoint {last}, "
+    applies = "" if conflicts else f"apply the changes with --resume-from-checkpoint {last}, "
     raise ValueError(
         f"{last.parent} holds an unfinished run that this one cannot resume: {'; '.join(causes)}. "
         f"Repeat its command, {applies}name another --output-dir, or add --overwrite-output-dir"
@@ -235,9 +235,9 @@ def _named_start(settings: Settings, record: Record, named: Path) -> Start:
     _check_named(named)
     earlier = verify(named)
     continued = _continued(record, earlier)
-    if obstacles := _obstacles(settings, continued, earlier, named):
+    if conflicts := _conflicts(settings, continued, earlier, named):
         raise ValueError(
-            f"{named} cannot be resumed with these settings: {'; '.join(obstacles)}. "
+            f"{named} cannot be resumed with these settings: {'; '.join(conflicts)}. "
             "Give them as they were, or start a new run"
         )
     return _resumed(continued, earlier, named, record.batch)

@@ -1,30 +1,33 @@
 """The command, from its flags to its output folder. Whatever can be refused is, before the model loads."""
 
+import atexit
 import contextlib
 import datetime
 import signal
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import peft
+import torch.distributed as dist
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hmc_hf import _unloaded, patch_report
-from hmc_hf._finetune import fingerprint, folder, gathers, inputs, leak, model, preview, resume
+from hmc_hf._finetune import fingerprint, folder, inputs, model, packing_probe, preview, resume
 from hmc_hf._finetune.batches import Batches, Collator
 from hmc_hf._finetune.data import pack
 from hmc_hf._finetune.loss import Loss, set_balancing
 from hmc_hf._finetune.options import Options, Settings, parse
 from hmc_hf._finetune.preemption import PreemptedError
-from hmc_hf._finetune.ranks import on_first, say, set_threads
+from hmc_hf._finetune.ranks import on_first, say, set_threads, skip_redundant_all_gathers
 from hmc_hf._finetune.record import PLOT, Record
 from hmc_hf._finetune.trainer import FineTuner
 from hmc_hf._loading import adapter_base, read_config
 from hmc_kernels._ascend.capability import require_mxfp8
 from hmc_kernels._backends import BACKENDS
+from hmc_patches.compat import trainer as compat
 
 
-def _read_config(options: Options) -> Any:
+def _read_config(options: Options) -> PreTrainedConfig:
     name = str(options.model)
     if adapter_base(name):
         raise ValueError(
@@ -33,23 +36,25 @@ def _read_config(options: Options) -> Any:
     return read_config(name)
 
 
-def _batches(network: Any, settings: Settings, given: inputs.Inputs) -> Batches:
+def _batches(network: PreTrainedModel, settings: Settings, given: inputs.Inputs) -> Batches:
     options, tokenizer, rows, held_out = settings.options, given.tokenizer, given.rows, given.held_out
     pad_id = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
 
-    def probe() -> leak.Verdict:
+    def probe() -> packing_probe.Verdict:
         # An indexer's loss would count the padding of packed rows, and one row has none.
-        return leak.probe(network, next(network.parameters()).device, flat=bool(options.train_indexer))
+        return packing_probe.probe(
+            network, next(network.parameters()).device, flat=bool(options.train_indexer)
+        )
 
     if options.packing:
         # Under FSDP only the first process may have the weights yet. Under expert parallelism none has all.
         own = probe() if options.expert_parallel > 1 else None
-        obstacle, flat = on_first(lambda: own or probe())
-        if obstacle is None:
+        unsupported_reason, flat = on_first(lambda: own or probe())
+        if unsupported_reason is None:
             packed = pack(rows, options.max_length)
             say(f"{len(rows):,} examples are packed into {len(packed):,} rows.")
             return Batches(packed, held_out and pack(held_out, options.max_length), Collator(pad_id, flat))
-        say(f"The examples are padded and not packed: {obstacle}.")
+        say(f"The examples are padded and not packed: {unsupported_reason}.")
     return Batches(rows, held_out, Collator(pad_id))
 
 
@@ -74,7 +79,7 @@ def _train(settings: Settings, record: Record) -> None:
         say(note)
     network = model.load(settings, config, start.checkpoint)
     if options.expert_parallel > 1:
-        gathers.spare(network)
+        skip_redundant_all_gathers(network)
     say(str(patch_report(network)))
     say(f"{network.num_parameters(only_trainable=True):,} weights train.")
     unloaded = _unloaded.Unloaded({}) if options.method == "lora" else _unloaded.find(name, config)
@@ -92,9 +97,7 @@ def _train(settings: Settings, record: Record) -> None:
     FineTuner(network, settings, start, given, batches, loss, unloaded).run()
 
 
-def finetune(argv: Sequence[str]) -> int:
-    """Returns the exit status."""
-    settings = parse(argv)
+def _run(settings: Settings) -> int:
     options, training, output = settings.options, settings.training, Path(settings.training.output_dir)
     for remark in settings.remarks:
         say(remark)
@@ -103,7 +106,7 @@ def finetune(argv: Sequence[str]) -> int:
         on_first(lambda: preview.show(given, options.preview))
         return 0
     if training.n_gpu > 1:
-        training._n_gpu = 1
+        compat.use_one_device(training)
         say("Only the first device trains: start the command with accelerate launch to use them all.")
     if options.mxfp8 and training.device.type == "npu":
         require_mxfp8(BACKENDS["ascend"], experts=True)
@@ -122,3 +125,15 @@ def finetune(argv: Sequence[str]) -> int:
     result = "adapter" if options.method == "lora" else "model"
     say(f"{output} has the {result}{f', and a plot in {PLOT}' * drawn}.")
     return 0
+
+
+def finetune(argv: Sequence[str]) -> int:
+    """Returns the exit status."""
+    compat.require()
+    settings = parse(argv)
+    if not dist.is_initialized():
+        return _run(settings)
+    atexit.register(compat.wait_for_gloo_threads)
+    status = _run(settings)
+    dist.destroy_process_group()  # not after an error, when NCCL might wait for a process that is stuck
+    return status

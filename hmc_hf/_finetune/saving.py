@@ -9,14 +9,14 @@ from typing import Any
 import peft
 import torch
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.distributed.utils import is_dtensor
 from transformers.trainer import TRAINER_STATE_NAME
 
 from hmc_hf._finetune import folder, hub, optimizer_state, plot
 from hmc_hf._finetune.adapter_names import make_loadable
 from hmc_hf._finetune.inputs import Inputs
-from hmc_hf._finetune.ranks import combined, on_each, on_first, say
+from hmc_hf._finetune.ranks import all_reduce, on_each, on_first, say
 from hmc_hf._finetune.record import PLOT, RECORD, verify
 from hmc_hf._finetune.resuming_trainer import ResumingTrainer
 from hmc_hf._publish import SHARDED_WEIGHTS, Stage, explained
@@ -26,7 +26,7 @@ from hmc_hf._versions import problem
 _WEIGHTS = "*model*.safetensors*"
 
 
-def _gathered(model: Any, keeps: bool) -> dict[str, Any]:
+def _gathered(model: PreTrainedModel, keeps: bool) -> dict[str, Any]:
     """A weight at a time, into the host memory of the process that keeps them. Tied weights stay tied."""
     state, whole = model.state_dict(keep_vars=True), {}
     for weight in state.values():
@@ -36,7 +36,7 @@ def _gathered(model: Any, keeps: bool) -> dict[str, Any]:
     return {name: whole[id(weight)] for name, weight in state.items()}
 
 
-def _save_alone(model: Any, output_dir: Any, state: dict[str, Any] | None) -> None:
+def _save_alone(model: PreTrainedModel, output_dir: Path, state: dict[str, Any] | None) -> None:
     """If it saw how the model is sharded, transformers would gather it again, and untie its weights."""
     model.generation_config = GenerationConfig()  # it refuses many published ones, and the file is replaced
     sharding = vars(model.config).pop("distributed_config", None)
@@ -61,7 +61,7 @@ class SavingTrainer(ResumingTrainer):
     def _retention(self) -> tuple[int | None, str | None]:
         return self.args.save_total_limit, self.state.best_model_checkpoint
 
-    def trust_weights(self) -> None:
+    def mark_weights_finite(self) -> None:
         """They have given a finite loss and gradient. Only now may their checkpoint push out an older one."""
         if self._saved_step == self.state.global_step == self._tried_step + 1 and self.args.save_total_limit:
             on_first(lambda: folder.rotate(Path(self.args.output_dir), self.start.record, *self._retention()))
@@ -83,7 +83,7 @@ class SavingTrainer(ResumingTrainer):
         weights = (weight.detach() for weight in self._unwrapped().parameters() if weight.requires_grad)
         parts = (weight.to_local() if is_dtensor(weight) else weight for weight in weights)
         ends = [torch.stack(torch.aminmax(part)).float() for part in parts if part.numel()]
-        if combined(torch.tensor(int(bool(ends) and not torch.cat(ends).isfinite().all()))):
+        if all_reduce(torch.tensor(int(bool(ends) and not torch.cat(ends).isfinite().all()))):
             raise self.diverged("weights are no longer finite", self.state.global_step)
 
     @contextlib.contextmanager
@@ -110,9 +110,9 @@ class SavingTrainer(ResumingTrainer):
 
             yield stages[0] if stages else None, root / name, write
 
-    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+    def save_model(self, output_dir: Path) -> None:
         """Always as an ordinary model or adapter. Every process takes part in gathering it."""
-        output_dir, first = Path(output_dir), self.args.should_save
+        first = self.args.should_save
         if not (first or self._is_sharded()):
             return
         model = self._unwrapped()
@@ -126,14 +126,9 @@ class SavingTrainer(ResumingTrainer):
                 _save_alone(model, output_dir, state)
                 self.unloaded.carry_over(output_dir)
         if first:
-            self.inputs.save(output_dir, model)
+            self.inputs.save(output_dir)
 
-    def _save_optimizer_and_scheduler(self, output_dir: Path) -> None:
-        optimizer_state.save(
-            self._unwrapped(), self.optimizer, self.lr_scheduler, output_dir, self.args.should_save
-        )
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: PreTrainedModel, trial: object) -> None:
         args, state = self.args, self.state
         target = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if state.best_global_step == state.global_step:
@@ -149,7 +144,8 @@ class SavingTrainer(ResumingTrainer):
 
             write(lambda: self.save_model(staged))
             if not args.save_only_model:
-                write(lambda: self._save_optimizer_and_scheduler(staged))
+                parts = (self._unwrapped(), self.optimizer, self.lr_scheduler)
+                write(lambda: optimizer_state.save(*parts, staged, args.should_save))
                 write(lambda: (self._save_scaler(staged), self._save_rng_state(staged)))
             write(publish if stage else lambda: None)
         self._saved_step = state.global_step
@@ -165,7 +161,7 @@ class SavingTrainer(ResumingTrainer):
     def _load_best_model(self) -> None:
         """`finish` copies its files instead."""
 
-    def _get_output_dir(self, trial: Any) -> str:
+    def _get_output_dir(self, trial: object) -> str:
         """Where Trainer looks, in the end, for checkpoints to delete. There are none in a file."""
         return str(Path(self.args.output_dir, RECORD))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from hmc_hf._quantized.files import Source
@@ -16,7 +16,7 @@ def stop_ids(settings: dict[str, Any]) -> list[int]:
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
-def read(model: str, config: Any) -> dict[str, Any]:
+def read(model: str, config: PreTrainedConfig) -> dict[str, Any]:
     """As the model's file has it. What it does not say about stopping comes from the model's config."""
     source, implied = Source(model, {}), GenerationConfig.from_model_config(config).to_diff_dict()
     settings = source.read_json(GENERATION_CONFIG_NAME)

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import SeedableRandomSampler
-from torch import Tensor
-from torch.utils.data import SequentialSampler
+from torch import Tensor, nn
+from torch.utils.data import Sampler, SequentialSampler
+from transformers import PreTrainedModel
 from transformers.distributed.utils import is_dtensor
 
 from hmc_hf._finetune import ranks
-from hmc_hf._finetune.batches import REAL, Batches, Filled, Rows, count_targets
+from hmc_hf._finetune.batches import REAL, Batches, FilledSampler, RowDataset, count_targets
 from hmc_hf._finetune.inputs import Inputs
 from hmc_hf._finetune.loss import Loss
 from hmc_hf._finetune.monitor import Monitor
@@ -20,9 +21,10 @@ from hmc_hf._finetune.options import Settings
 from hmc_hf._finetune.preemption import PreemptedError, Preemption
 from hmc_hf._finetune.resume import Start
 from hmc_hf._finetune.saving import SavingTrainer
-from hmc_hf._finetune.trainer_flags import OPTIMIZER, SCHEDULER, blamed
+from hmc_hf._finetune.trainer_flags import OPTIMIZER, SCHEDULER, naming_flags
 from hmc_hf._quantized.quantizer import packed_modules
 from hmc_hf._unloaded import Unloaded
+from hmc_patches.compat.trainer import hide_from_ddp
 from hmc_patches.core.state import patch_of
 
 _SUMMARY = ("train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second")
@@ -34,7 +36,7 @@ class FineTuner(SavingTrainer):
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         settings: Settings,
         start: Start,
         inputs: Inputs,
@@ -54,13 +56,13 @@ class FineTuner(SavingTrainer):
         only_model, args.enable_jit_checkpoint = args.save_only_model, False
         args.save_only_model = only_model or getattr(model, "is_distributed_loading_by_transformers", False)
         use_cache = getattr(model.config, "use_cache", None)
-        with blamed(self._given, "report_to", "push_to_hub", "torch_compile_backend", "fsdp_config"):
+        with naming_flags(self._given, "report_to", "push_to_hub", "torch_compile_backend", "fsdp_config"):
             super().__init__(
                 model,
                 args,
                 batches.collator,
-                Rows(batches.rows),
-                None if batches.held_out is None else Rows(batches.held_out),
+                RowDataset(batches.rows),
+                None if batches.held_out is None else RowDataset(batches.held_out),
                 inputs.tokenizer,
                 callbacks=list(filter(None, (self.monitor, self._preemption))),
             )
@@ -73,12 +75,12 @@ class FineTuner(SavingTrainer):
             self.train(self.start.checkpoint)
             self.finish()
 
-    def create_optimizer(self, *args: Any) -> Any:
-        with blamed(self._given, *OPTIMIZER):
+    def create_optimizer(self, *args: Any) -> torch.optim.Optimizer:
+        with naming_flags(self._given, *OPTIMIZER):
             return super().create_optimizer(*args)
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        with blamed(self._given, *SCHEDULER):
+        with naming_flags(self._given, *SCHEDULER):
             return super().create_scheduler(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -91,20 +93,20 @@ class FineTuner(SavingTrainer):
             self.accelerator.state.fsdp_plugin.mixed_precision_policy = None
         # Every process has read them, and not every backend can send 8-bit floats.
         frozen = [name for name, weight in self.model.named_parameters() if weight.element_size() == 1]
-        self.model._ddp_params_and_buffers_to_ignore = frozen
+        hide_from_ddp(self.model, frozen)
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+    def _get_train_sampler(self, train_dataset: RowDataset | None = None) -> Sampler[int]:
         args, order = self.args, SequentialSampler(self.train_dataset)
         if args.train_sampling_strategy == "random":
             seed = args.seed if args.data_seed is None else args.data_seed
             order = self._order = SeedableRandomSampler(self.train_dataset, data_seed=seed)
         return order if args.dataloader_drop_last else self._filled(order, args.train_batch_size)
 
-    def _get_eval_sampler(self, eval_dataset: Any) -> Any:
+    def _get_eval_sampler(self, eval_dataset: RowDataset) -> Sampler[int]:
         return self._filled(SequentialSampler(eval_dataset), self.args.eval_batch_size)
 
-    def _filled(self, order: Any, batch_size: int) -> Filled:
-        return Filled(order, batch_size * self.args.world_size)
+    def _filled(self, order: Any, batch_size: int) -> FilledSampler:
+        return FilledSampler(order, batch_size * self.args.world_size)
 
     def _run_epoch(self, **kwargs: Any) -> None:
         if self.state.global_step >= self.state.max_steps:  # it was stopped after its last checkpoint
@@ -132,7 +134,7 @@ class FineTuner(SavingTrainer):
                 self._save_checkpoint(self.model, None)
             raise PreemptedError(f"SIGTERM stopped the run, and {name} has it. The same command resumes it.")
 
-    def _sync_replicated_trainable_parameters(self, model: Any) -> None:
+    def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
         """For the adapters that FSDP does not know. Trainer would send their gradients one by one."""
         self._replicated = [w for w in model.parameters() if w.requires_grad and not is_dtensor(w)]
         for weight in self._replicated:
@@ -144,11 +146,15 @@ class FineTuner(SavingTrainer):
             ranks.average_gradients(self._replicated)
         return loss
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor:
-        return ranks.combined(sum(map(count_targets, batch_samples), torch.tensor(0))).to(device)
+    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Tensor]], device: torch.device) -> Tensor:
+        return ranks.all_reduce(sum(map(count_targets, batch_samples), torch.tensor(0))).to(device)
 
     def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: dict[str, Tensor],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
     ) -> Tensor:
         """The batch's own mean loss, times its share of the step's targets.
 
@@ -164,20 +170,20 @@ class FineTuner(SavingTrainer):
         self.monitor.add(inputs[REAL], parts)
         return parts["loss"] * self.args.world_size  # the processes' gradients are averaged
 
-    def _track_num_input_tokens(self, inputs: dict[str, Any]) -> None:
+    def _track_num_input_tokens(self, inputs: dict[str, Tensor]) -> None:
         super()._track_num_input_tokens({"input_ids": inputs["input_ids"], "attention_mask": inputs[REAL]})
 
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
         """The last moment before the optimizer's step. A float16 scaler skips an overflow by itself."""
         norm, step = super()._get_grad_norm(model, grad_norm), self.state.global_step + 1
         if not math.isfinite(loss := self.monitor.close_step()):
             raise self.diverged(f"the loss is {loss}", step)
         if self.accelerator.scaler is None and not math.isfinite(size := norm.item()):
             raise self.diverged(f"the gradient's norm is {size}", step)
-        self.trust_weights()
+        self.mark_weights_finite()
         return norm
 
-    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         inputs = self._prepare_inputs(inputs)
         count, options = count_targets(inputs), {"skip_logits": True} if self._fuses else {}
         with torch.no_grad(), self.compute_loss_context_manager():
@@ -191,7 +197,7 @@ class FineTuner(SavingTrainer):
         # A data loader draws a seed, which would change later dropout.
         with torch.random.fork_rng(devices=[]):
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        total, count = ranks.combined(self._held_out).tolist()
+        total, count = ranks.all_reduce(self._held_out).tolist()
         if not math.isfinite(total):
             raise self.diverged(f"the held-out loss is {total}", self.state.global_step)
         output.metrics[f"{metric_key_prefix}_loss"] = total / count

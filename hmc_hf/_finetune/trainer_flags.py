@@ -109,7 +109,7 @@ def _written(given: dict[str, Any], name: str) -> str:
 
 
 @contextlib.contextmanager
-def blamed(given: dict[str, Any], *names: str) -> Iterator[None]:
+def naming_flags(given: dict[str, Any], *names: str) -> Iterator[None]:
     """Libraries refuse a value with any type of error, and seldom name its flag."""
     try:
         yield
@@ -140,22 +140,22 @@ def check_given(given: dict[str, Any]) -> None:
         raise ValueError("--dataloader-persistent-workers needs --dataloader-num-workers")
 
 
-def _optimizer_options(training: Any, **changes: Any) -> Any:
+def _optimizer_options(training: TrainingArguments, **changes: Any) -> Any:
     changed = copy.copy(training)
     vars(changed).update(changes)
     return Trainer.get_optimizer_cls_and_kwargs(changed)[1]
 
 
-def _try_a_step(training: Any, given: dict[str, Any]) -> None:
+def _try_a_step(training: TrainingArguments, given: dict[str, Any]) -> None:
     """On one small weight, so that a typo need not wait for the model to load."""
     weight = torch.nn.Parameter(torch.ones(2, 2, device=training.device))
     weight.grad = torch.ones_like(weight)
-    with blamed(given, *OPTIMIZER):
+    with naming_flags(given, *OPTIMIZER):
         cls, options = Trainer.get_optimizer_cls_and_kwargs(training)
         optimizer = cls([weight], **{name: value for name, value in options.items() if name != "params"})
         getattr(optimizer, "train", lambda: None)()
         optimizer.step()
-    with blamed(given, *SCHEDULER):
+    with naming_flags(given, *SCHEDULER):
         kind, steps, options = training.lr_scheduler_type, 10**6, copy.copy(training.lr_scheduler_kwargs)
         scheduler = get_scheduler(kind, optimizer, training.get_warmup_steps(steps), steps, options)
         for factor in getattr(scheduler, "lr_lambdas", ()):
@@ -169,7 +169,7 @@ def _try_a_step(training: Any, given: dict[str, Any]) -> None:
                 raise ValueError(f"--optim {training.optim.value} takes no {name} in --optim-args: remove it")
 
 
-def _check_checkpointing(training: Any) -> None:
+def _check_checkpointing(training: TrainingArguments) -> None:
     for name, value in training.activation_checkpointing_kwargs.items():
         if name not in _CHECKPOINTING:
             problem = f"has no {name}: it takes {', '.join(_CHECKPOINTING)}"
@@ -182,7 +182,7 @@ def _check_checkpointing(training: Any) -> None:
         raise ValueError(f"--activation-checkpointing-kwargs {problem}")
 
 
-def _idle(training: Any, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _idle(training: TrainingArguments, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Patterns of the flags that have nothing to act on in this run, and why."""
     yield from IDLE.items()
     schedule = training.lr_scheduler_type.value
@@ -213,7 +213,7 @@ def _idle(training: Any, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "run_name|project|trackio_.*", "--report-to names no service"
 
 
-def check_built(training: Any, given: dict[str, Any]) -> list[str]:
+def check_built(training: TrainingArguments, given: dict[str, Any]) -> list[str]:
     """Refuses what only the built arguments show. Returns a remark for each flag that changes nothing."""
     accelerator = training.accelerator_config
     accumulation = set(accelerator.gradient_accumulation_kwargs or ()) - {"sync_each_batch"}
@@ -233,7 +233,7 @@ def check_built(training: Any, given: dict[str, Any]) -> list[str]:
         raise ValueError("--fp16 needs a GPU or an NPU: use --bf16")
     _check_checkpointing(training)
     if training.torch_compile_mode:
-        with blamed(given, "torch_compile_mode", "torch_compile_backend"):
+        with naming_flags(given, "torch_compile_mode", "torch_compile_backend"):
             torch.compile(torch.neg, mode=training.torch_compile_mode, backend=training.torch_compile_backend)
     if not re.match("galore|apollo", training.optim.value):  # these look at the model
         with warnings.catch_warnings(action="ignore"):

@@ -7,7 +7,6 @@ import difflib
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -28,13 +27,13 @@ class _Values:
         if self._room < 0:
             raise ValueError(f"{self._path} comes to more than {LIMIT:,} bytes: it should hold only flags")
 
-    def text(self, node: Any) -> str:
+    def text(self, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode):
             raise ValueError(f"{self._path}, line {node.start_mark.line + 1}: give a word or a number here")
         self.spend(len(node.value) + 1)
         return node.value
 
-    def typed(self, node: Any) -> Any:
+    def typed(self, node: yaml.Node) -> object:
         """For the inside of a flag that takes JSON."""
         self.spend(1)
         if isinstance(node, yaml.MappingNode):

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from hmc_hf._report import patch_report
 from hmc_patches.compat.transformers import implementation_of
@@ -18,20 +19,24 @@ _MOST_PENDING, _MOST_NAMED = 256, 16
 
 
 class Tally:
-    """One expert block's counts. Ids are put aside and counted in batches, which keeps decoding quick."""
+    """One expert block's counts. Ids are put aside and counted in batches, which keeps decoding quick.
 
-    def __init__(self, block: Any) -> None:
-        spread = implementation_of(block)
-        self._experts = getattr(block, "num_experts", 0) * (1 if spread is None else spread.ep_mesh.size())
+    Args:
+        select: Gives the ids of a call that count, if any do.
+    """
+
+    def __init__(self, experts: int, select: Callable[[Tensor], Tensor | None] = lambda ids: ids) -> None:
+        self._experts, self._select, self._tracker = experts, select, ModuleTracker()
         self._pending: list[Tensor] = []
         self._counts: Tensor | None = None
 
-    def see(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Checkpointing calls the block again within backward.
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
+    def see(self, block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        """A forward pre-hook. Checkpointing calls it again within backward."""
+        if torch.compiler.is_compiling() or self._tracker.is_bw or not self._experts:
             return
-        ids = args[1] if len(args) > 1 else kwargs.get("top_k_index")
-        if self._experts and isinstance(ids, Tensor) and not ids.is_floating_point() and not ids.is_meta:
+        tensors = (one for one in (*args, *kwargs.values()) if isinstance(one, Tensor) and not one.is_meta)
+        ids = next((one for one in tensors if one.dtype in (torch.int64, torch.int32)), None)
+        if ids is not None and (ids := self._select(ids)) is not None:
             self._pending.append(ids)
             if len(self._pending) >= _MOST_PENDING or ids.numel() > _MOST_PENDING:
                 self._count()
@@ -44,20 +49,21 @@ class Tally:
         self._pending.clear()
 
     def total(self) -> Tensor | None:
+        """Since the last call."""
         if self._pending:
             self._count()
-        return None if self._counts is None else torch.tensor(self._counts.tolist(), device="cpu")
+        counts, self._counts = self._counts, None
+        return None if counts is None else torch.tensor(counts.tolist(), device="cpu")
 
 
 @contextlib.contextmanager
 def counting(model: nn.Module) -> Iterator[dict[str, Tally]]:
-    names = [row.module for row in patch_report(model).rows if row.kind == "experts"]
-    tallies = {name: Tally(model.get_submodule(name)) for name in names}
+    tallies = {}
     with contextlib.ExitStack() as hooks:
-        for name, tally in tallies.items():
-            hooks.enter_context(
-                model.get_submodule(name).register_forward_pre_hook(tally.see, with_kwargs=True)
-            )
+        for name in (row.module for row in patch_report(model).rows if row.kind == "experts"):
+            spread = implementation_of(block := model.get_submodule(name))
+            tallies[name] = Tally(getattr(block, "num_experts", 0) * (spread.ep_mesh.size() if spread else 1))
+            hooks.enter_context(block.register_forward_pre_hook(tallies[name].see, with_kwargs=True))
         yield tallies
 
 

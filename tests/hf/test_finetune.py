@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import hmc_hf
 from hmc_hf._cli import main
-from hmc_hf._finetune import leak
+from hmc_hf._finetune import packing_probe
 from hmc_hf._finetune.batches import Collator
 from hmc_hf._finetune.data import load_examples
 from tests import tiny_models
@@ -126,12 +126,12 @@ def test_examples_that_would_see_each_other_are_padded(run, capsys):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_probe_tells_leaks_from_rounding(dtype):
     def probe(model):
-        return leak.probe(model, torch.device("cpu"))
+        return packing_probe.probe(model, torch.device("cpu"))
 
     assert probe(patch(tiny_models.build("granitemoe", dtype))) == (None, False)
     assert probe(patch(tiny_models.build("deepseek_v4", dtype))) == (None, True)
-    assert probe(tiny_models.build("deepseek_v4", dtype)).obstacle  # stock's compressor runs across examples
-    assert probe(patch(tiny_models.build("lfm2_moe", dtype))).obstacle  # and so does a convolution
+    assert probe(tiny_models.build("deepseek_v4", dtype)).unsupported_reason  # its compressor joins them
+    assert probe(patch(tiny_models.build("lfm2_moe", dtype))).unsupported_reason  # and so does a convolution
 
 
 @pytest.mark.parametrize("setting", ["quantize", "mxfp8"])
@@ -152,6 +152,13 @@ def test_indexers_train(run, tmp_path, method):
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert any("indexer" in name for name in changed)
     assert all("indexer" in name for name in changed) == (method == "indexer")
+
+
+def test_indexers_train_beside_adapters_on_a_quantized_base(run):
+    settings = {"quantize": True, "train_indexer": "sparse", "per_device_train_batch_size": 9, "max_steps": 2}
+    out = run(model_type="deepseek_v4", **settings)
+    assert history(out, "indexer_loss").diff() < 0 and history(out, "loss").diff() < 0
+    assert any(".indexer." in name for name in weights(out))
 
 
 def test_mixed_precision_and_the_best_checkpoint(run):

@@ -46,7 +46,7 @@ def read(base, *rows, **options):
 def test_the_saved_generation_config_has_what_ends_the_examples(settings, row, want, base, tmp_path):
     if settings:
         (base / "generation_config.json").write_text(json.dumps(settings))
-    read(base, row).save(tmp_path / "out", None)
+    read(base, row).save(tmp_path / "out")
     saved = transformers.GenerationConfig.from_pretrained(tmp_path / "out").to_dict()
     assert saved.items() >= ((settings or {}) | {"eos_token_id": want}).items()
 
@@ -54,7 +54,7 @@ def test_the_saved_generation_config_has_what_ends_the_examples(settings, row, w
 def test_a_saved_model_stops_at_the_end_of_its_turn(base, tmp_path):
     model = tiny_models.build("qwen3_moe", torch.float32)
     model.save_pretrained(tmp_path / "out")
-    read(base).save(tmp_path / "out", model)
+    read(base).save(tmp_path / "out")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     made = model.generate(torch.tensor([[7]]), max_new_tokens=3, sequence_bias=[[[END_ID], 1e4]])
     assert made.tolist() == [[7, END_ID]]

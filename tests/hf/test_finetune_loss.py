@@ -12,7 +12,7 @@ import hmc_hf
 from hmc_hf._cli import main
 from hmc_hf._finetune.data import load_examples, pack
 from hmc_hf._from_pretrained import load_unpatched
-from tests.finetuning import flags, history, save_chats, save_model
+from tests.finetuning import SMALL_V4, flags, history, save_chats, save_model
 from tests.parity import assert_near
 from tests.tiny_tokenizer import tiny_tokenizer
 
@@ -22,7 +22,7 @@ LENGTH, BALANCING, INDEXING = 128, 0.7, 0.3
 #: Whether the family has a balancing loss, whether it has indexers, and what makes it small.
 FAMILIES = {
     "qwen3_moe": (True, False, {"num_hidden_layers": 2}),
-    "deepseek_v4": (True, True, {}),
+    "deepseek_v4": (True, True, SMALL_V4),
     "deepseek_v32": (False, True, {"num_hidden_layers": 2}),
     "qwen3_vl_moe": (True, False, {}),
     "jetmoe": (True, False, {"num_hidden_layers": 2}),
@@ -81,6 +81,20 @@ def written_out(stock, batches, smoothing, balances, teacher):
     return total / targets
 
 
+@functools.lru_cache(1)
+def expected_step(model, data, model_type, smoothing, packing, size):
+    """Stock with its gradients, and its loss."""
+    stock, teacher, (balances, indexes, _) = load_unpatched(model)[0].train(), None, FAMILIES[model_type]
+    if indexes:
+        twin = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+        teacher = hmc_hf.patch_model(twin, train_indexer="sparse")
+    rows = list(rows_of(data, packing))
+    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+    loss = written_out(stock, batches, smoothing, balances, teacher)
+    loss.backward()
+    return stock, loss
+
+
 EVERY = list(itertools.product((0, 0.2), (False, True), (1, 2), (False, True)))
 
 
@@ -111,13 +125,7 @@ def test_a_step_is_the_sum_written_out(
     assert main(flags(**options)) == 0
     assert bool(launches["cross_entropy"]) == fused
 
-    stock, teacher = load_unpatched(model)[0].train(), None
-    if indexes:
-        twin = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
-        teacher = hmc_hf.patch_model(twin, train_indexer="sparse")
-    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    loss = written_out(stock, batches, smoothing, balances, teacher)
-    loss.backward()
+    stock, loss = expected_step(model, data, model_type, smoothing, packing, size)
     assert_near(history(tmp_path, "loss")[0], loss, 1e-5)
     after = load_unpatched(tmp_path)[0].state_dict()
     for name, weight in stock.named_parameters():

@@ -1,21 +1,19 @@
 """How large Arrow's values will be as Python objects, found before any is made."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 
-def as_numbers(array: Any) -> np.ndarray:
+def as_numbers(array: pa.Array) -> np.ndarray:
     return pc.fill_null(array, 0).to_numpy().astype(np.int64)
 
 
-def is_valid(array: Any) -> np.ndarray:
+def is_valid(array: pa.Array) -> np.ndarray:
     return array.is_valid().to_numpy(zero_copy_only=False)
 
 
-def inside(values: Any, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def inside(values: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The sizes of lists, which are these ranges of `values`."""
     if pa.types.is_primitive(values.type) or pa.types.is_null(values.type):  # nulls take no room in a file
         return lengths
@@ -23,7 +21,7 @@ def inside(values: Any, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return totals[starts + lengths] - totals[starts] + lengths
 
 
-def sizes(array: Any) -> np.ndarray:
+def sizes(array: pa.Array) -> np.ndarray:
     """The characters of each element, its keys included, and one more for each item of a list."""
     kind, types, none = array.type, pa.types, np.zeros(len(array), np.int64)
     if not len(array):

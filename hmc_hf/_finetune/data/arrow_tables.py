@@ -57,7 +57,7 @@ def measure(name: str, batches: Iterable[Any], size: int | None) -> None:
             check_expansion(name, size, expanded + ROW_BYTES * rows)
 
 
-def values(array: Any, lengths: np.ndarray, limit: int) -> list[Any]:
+def values(array: pa.Array, lengths: np.ndarray, limit: int) -> list[Any]:
     if lengths.max(initial=0) <= limit:
         return array.to_pylist()
     is_text = "string" in str(getattr(array.type, "value_type", array.type)) and not array.type.num_fields
@@ -90,7 +90,7 @@ def table_rows(name: str, columns: list[str], batches: Batches, size: int | None
                 unread = {}
 
 
-def leaves(file: Any, columns: list[str]) -> list[int]:
+def leaves(file: parquet.ParquetFile, columns: list[str]) -> list[int]:
     """Parquet stores each field of a nested column as a column of its own."""
     paths = (file.schema.column(index).path for index in range(file.metadata.num_columns))
     return [index for index, path in enumerate(paths) if path.partition(".")[0] in columns]
@@ -104,7 +104,7 @@ class Plan(NamedTuple):
     rows: int  # in a batch
 
 
-def plan(file: Any, group: int, rows: int, chunks: dict[int, Any], stored: int) -> Plan:
+def plan(file: parquet.ParquetFile, group: int, rows: int, chunks: dict[int, Any], stored: int) -> Plan:
     shared, step = [], BATCH_BYTES * rows // (1 + stored)
     for index, chunk in chunks.items():
         if chunk.physical_type != "BYTE_ARRAY":
@@ -119,7 +119,7 @@ def plan(file: Any, group: int, rows: int, chunks: dict[int, Any], stored: int) 
     return Plan(group, shared, max(1, min(step, BATCH_ROWS)))
 
 
-def plans(path: Path, file: Any, columns: list[str]) -> Iterator[Plan]:
+def plans(path: Path, file: parquet.ParquetFile, columns: list[str]) -> Iterator[Plan]:
     """Refuses what the footer shows to be too much."""
     indices, texts = leaves(file, columns), set(leaves(file, among(columns, KNOWN_COLUMNS)))
     widths = {index: max(VALUE_BYTES, file.schema.column(index).length) for index in indices}
@@ -140,7 +140,7 @@ def plans(path: Path, file: Any, columns: list[str]) -> Iterator[Plan]:
         yield plan(file, number, group.num_rows, chunks, stored)
 
 
-def parquet_batches(path: Path, file: Any, columns: list[str]) -> Iterator[Any]:
+def parquet_batches(path: Path, file: parquet.ParquetFile, columns: list[str]) -> Iterator[Any]:
     options = {"metadata": file.metadata, "page_checksum_verification": True, "pre_buffer": False}
     for shared, alike in itertools.groupby(list(plans(path, file, columns)), lambda one: one.shared):
         with parquet.ParquetFile(path, read_dictionary=shared, **options) as reader:

@@ -13,7 +13,7 @@ from hmc_hf._finetune.data.rows import RowError
 PUNCTUATION_LIMIT = 100_000
 
 
-def is_empty(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value in (None, [], {}) or (isinstance(value, float) and math.isnan(value))  # NaN: pandas
@@ -34,7 +34,7 @@ def folded(fields: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def as_text(value: Any, what: str) -> str:
+def as_text(value: object, what: str) -> str:
     if isinstance(value, str):
         return value
     if is_empty(value):
@@ -56,14 +56,14 @@ def parsed(text: str, what: str) -> Any:
         raise RowError(f"{what} is not valid JSON ({error}): {text!r:.60}. Correct it.") from error
 
 
-def decoded(value: Any, what: str) -> Any:
+def decoded(value: object, what: str) -> Any:
     """Programs that pass data on often encode what was JSON already."""
     while isinstance(value, str):
         value = parsed(value, what) if value.strip() else None
     return value
 
 
-def as_list(value: Any, what: str) -> list[Any]:
+def as_list(value: object, what: str) -> list[Any]:
     value = None if is_empty(value) else decoded(value, what)
     if not isinstance(value, list | tuple | dict | None):
         raise RowError(f"{what} must be a list, but it is {value!r:.60}. Correct it.")

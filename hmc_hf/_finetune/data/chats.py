@@ -3,7 +3,9 @@
 import bisect
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 from hmc_hf._finetune.data.endings import Endings
 from hmc_hf._finetune.data.layouts import Chat
@@ -21,7 +23,9 @@ class Loss(NamedTuple):
 
 
 class ChatRenderer:
-    def __init__(self, template: Template, tokenizer: Any, stops: Collection[str]) -> None:
+    def __init__(
+        self, template: Template, tokenizer: PreTrainedTokenizerBase, stops: Collection[str]
+    ) -> None:
         self.template, self.notes, self.checker = template, template.notes, Checker(template)
         self.tokenizer, self.stops = tokenizer, stops
 

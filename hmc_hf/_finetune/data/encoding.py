@@ -4,9 +4,10 @@ import bisect
 import datetime
 import operator
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hmc_hf._finetune.data.chats import ChatRenderer, Loss
 from hmc_hf._finetune.data.layouts import Chat, Plain
@@ -34,7 +35,7 @@ class Rendered(NamedTuple):
 class Encoder:
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int,
         today: datetime.date,
         notes: Notes,

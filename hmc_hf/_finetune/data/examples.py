@@ -7,11 +7,11 @@ import datetime
 import hashlib
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 import datasets
 import numpy as np
 from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from hmc_hf._finetune.data import storage
 from hmc_hf._finetune.data.encoding import NO_LOSS, Encoder, Rendered
@@ -97,7 +97,7 @@ def encoded(rows: Iterable[Row], encoder: Encoder, counts: Counts) -> Iterator[t
 
 def load_examples(
     sources: Sequence[str],
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     max_length: int,
     split: str = "train",

@@ -24,7 +24,7 @@ ROW_FLAGS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train"
 WORDS = {"true": 1, "false": 0}
 
 
-def as_switch(value: Any) -> bool | None:
+def as_switch(value: object) -> bool | None:
     """A cell of a table has it as text."""
     if not isinstance(value, str | int | float):
         return None

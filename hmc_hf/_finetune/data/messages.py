@@ -30,7 +30,7 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 TEXT_KEYS = ("text", "content", "value")
 
 
-def holds_messages(value: Any) -> bool:
+def holds_messages(value: object) -> bool:
     if isinstance(value, str):
         return bool(
             re.match(r"""(?is)\s*\[\s*\{(?=.*["'](role|from)["'])\s*["'](role|from|content)["']""", value)
@@ -38,7 +38,7 @@ def holds_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value)
 
 
-def content_text(content: Any, what: str) -> tuple[str, set[bool | None]]:
+def content_text(content: object, what: str) -> tuple[str, set[bool | None]]:
     """The text, and what its parts say about loss."""
     if not isinstance(content, list):
         return as_text(content, what), set()
@@ -58,7 +58,7 @@ def content_text(content: Any, what: str) -> tuple[str, set[bool | None]]:
     return "".join(texts), flags
 
 
-def as_message(raw: Any, what: str) -> Message:
+def as_message(raw: object, what: str) -> Message:
     """Whatever the message says about its loss is under `loss`."""
     raw = decoded(raw, what) if isinstance(raw, str) and raw.startswith("{") else raw
     fields = folded(raw) if isinstance(raw, dict) else {}
@@ -96,7 +96,7 @@ def is_parts(content: Any) -> bool:
     )
 
 
-def as_messages(value: Any, column: str) -> list[Message]:
+def as_messages(value: object, column: str) -> list[Message]:
     messages: list[Message] = []
     for number, raw in enumerate(as_list(value, repr(column)), 1):
         message = as_message(raw, f"message {number} of {column!r}")

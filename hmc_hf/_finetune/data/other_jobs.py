@@ -21,32 +21,32 @@ PAIRS = (
 Fields = dict[str, Any]
 
 
-def always(value: Any, fields: Fields, read: tuple[str, ...]) -> bool:
+def always(value: object, fields: Fields, read: tuple[str, ...]) -> bool:
     return True
 
 
-def is_answer(value: Any, fields: Fields, read: tuple[str, ...]) -> bool:
+def is_answer(value: object, fields: Fields, read: tuple[str, ...]) -> bool:
     return as_switch(value) is None or not read  # a flag is what is left of a filter
 
 
-def is_rating(value: Any, fields: Fields, read: tuple[str, ...]) -> bool:
+def is_rating(value: object, fields: Fields, read: tuple[str, ...]) -> bool:
     return as_switch(value) is not None and read not in (
         (),
         ("text",),
     )  # a text's class says nothing against it
 
 
-def is_media(value: Any, fields: Fields, read: tuple[str, ...]) -> bool:
+def is_media(value: object, fields: Fields, read: tuple[str, ...]) -> bool:
     if isinstance(value, int | float):  # a count, or a flag
         return False
     return read != ("text",) or not isinstance(value, str) or bool(MEDIA_FILE.search(value[-8:]))
 
 
-def is_unread(value: Any, fields: Fields, read: tuple[str, ...]) -> bool:
+def is_unread(value: object, fields: Fields, read: tuple[str, ...]) -> bool:
     return not read
 
 
-def has_labels(value: Any, fields: Fields, read: tuple[str, ...]) -> bool:
+def has_labels(value: object, fields: Fields, read: tuple[str, ...]) -> bool:
     return not read or not is_empty(fields.get("labels"))
 
 

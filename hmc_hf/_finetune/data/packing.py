@@ -2,7 +2,7 @@
 
 import bisect
 import collections
-import hashlib
+import uuid
 from collections.abc import Iterator
 
 import datasets
@@ -70,5 +70,4 @@ def pack(dataset: datasets.Dataset, max_length: int) -> datasets.Dataset:
         columns["position_ids"][places] = positions
         for name in table.column_names:
             columns[name][places] = pc.list_flatten(table[name]).to_numpy()
-    fingerprint = hashlib.sha256(f"{dataset._fingerprint} packed to {max_length}".encode()).hexdigest()
-    return storage.as_dataset(columns, np.bincount(rows, lengths).astype(np.int64), fingerprint)
+    return storage.as_dataset(columns, np.bincount(rows, lengths).astype(np.int64), uuid.uuid4().hex)

@@ -47,14 +47,14 @@ class Tagger:
         opening = self.tag(part._replace(length=filled(body)))
         return before + opening + body + self.tags.tag(2 * len(self.parts) - 1) + after
 
-    def values(self, value: Any, part: Part) -> Any:
+    def values(self, value: object, part: Part) -> Any:
         if isinstance(value, dict):
             return {key: self.values(one, part) for key, one in value.items()}
         if isinstance(value, list | tuple):
             return [self.values(one, part) for one in value]
         return None if value is None else f"{value}{self.tag(part)}"
 
-    def schema(self, value: Any) -> Any:
+    def schema(self, value: object) -> Any:
         if not isinstance(value, dict):
             return value
         result = {key: self.schema(one) for key, one in value.items()}

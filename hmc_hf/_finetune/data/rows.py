@@ -67,7 +67,7 @@ def check_expansion(name: object, size: int, expanded: int) -> None:
         )
 
 
-def size_of(value: Any, depth: int = 0) -> int:
+def size_of(value: object, depth: int = 0) -> int:
     """About the length of its JSON."""
     if isinstance(value, str):
         return len(value) + 4

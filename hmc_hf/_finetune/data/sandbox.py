@@ -9,7 +9,8 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
-from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from hmc_patches.compat.trainer import chat_template_environment
 
 Span = tuple[int, int]
 
@@ -70,7 +71,7 @@ class Program:
         self.allow(0)
         self.position = 0
         self.marked: list[tuple[int, str]] = []
-        environment = _compile_jinja_template("").environment.overlay(optimized=False)
+        environment = chat_template_environment().overlay(optimized=False)
         filters = {"_step": self.step, "_made": self.made, "_written": self.written}
         environment.filters = environment.filters | filters
         for name in {*PADDERS, "format", "replace", "join"} & environment.filters.keys():
@@ -98,20 +99,20 @@ class Program:
             raise Overrun(f"makes over {self.room:,} characters")
 
     @jinja2.pass_context  # or Jinja would apply it to constants once, as it compiles
-    def step(self, _: Any, value: Any) -> Any:
+    def step(self, _: object, value: Any) -> Any:
         self.taken += 1
         if self.taken > self.steps:
             raise Overrun(f"takes over {self.steps:,} steps")
         return value
 
     @jinja2.pass_context
-    def made(self, _: Any, value: Any) -> Any:
+    def made(self, _: object, value: Any) -> Any:
         self.fit(size := extent(value))
         self.taken += size // 1024
         return value
 
     @jinja2.pass_context
-    def written(self, _: Any, value: Any) -> str:
+    def written(self, _: object, value: Any) -> str:
         text = str(value)
         self.length += len(text)
         self.fit(self.length)

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from hmc_hf._finetune.data.layouts import Chat
 from hmc_hf._finetune.data.messages import Message
 from hmc_hf._finetune.data.rows import DataError, Notes, RowError, printable, size_of
@@ -54,7 +56,9 @@ def with_reasoning(message: Message) -> Message:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, source: str, name: str, today: datetime.date, notes: Notes) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, source: str, name: str, today: datetime.date, notes: Notes
+    ) -> None:
         self.name, self.notes = name, notes
         self.program = compiled(source, name, today)
         self.variables = {**tokenizer.special_tokens_map, "documents": None}
@@ -65,7 +69,9 @@ class Template:
         if "strftime_now" in source:
             notes.say(f"The chat template's date is {today}")
 
-    def run(self, messages: list[Message], tools: Any, prompt: bool = False) -> tuple[str, list[Span]]:
+    def run(
+        self, messages: list[Message], tools: list[Any] | None, prompt: bool = False
+    ) -> tuple[str, list[Span]]:
         """The text of `apply_chat_template`, and the places of the marks in it."""
         messages = list(map(with_reasoning, messages))
         variables = self.variables | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
@@ -82,7 +88,7 @@ class Template:
                 f"{self.name} fails on this row ({cause}). Correct it, or {OTHER_TEMPLATE}."
             ) from error
 
-    def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
         return self.run(messages, tools, prompt)[0]
 
     def names(self, word: str) -> bool:

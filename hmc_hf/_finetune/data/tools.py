@@ -10,12 +10,12 @@ ARGUMENTS = ("arguments", "parameters", "args", "input")
 CALL_KEYS = {"name", "id", "call_id", "type", "index", *ARGUMENTS}
 
 
-def as_object(value: Any, what: str) -> dict[str, Any]:
+def as_object(value: object, what: str) -> dict[str, Any]:
     value = decoded(value, what) if isinstance(value, str) and value.lstrip()[:1] in ("{", '"') else value
     return value if isinstance(value, dict) else {}
 
 
-def tool_call(call: Any, what: str) -> dict[str, Any]:
+def tool_call(call: object, what: str) -> dict[str, Any]:
     call = folded(as_object(call, f"a tool call in {what}"))
     outer, function = (call, call["function"]) if "function" in call else ({}, call)
     function = folded(as_object(function, f"a tool call in {what}"))
@@ -40,7 +40,7 @@ def tool_call(call: Any, what: str) -> dict[str, Any]:
     }
 
 
-def as_tool(raw: Any, what: str) -> dict[str, Any]:
+def as_tool(raw: object, what: str) -> dict[str, Any]:
     tool = as_object(raw, what)
     if "function" not in tool and "name" not in tool and tool.get("type") not in (None, "function"):
         return tool  # one that is built into a server, such as {"type": "code_interpreter"}
@@ -60,7 +60,7 @@ def as_tool(raw: Any, what: str) -> dict[str, Any]:
     return (outer if "type" in outer else {"type": "function", **outer}) | {"function": function}
 
 
-def as_tools(value: Any, column: str) -> list[dict[str, Any]]:
+def as_tools(value: object, column: str) -> list[dict[str, Any]]:
     return [
         as_tool(raw, f"tool {number} of {column}") for number, raw in enumerate(as_list(value, column), 1)
     ]

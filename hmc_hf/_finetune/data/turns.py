@@ -131,12 +131,12 @@ class Turns:
         cut = closing_between.end() if closing and closing_between else len(common_prefix(last, between))
         self.before_request = between[cut:].lstrip()
 
-    def prompt(self, messages: list[Message], tools: Any) -> str:
+    def prompt(self, messages: list[Message], tools: list[Any] | None) -> str:
         if messages and self.has_prompt:
             return self.template.render(messages, tools, prompt=True)
         return self.template.render([*messages, ANSWER], tools).partition(PROBE)[0]
 
-    def endings(self, excerpts: Excerpts, messages: list[Message], tools: Any) -> Iterator[str]:
+    def endings(self, excerpts: Excerpts, messages: list[Message], tools: list[Any] | None) -> Iterator[str]:
         """The text to the end of this turn, as the last turn and as an earlier one."""
         is_whole = len(messages) == len(excerpts.messages) and tools is excerpts.tools
         last = excerpts.whole if is_whole else self.template.render(messages, tools)
@@ -144,7 +144,9 @@ class Turns:
         earlier = self.template.render([*messages, ASK, ANSWER], tools)
         yield earlier.partition(PROBE)[0].removesuffix(self.before_request)
 
-    def locate(self, excerpts: Excerpts, messages: list[Message], tools: Any, text: str) -> Span | None:
+    def locate(
+        self, excerpts: Excerpts, messages: list[Message], tools: list[Any] | None, text: str
+    ) -> Span | None:
         """The last of the messages in `text`."""
         prompt, places = excerpts.tags.strip(self.prompt(messages[:-1], tools))
         tag = next((one for one in reversed(places) if one in excerpts.places), -1)

@@ -1,8 +1,9 @@
 """Finds a way to tell a model where packed examples end, such that they do not see each other."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from hmc_hf._finetune.batches import boundaries
 
@@ -12,15 +13,15 @@ _LENGTH = 128  # of an example; kernels' blocks divide it, so an example is roun
 class Verdict(NamedTuple):
     """
     Attributes:
-        obstacle: Why the examples cannot be packed.
+        unsupported_reason: Why the examples cannot be packed.
         flat: The model needs all examples in one row, with their offsets. Positions that restart will not do.
     """
 
-    obstacle: str | None
+    unsupported_reason: str | None
     flat: bool = False
 
 
-def _obstacle(model: Any, device: torch.device, flat: bool) -> str | None:
+def _leak(model: PreTrainedModel, device: torch.device, flat: bool) -> str | None:
     """Swaps the examples around a middle one. The first order runs twice, to learn what chance does."""
     vocabulary, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
     # The middle of a vocabulary is ordinary text. Its ends have padding and the places of images.
@@ -43,13 +44,13 @@ def _obstacle(model: Any, device: torch.device, flat: bool) -> str | None:
 
 
 @torch.no_grad()
-def probe(model: Any, device: torch.device, flat: bool = False) -> Verdict:
+def probe(model: PreTrainedModel, device: torch.device, flat: bool = False) -> Verdict:
     """With `flat`, it tries only one row."""
     training = model.training
     model.eval()
     try:
-        if not flat and _obstacle(model, device, flat=False) is None:
+        if not flat and _leak(model, device, flat=False) is None:
             return Verdict(None)
-        return Verdict(_obstacle(model, device, flat=True), flat=True)
+        return Verdict(_leak(model, device, flat=True), flat=True)
     finally:
         model.train(training)
