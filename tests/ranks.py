@@ -3,8 +3,8 @@
 They fork from a server that has done the slow imports once.
 """
 
+import contextlib
 import faulthandler
-import gc
 import multiprocessing
 import os
 import socket
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["hmc_hf._cli", "hmc_hf._finetune.run", "tests.model_parity", "pytest"])
+_CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
 class Ended(NamedTuple):
@@ -23,17 +23,18 @@ class Ended(NamedTuple):
     output: str
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextlib.contextmanager
+def reserved_port():
+    """The system gives it to nobody else meanwhile. torch's store can listen on it, since this does not."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def _enter(environment, log, timeout, function, args):
     import torch
 
-    gc.freeze()  # or it would walk, and so copy, all that the server has imported
-    gc.set_threshold(20_000)
     os.environ.update(environment)
     torch.set_num_threads(1)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -46,10 +47,10 @@ def _enter(environment, log, timeout, function, args):
 def start(count, function, *args, environment=None, timeout=90):
     """No process is stopped when another fails, so each must end by itself."""
     shared = {"OMP_NUM_THREADS": "1", **(environment or {})}
-    if count > 1:
-        shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with tempfile.NamedTemporaryFile() as log:
+    with tempfile.NamedTemporaryFile() as log, reserved_port() as port:
+        if count > 1:
+            shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+            shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         processes = []
         for rank in range(count):
             own = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) if count > 1 else {}

@@ -1,5 +1,7 @@
 """The command on several gloo processes, beside one process that accumulates the same batches."""
 
+import atexit
+import ctypes
 import json
 import os
 import resource
@@ -14,14 +16,18 @@ from transformers.distributed.utils import is_dtensor
 import hmc_hf
 from hmc_hf._finetune import folder, optimizer_state
 from hmc_hf._finetune.trainer import FineTuner
+from hmc_patches.compat.trainer import gloo_threads
 from hmc_patches.modules.expert_parallel import Transfer
+from tests import ranks
 from tests.finetuning import (
     FSDP,
     assert_same_run,
     die_in,
     finetune,
+    flags,
     history,
     launch,
+    run_command,
     save_chats,
     save_model,
     terminate_in_step,
@@ -62,7 +68,7 @@ def check_shards(share):
 
 def compare(tmp_path, mode, accumulates=1, **options):
     """Nine examples leave a last step with one short batch, and nothing for the other processes."""
-    processes, environment, flags, share = MODES[mode]
+    processes, environment, more, share = MODES[mode]
     options = (
         {"data": save_chats(tmp_path / "chats.jsonl"), "eval_data": save_chats(tmp_path / "held.jsonl", 5)}
         | SGD
@@ -71,7 +77,7 @@ def compare(tmp_path, mode, accumulates=1, **options):
     finetune(output_dir=tmp_path / "one", gradient_accumulation_steps=accumulates * processes, **options)
     options["gradient_accumulation_steps"] = accumulates
     output = finetune(
-        processes, environment, (check_shards, share), output_dir=tmp_path / "many", **options | flags
+        processes, environment, (check_shards, share), output_dir=tmp_path / "many", **options | more
     )
     assert "FallbackWarning" not in output, output
     assert_same_run(tmp_path / "many", tmp_path / "one", 2e-4)
@@ -126,9 +132,9 @@ def test_lora_on_a_quantized_checkpoint(tmp_path, mode):
     [("ddp", "lora"), ("fsdp", "full"), ("fsdp", "lora"), ("experts", "full"), ("experts2x2", "lora")],
 )
 def test_when_one_process_dies_the_others_fail_and_the_run_resumes(tmp_path, mode, method):
-    processes, environment, flags, _ = MODES[mode]
+    processes, environment, more, _ = MODES[mode]
     model = save_model(tmp_path / "model", num_hidden_layers=2, attention_dropout=0.1)
-    options = {"model": model, "data": save_chats(tmp_path / "chats.jsonl"), "method": method, **flags}
+    options = {"model": model, "data": save_chats(tmp_path / "chats.jsonl"), "method": method, **more}
     options |= {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 1}
     finetune(processes, environment, output_dir=tmp_path / "whole", **options)
     death = (die_in, FineTuner, "_save_rng_state", 3, 1)  # while the others write the third checkpoint
@@ -150,9 +156,9 @@ def test_a_run_goes_on_under_any_sharding_with_the_same_command(tmp_path, method
     options |= {"router_aux_loss_coef": 0, "enable_jit_checkpoint": True, "logging_steps": 3}
     finetune(output_dir=tmp_path / "whole", **options, gradient_accumulation_steps=2)
     for number, mode in enumerate(modes, 1):
-        processes, environment, flags, _ = MODES.get(mode, (1, None, {}, 1))
+        processes, environment, more, _ = MODES.get(mode, (1, None, {}, 1))
         stop = (terminate_in_step, 2 * number)
-        codes, output = launch(processes, environment, stop, output_dir=tmp_path / "out", **options | flags)
+        codes, output = launch(processes, environment, stop, output_dir=tmp_path / "out", **options | more)
         assert codes == [0 if mode == modes[-1] else 128 + signal.SIGTERM] * processes, output
         assert ("To keep the global batch of 4" in output) == (processes != 2)
     assert_same_run(tmp_path / "out", tmp_path / "whole", 1e-3)
@@ -187,8 +193,8 @@ def test_deepseek_v4_in_bfloat16_stays_fused_where_its_float32_modules_are_shard
     finetune(output_dir=tmp_path / "one", gradient_accumulation_steps=2, **options)
     assert "FallbackWarning" not in finetune(2, output_dir=tmp_path / "two", expert_parallel=2, **options)
     assert_near(history(tmp_path / "two", "loss"), history(tmp_path / "one", "loss"), 0.01)
-    for environment, flags in ((FSDP, {}), (None, {"expert_parallel": 2})):
-        codes, output = launch(2, environment, output_dir=tmp_path / "full", method="full", **options | flags)
+    for environment, more in ((FSDP, {}), (None, {"expert_parallel": 2})):
+        codes, output = launch(2, environment, output_dir=tmp_path / "full", method="full", **options | more)
         assert codes == [1, 1] and "which FSDP cannot: add --" in output
 
 
@@ -196,3 +202,29 @@ def test_every_process_hears_a_refusal(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     codes, output = launch(2, model="m", data="d", output_dir=tmp_path)
     assert codes == [1, 1] and output.count("holds config.json") == 2
+
+
+def exit_before_gloo_is_idle(words):
+    """Gloo's threads run only while the main one sleeps, and get the GIL only when that gives it up."""
+    finish = FineTuner.finish
+
+    def starving(self):
+        finish(self)
+        cores = sorted(os.sched_getaffinity(0))
+        for thread in gloo_threads():
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+            for one in (thread, 0):
+                os.sched_setaffinity(one, {cores[self.args.process_index % len(cores)]})
+        sys.setswitchinterval(60)
+
+    FineTuner.finish = starving
+    atexit._clear()
+    atexit.register(ctypes.PyDLL(None).usleep, 500_000)  # it keeps the GIL
+    ctypes.pythonapi.Py_Exit(run_command(words, ()))  # a forked process would not finalize
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's scheduler")
+def test_a_finished_run_does_not_abort_as_python_exits(tmp_path):
+    options = {"model": save_model(tmp_path / "model", num_hidden_layers=1), "max_steps": 1}
+    options |= {"data": save_chats(tmp_path / "chats.jsonl"), "output_dir": tmp_path / "out"}
+    ranks.run(2, exit_before_gloo_is_idle, flags(**options, expert_parallel=2, save_strategy="no"))

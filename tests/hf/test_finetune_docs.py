@@ -93,10 +93,12 @@ def test_the_yaml_example(home):
 
 def test_the_configs_for_fsdp2_and_for_several_nodes(home):
     fsdp = example("docs/distributed.md", "sh", "fsdp2.yaml").replace("granite-tuned", "sharded")
-    wait(shell(fsdp, "--num_processes", 2, "--main_process_port", ranks.free_port()))
     nodes = example("docs/distributed.md", "sh", "several_nodes.yaml").replace("parallel 8", "parallel 2")
-    place = ("--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", ranks.free_port())
-    wait(*(shell(nodes, *place, "--machine_rank", rank) for rank in (0, 1)))
+    with ranks.reserved_port() as port:
+        wait(shell(fsdp, "--num_processes", 2, "--main_process_port", port))
+    with ranks.reserved_port() as port:
+        place = ("--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port)
+        wait(*(shell(nodes, *place, "--machine_rank", rank) for rank in (0, 1)))
     # Only a sharded run has moments that are cut in two.
     for run in ("sharded", "granite-tuned"):
         index = FileSystemReader(home / run / "checkpoint-3" / "moments").read_metadata()
