@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hmc_hf import _file_checks
 from hmc_hf._errors import CheckpointError, reading_file
@@ -25,6 +26,7 @@ from hmc_hf._patch import patch_model
 from hmc_hf._quantized import carried, formats, reading
 from hmc_hf._quantized.files import WEIGHTS, Entry, Source, is_pickled, read_headers
 from hmc_hf._quantized.quantizer import Request
+from hmc_patches.compat.transformers import require_quantizing
 
 _PATCH_OPTIONS = tuple(inspect.signature(patch_model).parameters)[1:]
 #: A config has fields of these names, but they are meant for the load.
@@ -68,7 +70,7 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
     return (model, info) if wants_info else model
 
 
-def with_adapter(model: Any, name: str, **options: Any) -> Any:
+def with_adapter(model: PreTrainedModel, name: str, **options: Any) -> Any:
     import peft  # slow to import
 
     files = _file_checks.check_adapter(Source(name, options))
@@ -83,7 +85,7 @@ def with_adapter(model: Any, name: str, **options: Any) -> Any:
             ) from None
 
 
-def check_files(source: Source, config: Any, options: Mapping[str, Any]) -> dict[str, Entry]:
+def check_files(source: Source, config: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Entry]:
     """Of all that transformers will read beside the config. Returns the headers of the weights."""
     if options.get("generation_config") is None:
         _file_checks.read_generation_config(source)
@@ -121,6 +123,7 @@ def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, An
             f"{source.name} is already quantized: leave out quantization_config and ignore_mismatched_sizes"
         )
     else:
+        require_quantizing()
         config.quantization_config = Request(format, options.get("key_mapping")).to_dict()
         config.dtype = config.dtype or reading.usual_dtype(entries)
     if options.get("distributed_config") is not None:

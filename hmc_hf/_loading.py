@@ -13,11 +13,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hmc_hf import _file_checks, _machine
 from hmc_hf._errors import CheckpointError, reading_file
 from hmc_hf._quantized.files import Entry, Source
 from hmc_hf._versions import require
+from hmc_patches.compat.transformers import ATTENTION, EXPERTS_IMPLEMENTATION, has_model_for
 
 HCCL_TIMEOUT = timedelta(hours=2)  # ranks load a large model unevenly
 #: What a config may ask for beyond what its files hold.
@@ -87,15 +89,15 @@ def read_config(name: str) -> Any:
     return load_config(name, trust_remote_code=False)[0]
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(config: PreTrainedConfig) -> Any:
     """The class that builds this config's model, with its language head if it has one."""
     for auto in (getattr(transformers, name) for name in _AUTO_CLASSES):
-        if type(config) in auto._model_mapping:
+        if has_model_for(auto, config):
             return auto
     raise ValueError(f"transformers {transformers.__version__} has no model for {config.model_type!r}")
 
 
-def named_class(config: Any) -> Any:
+def named_class(config: PreTrainedConfig) -> Any:
     """The class that saved this config, if transformers has it.
 
     It may have towers or a head that others lack.
@@ -104,7 +106,7 @@ def named_class(config: Any) -> Any:
     return found if getattr(found, "config_class", None) is type(config) else None
 
 
-def config_file(config: Any) -> str:
+def config_file(config: PreTrainedConfig) -> str:
     """For a message."""
     name = config.name_or_path
     return name if Path(name).is_file() else f"the config.json of {name}" if name else "the config"
@@ -116,28 +118,29 @@ class _TensorLimit(TorchFunctionMode):
     def __init__(self, limit: int) -> None:
         self.limit, self.count = limit, 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         self.count += func in (torch.empty, torch.zeros, torch.ones)
         if self.count > self.limit:
             raise ValueError(f"it passes the limit of {self.limit:,} tensors")
         return func(*args, **(kwargs or {}))
 
 
-def meta_model(config: Any, tensors: int = 0, loader: Any = None) -> Any:
+def meta_model(config: PreTrainedConfig, tensors: int = 0, loader: Any = None) -> Any:
     """The stock model without weights, by default of the class that `from_pretrained` would build.
 
     `tensors` is how many its files hold.
     """
     with reading_file(config_file(config), "describes no model that can be built", "correct it"):
         loader, config = loader or named_class(config) or auto_class(config), copy.deepcopy(config)
-        config._attn_implementation = config._experts_implementation = None  # another may not be installed
+        for name in (ATTENTION, EXPERTS_IMPLEMENTATION):
+            setattr(config, name, None)  # another may not be installed
         with torch.device("meta"), _TensorLimit(MAX_TENSORS + 2 * tensors):
             if hasattr(loader, "from_config"):
                 return loader.from_config(config, dtype=torch.float32, trust_remote_code=False)
             return loader(config)
 
 
-def check_size(model: Any, entries: Mapping[str, Entry]) -> None:
+def check_size(model: PreTrainedModel, entries: Mapping[str, Entry]) -> None:
     """transformers would allocate and fill all that the files lack before it said so."""
     sizes = {name: tensor.numel() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     needed, held = sum(sizes.values()), sum(math.prod(entry.shape) for entry in entries.values())

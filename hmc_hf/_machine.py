@@ -3,25 +3,19 @@
 import platform
 import resource
 import sys
-from importlib import metadata
 
 import torch
 
+from hmc_hf._npu_import import version_of
 from hmc_kernels._older_torch import cpu_capabilities
 
 
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def versions() -> dict[str, str]:
-    packages = ("hmc_hf", "torch", "transformers", "accelerate")
-    optional = {package: _version(package) for package in ("triton", "torch_npu")}
-    found = {package: _version(package) for package in packages}
-    found |= {package: version for package, version in optional.items() if version != "not installed"}
+    found = {
+        name: version_of(name) or "not installed"
+        for name in ("hmc_hf", "torch", "transformers", "accelerate")
+    }
+    found |= {name: version for name in ("triton", "torch_npu") if (version := version_of(name))}
     return found | {"python": platform.python_version()}
 
 

@@ -14,11 +14,12 @@ _OPERATOR_PATH = "ASCEND_CUSTOM_OPP_PATH"
 _CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl", "libge_runner", "libgraph", "libopapi")
 
 
-def _version(package: str) -> str:
+def version_of(package: str) -> str | None:
+    """Without importing it."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return "of an unknown version"
+        return None
 
 
 def _release(version: str) -> str:
@@ -29,7 +30,7 @@ def _release(version: str) -> str:
 def explain(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    own, torch = _version("torch_npu"), _version("torch")
+    own, torch = (version_of(package) or "of an unknown version" for package in ("torch_npu", "torch"))
     if "Two accelerators" in str(error):
         problem = (
             f"does not load beside PyPI's torch {torch}, which is built for CUDA: pip install "

@@ -4,7 +4,7 @@ from hmc_kernels._backends import Choice
 from hmc_kernels._device.backend import DeviceBackend
 from hmc_kernels._multicore import library as multicore
 from hmc_patches.core.state import Patch
-from hmc_patches.core.weights import packing_of
+from hmc_patches.core.weights import quantization_of
 from hmc_patches.patcher import Step
 
 #: The functions of a backend that each kind of module calls. The first does most of its work.
@@ -22,7 +22,7 @@ ONLY_ON_CPUS = "only the CPU has fused kernels for this kind of layer, so torch'
 def _functions(step: Step) -> tuple[str, ...]:
     if step.kind.name != "linear":
         return _FUNCTIONS.get(step.kind.name, ())
-    if packing_of(step.module):
+    if quantization_of(step.module):
         return ("packed_linear",)
     trains = isinstance(step.outcome, Patch) and step.outcome.mxfp8
     return ("mxfp8_linear", "mxfp8_linear_backward") if trains else ()

@@ -15,8 +15,8 @@ from hmc_kernels import FallbackWarning
 from hmc_kernels._ascend.capability import LowPrecisionCapabilityError, require_mxfp8
 from hmc_kernels._backends import BACKENDS, FOR_DEVICE, check_backend, choose
 from hmc_patches import adapters, patcher
-from hmc_patches.compat import older_fsdp
-from hmc_patches.core.sharded import as_gathered
+from hmc_patches.compat.fsdp import mend_experts
+from hmc_patches.core.sharded import gathered
 from hmc_patches.core.state import Patch
 from hmc_patches.kinds import LOSS
 from hmc_patches.modules import precision
@@ -80,31 +80,26 @@ def patch_model(
     adapters.check(model)
     if backend == "cpu":
         choose(backend, "cpu", torch.float32)  # raises now, and not in the first forward, if it is not built
-    elif backend in FOR_DEVICE.values() and isinstance(problem := BACKENDS[backend].toolkit, str):
-        raise ValueError(f"backend {backend!r} cannot run here: {problem}. Use backend='auto'.")
+    elif backend in FOR_DEVICE.values() and isinstance(reason := BACKENDS[backend].toolkit, str):
+        raise ValueError(f"backend {backend!r} cannot run here: {reason}. Use backend='auto'.")
 
     losses = Losses(fused_loss, _training(train_indexer, indexer_loss_coef))
     options["loss"] = any(losses)
-    with as_gathered(model):
-        steps = patcher.plan(model, options, backend, losses, skip if mxfp8 else None)
-        # Warnings come before the change, because a filter can turn them into errors.
-        _review(model, list(filter(patcher.is_listed, steps)), options, strict)
-        patched = [step for step in steps if isinstance(step.outcome, Patch)]
-        _check_npu(
-            [step for step in patched if isinstance(step.outcome, Patch) and step.outcome.mxfp8], backend
-        )
-        if mxfp8 and not any(to_row(step).precision == TRAINING for step in patched):
-            _warn(
-                "mxfp8=True has no effect: no linear layer or expert block of this model can train in MXFP8"
-            )
-        if fused_loss and not any(step.kind is LOSS for step in steps):
-            _warn("fused_loss=True has no effect: patch the model that takes the labels")
-        choices = (backend_for(step) for step in patched if backend == "auto")
-        slow = (reason for name, reason in choices if name == "reference" and reason != ONLY_ON_CPUS)
-        for reason in dict.fromkeys(filter(None, slow)):
-            _warn(f"some modules will run on the reference backend: {reason}")
+    steps = patcher.plan(gathered(model), options, backend, losses, skip if mxfp8 else None)
+    # Warnings come before the change, because a filter can turn them into errors.
+    _review(model, list(filter(patcher.is_listed, steps)), options, strict)
+    patched = [step for step in steps if isinstance(step.outcome, Patch)]
+    _check_npu([step for step in patched if isinstance(step.outcome, Patch) and step.outcome.mxfp8], backend)
+    if mxfp8 and not any(to_row(step).precision == TRAINING for step in patched):
+        _warn("mxfp8=True has no effect: no linear layer or expert block of this model can train in MXFP8")
+    if fused_loss and not any(step.kind is LOSS for step in steps):
+        _warn("fused_loss=True has no effect: patch the model that takes the labels")
+    choices = (backend_for(step) for step in patched if backend == "auto")
+    slow = (reason for name, reason in choices if name == "reference" and reason != ONLY_ON_CPUS)
+    for reason in dict.fromkeys(filter(None, slow)):
+        _warn(f"some modules will run on the reference backend: {reason}")
     patcher.apply(model, steps)
-    older_fsdp.mend_experts(model)
+    mend_experts(model)
     return model
 
 

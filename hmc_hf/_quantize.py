@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,16 +13,17 @@ from transformers import PreTrainedModel
 
 from hmc_hf._publish import new_folder
 from hmc_hf._quantized import carried, formats
-from hmc_hf._quantized.quantizer import Quantizer, packed_modules
+from hmc_hf._quantized.quantizer import Quantizer, quantized_modules
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
 from hmc_kernels._ops.quantize import quantize
 from hmc_kernels._packed import BLOCK, Packed
 from hmc_patches import patcher
+from hmc_patches.compat.torch import own_children
+from hmc_patches.compat.transformers import CONVERSIONS, HAS_ADAPTERS, require_quantizing
 from hmc_patches.core.weights import SCALE, UNQUANTIZED, format_of
 from hmc_patches.modules import precision
-from hmc_patches.quantized import keys as routes
-from hmc_patches.quantized import modules, targets
+from hmc_patches.quantized import key_mappings, modules, targets
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 VLLM_SCALE = "_scale"
@@ -63,17 +64,17 @@ def check_for_vllm(quantized: dict[str, tuple[Sequence[int], bool]]) -> None:
         warnings.warn(message, FallbackWarning, stacklevel=3)
 
 
-def _check_quantizable(model: Any) -> None:
+def _check_quantizable(model: PreTrainedModel) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"model must be a transformers PreTrainedModel, not {type(model).__name__}: "
             "quantize it before wrapping it or adding adapters"
         )
-    if getattr(model, "hf_quantizer", None) is not None or any(packed_modules(model)):
+    if getattr(model, "hf_quantizer", None) is not None or any(quantized_modules(model)):
         raise ValueError(
             "this model is already quantized, and quantizing twice would add error: load the original"
         )
-    if any("base_layer" in module._modules for module in model.modules()):
+    if any("base_layer" in own_children(module) for module in model.modules()):
         raise ValueError("this model has adapters: quantize before adding them, or merge them first")
     if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
         raise ValueError(
@@ -93,11 +94,12 @@ def quantize_model(model: Model, *, skip: Sequence[str] = ()) -> Model:
         model: A transformers model whose weights are all loaded. It may be patched before or after.
         skip: More modules to leave, with all inside them: globs for their names or the names' ends.
     """
+    require_quantizing()
     _check_quantizable(model)
     choice = targets.choose(model, precision.check_patterns("skip", skip))
-    transforms = routes.saving_transforms(model)
-    shapes = routes.saved_shapes(model, transforms)
-    choice.fit(model, routes.trace(model, transforms, shapes)[0], shapes)
+    transforms = key_mappings.saving_transforms(model)
+    shapes = key_mappings.saved_shapes(model, transforms)
+    choice.fit(model, key_mappings.trace(model, transforms, shapes)[0], shapes)
     for name in sorted(choice.parameters()):
         check_finite(name, model.get_parameter(name))
     announce(choice)
@@ -106,12 +108,12 @@ def quantize_model(model: Model, *, skip: Sequence[str] = ()) -> Model:
         for name, weights in choice.weights.items():  # one at a time, so that memory only shrinks
             module = model.get_submodule(name)
             columnwise = targets.is_columnwise(module)
-            modules.pack(
+            modules.set_quantized(
                 module, {key: quantize_weight(getattr(module, key), columnwise) for key in weights}, None
             )
-            modules.settle(module)
+            modules.freeze(module)
     finally:  # even if memory runs out on the way, the model runs and saves as what it now is
-        if any(packed_modules(model)):
+        if any(quantized_modules(model)):
             Quantizer.adopt(model, unloaded)
             patcher.refresh(model)
     for name, reason in (choice.kept | choice.refused).items():
@@ -126,9 +128,9 @@ def export_vllm(
 
     `hmc_hf.from_pretrained` opens it too. transformers by itself would load it unscaled.
     """
-    if not isinstance(model, PreTrainedModel) or getattr(model, "_hf_peft_config_loaded", False):
+    if not isinstance(model, PreTrainedModel) or getattr(model, HAS_ADAPTERS, False):
         raise TypeError("export_vllm takes a transformers PreTrainedModel without adapters")
-    found = {format_of(module) for _, module in packed_modules(model)}
+    found = {format_of(module) for _, module in quantized_modules(model)}
     if found != {"mxfp8"} or model.config.quantization_config["quant_method"] != "mxfp8":
         state = (
             f"is {' and '.join(sorted(map(str, found)))}"
@@ -136,18 +138,18 @@ def export_vllm(
             else "is not quantized: call quantize_model"
         )
         raise ValueError(f"export_vllm needs an MXFP8 model, and this one {state}")
-    own = model._weight_conversions
-    shapes = routes.saved_shapes(model, own) | model.hf_quantizer.carried.shapes
+    own = vars(model)[CONVERSIONS]
+    shapes = key_mappings.saved_shapes(model, own) | model.hf_quantizer.carried.shapes
     quantized = [key for key in shapes if key + SCALE in shapes]
     check_for_vllm({key: (shapes[key], shapes[key][-2] != shapes[key + SCALE][-2]) for key in quantized})
     excluded = formats.vllm_exclusions(shapes, quantized, ())
     with new_folder(Path(folder)) as stage:
-        model._weight_conversions = [
-            routes.Aliases({key + VLLM_SCALE: key + SCALE for key in quantized}),
+        vars(model)[CONVERSIONS] = [
+            key_mappings.Aliases({key + VLLM_SCALE: key + SCALE for key in quantized}),
             *own,
         ]
         try:
             model.save_pretrained(stage, max_shard_size=max_shard_size)
         finally:
-            model._weight_conversions = own
+            vars(model)[CONVERSIONS] = own
         formats.write_vllm_settings(stage, json.loads((stage / "config.json").read_text()), excluded)

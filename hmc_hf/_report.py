@@ -12,10 +12,13 @@ from hmc_hf._on_devices import choice_on
 from hmc_hf._table import format_table
 from hmc_kernels._backends import BACKENDS, choose
 from hmc_kernels._device.backend import DeviceBackend
-from hmc_patches import patcher
-from hmc_patches.core.sharded import as_gathered
+from hmc_patches import compat, patcher
+from hmc_patches.compat.accelerate import hook_setting
+from hmc_patches.compat.torch import own_parameters
+from hmc_patches.compat.transformers import PATCHING
+from hmc_patches.core.sharded import gathered
 from hmc_patches.core.state import Patch
-from hmc_patches.core.weights import UNQUANTIZED, format_of, packing_of
+from hmc_patches.core.weights import UNQUANTIZED, format_of, quantization_of
 
 TRAINING = "mxfp8 training"
 
@@ -78,12 +81,12 @@ def placement(module: nn.Module) -> tuple[str, torch.dtype]:
     weight = next(module.parameters(), torch.empty(0))
     device = weight.device
     if weight.is_meta:
-        device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", None) or "cpu")
+        device = torch.device(hook_setting(module, "execution_device") or "cpu")
     owner = next(
-        (child for child in module.modules() if any(weight is own for own in child._parameters.values())),
+        (child for child in module.modules() if any(weight is own for own in own_parameters(child).values())),
         module,
     )
-    if packing_of(owner):
+    if quantization_of(owner):
         return device.type, vars(owner)["compute_dtype"]
     return device.type, weight.dtype if weight.is_floating_point() else torch.float32
 
@@ -94,7 +97,7 @@ def backend_for(step: patcher.Step) -> tuple[str, str | None]:
     assert isinstance(patch, Patch)
     try:
         choice = choose(
-            patch.backend, *placement(module), None if patch.mxfp8 or packing_of(module) else kind.matmul
+            patch.backend, *placement(module), None if patch.mxfp8 or quantization_of(module) else kind.matmul
         )
     except ValueError as error:
         return patch.backend, str(error)
@@ -108,8 +111,8 @@ def to_row(step: patcher.Step) -> Row:
     reason: str | None
     if not isinstance(outcome, Patch):
         backend, reason = None, outcome or "patch_model has not been called on it"
-    elif obstacle := kind.obstacle(module):
-        backend, reason = None, obstacle
+    elif unsupported_reason := kind.unsupported_reason(module):
+        backend, reason = None, unsupported_reason
     else:
         backend, slower = backend_for(step)
         reason = "; ".join(filter(None, (slower, kind.remark(module, outcome)))) or None
@@ -125,10 +128,10 @@ def check_model(model: object) -> None:
         raise TypeError(
             f"model must be a torch.nn.Module, not {type(model).__name__}: load it with transformers first"
         )
+    compat.require("patching", PATCHING)
 
 
 def patch_report(model: nn.Module) -> PatchReport:
     """What each gate, expert block and dense layer runs on now, and the reason for any fallback."""
     check_model(model)
-    with as_gathered(model):
-        return PatchReport(tuple(to_row(step) for step in filter(patcher.is_listed, patcher.current(model))))
+    return PatchReport(tuple(map(to_row, filter(patcher.is_listed, patcher.current(gathered(model))))))

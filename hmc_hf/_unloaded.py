@@ -8,14 +8,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hmc_hf._loading import meta_model
 from hmc_hf._quantized import files, formats, reading
 from hmc_hf._quantized.files import INDEX, WEIGHTS, Entry, Source
-from hmc_patches.quantized import keys as routes
+from hmc_patches.quantized import key_mappings
 
 _SHARD_BYTES = 1 << 30
 #: Older checkpoints hold these buffers, which a model now computes.
@@ -72,26 +72,28 @@ class Unloaded:
         files.write_json(folder / (WEIGHTS + INDEX), {"metadata": metadata, "weight_map": weight_map})
 
 
-def among(model: Any, entries: Mapping[str, Entry], strays: Mapping[str, str]) -> Unloaded:
-    """`strays` has the keys that lead to nothing in the model, with their names in memory."""
+def among(
+    model: PreTrainedModel, entries: Mapping[str, Entry], unexpected_keys: Mapping[str, str]
+) -> Unloaded:
+    """`unexpected_keys` has the keys that lead to nothing in the model, with their names in memory."""
     stale = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     if getattr(model.config, "tie_word_embeddings", False):
         stale.add("lm_head.weight")  # a copy of the embeddings, which may since have trained
-    kept = {key for key, name in strays.items() if name not in stale and not _COMPUTED.search(key)}
+    kept = {key for key, name in unexpected_keys.items() if name not in stale and not _COMPUTED.search(key)}
     return Unloaded({key: entry for key, entry in entries.items() if key in kept})
 
 
-def in_source(source: Source, config: Any) -> Unloaded:
+def in_source(source: Source, config: PreTrainedConfig) -> Unloaded:
     format = formats.detect(source, config)
     paths = formats.weight_files(source, config, format)
     entries = files.read_headers(paths)
     model = meta_model(config, len(entries))
-    transforms = routes.family_transforms(model)
+    transforms = key_mappings.family_transforms(model)
     if format is None:
-        return among(model, entries, routes.trace(model, transforms, entries)[1])
-    return among(model, entries, reading.plan(model, transforms, entries, format).strays)
+        return among(model, entries, key_mappings.trace(model, transforms, entries)[1])
+    return among(model, entries, reading.plan(model, transforms, entries, format).unexpected_keys)
 
 
-def find(name: str, config: Any) -> Unloaded:
+def find(name: str, config: PreTrainedConfig) -> Unloaded:
     """Those of a folder or a hub name, in safetensors or .bin files. It reads no weights."""
     return in_source(Source(name, {}), config)

@@ -6,14 +6,19 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-def imported_packages(folder):
-    files = list((ROOT / folder).rglob("*.py"))
+def imports(files):
+    """The full name of all that they import."""
     assert files
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            yield node.module.partition(".")[0]
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def imported_packages(folder):
+    return {name.partition(".")[0] for name in imports(list((ROOT / folder).rglob("*.py")))}
 
 
 @pytest.mark.parametrize(
@@ -24,7 +29,17 @@ def imported_packages(folder):
     ],
 )
 def test_imports_run_one_way(folder, forbidden):
-    assert not forbidden & set(imported_packages(folder))
+    assert not forbidden & imported_packages(folder)
+
+
+def test_each_part_of_hmc_patches_imports_only_those_below_it():
+    order = ["compat", "families", "core", "modules", "quantized", "adapters", "kinds", "patcher", "pickles"]
+    package = ROOT / "model_patches/hmc_patches"
+    assert set(order) == {path.stem for path in package.glob("[a-z]*") if path.name != "py.typed"}
+    for place, part in enumerate(order):
+        names = imports([*package.glob(f"{part}.py"), *package.glob(f"{part}/**/*.py")])
+        used = {name.split(".")[1] for name in names if name.startswith("hmc_patches.")}
+        assert used <= set(order[: place + 1]), part
 
 
 def test_the_kernels_folder_does_not_shadow_hugging_faces_package():

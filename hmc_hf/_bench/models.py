@@ -7,6 +7,7 @@ import psutil
 import torch
 import transformers
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from hmc_hf._from_pretrained import check_files
 from hmc_hf._loading import auto_class, check_size, config_file, meta_model, read_config, read_tokenizer
@@ -66,7 +67,7 @@ def check(name: str, dtype: torch.dtype, random_weights: bool, device: str = "cp
         )
 
 
-def _random_model(config: Any, dtype: torch.dtype, device: str) -> Any:
+def _random_model(config: PreTrainedConfig, dtype: torch.dtype, device: str) -> Any:
     with torch.device(device):
         drawn = auto_class(config).from_config(config, dtype=dtype)
     weights = drawn.state_dict()

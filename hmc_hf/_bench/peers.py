@@ -1,12 +1,13 @@
 """Other ways to make a stock model faster. Both keep the experts implementation that transformers chose."""
 
 import importlib
-from typing import Any
+
+from transformers import PreTrainedModel
 
 COMPILED, LIGER = PEERS = ("compiled", "liger")
 
 
-def _apply_liger(model: Any) -> None:
+def _apply_liger(model: PreTrainedModel) -> None:
     """Liger-Kernel's own entry does nothing for a family that it lacks, and that would pass for its speed."""
     try:
         patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
@@ -17,7 +18,7 @@ def _apply_liger(model: Any) -> None:
     patch(model=model)
 
 
-def apply(peer: str, model: Any) -> None:
+def apply(peer: str, model: PreTrainedModel) -> None:
     if peer == COMPILED:
         model.compile()
     else:

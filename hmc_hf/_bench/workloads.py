@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hmc_hf import patch_report
 
@@ -42,7 +42,7 @@ def _batches(text: Tensor, tokens: int) -> Iterator[Tensor]:
     return (text[(start + positions) % len(text)][None] for start in itertools.count(0, tokens))
 
 
-def train(model: Any, text: Tensor, tokens: int) -> Work:
+def train(model: PreTrainedModel, text: Tensor, tokens: int) -> Work:
     batches = _batches(text, tokens)
 
     def forward() -> Tensor:
@@ -57,7 +57,7 @@ def train(model: Any, text: Tensor, tokens: int) -> Work:
     return Work(step, tokens, forward)
 
 
-def expert_losses(model: Any, tokens: int, steps: int) -> list[float]:
+def expert_losses(model: PreTrainedModel, tokens: int, steps: int) -> list[float]:
     """The losses on one batch of noise, while only the experts learn it. The same seed gives every side it.
 
     A step follows the gradients' signs, which needs no optimizer's memory, and is not lost in 16 bits.
@@ -75,18 +75,18 @@ def expert_losses(model: Any, tokens: int, steps: int) -> list[float]:
     return losses
 
 
-def prefill(model: Any, text: Tensor, tokens: int) -> Work:
+def prefill(model: PreTrainedModel, text: Tensor, tokens: int) -> Work:
     batches = _batches(text, tokens)
     return Work(torch.inference_mode()(lambda: model(input_ids=next(batches), logits_to_keep=1)), tokens)
 
 
-def decode(model: Any, text: Tensor, tokens: int) -> Work:
+def decode(model: PreTrainedModel, text: Tensor, tokens: int) -> Work:
     prompts = _batches(text, PROMPT_TOKENS)
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
     return Work(lambda: model.generate(input_ids=next(prompts), **options), NEW_TOKENS)
 
 
-def _expert_calls(model: Any, text: Tensor) -> list[tuple[nn.Module, list[Tensor]]]:
+def _expert_calls(model: PreTrainedModel, text: Tensor) -> list[tuple[nn.Module, list[Tensor]]]:
     """Each expert block, with the (x, indices, weights) that it gets on real text."""
     calls = []
     hooks = [
@@ -108,7 +108,7 @@ def _one_expert(block: nn.Module) -> list[Tensor]:
     return [stack[0] for stack in block.parameters() if stack.ndim >= 3]
 
 
-def experts_train(model: Any, text: Tensor, tokens: int) -> Work:
+def experts_train(model: PreTrainedModel, text: Tensor, tokens: int) -> Work:
     """One expert block a step, forward and backward, going through the layers."""
     rows = torch.arange(tokens, device=text.device) % _RECORDED_TOKENS
     calls = _expert_calls(model, text)
@@ -128,7 +128,7 @@ def experts_train(model: Any, text: Tensor, tokens: int) -> Work:
     return Work(step, tokens, forward, flop=flop)
 
 
-def experts_decode(model: Any, text: Tensor, tokens: int) -> Work:
+def experts_decode(model: PreTrainedModel, text: Tensor, tokens: int) -> Work:
     """One token through every expert block in turn, so that no weight stays in cache."""
     calls, positions = _expert_calls(model, text), itertools.cycle(range(_RECORDED_TOKENS))
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers import PreTrainedConfig
 
 from hmc_hf import _file_checks, _machine, from_pretrained, quantize_model
 from hmc_hf._cli import budget
@@ -80,7 +81,7 @@ def _read_prompt(given: str) -> str:
     return prompt
 
 
-def _check_length(tokens: int, config: Any) -> None:
+def _check_length(tokens: int, config: PreTrainedConfig) -> None:
     text = config.get_text_config(decoder=True)
     with reading_file(config_file(config), "gives no usable context length", "correct it"):
         stretch = (getattr(text, "rope_parameters", None) or {}).get("factor") or 1

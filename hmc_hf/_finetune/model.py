@@ -13,11 +13,11 @@ from hmc_hf import patch_model, quantize_model
 from hmc_hf._finetune.options import Options, Settings
 from hmc_hf._finetune.ranks import read_weights_everywhere, say, wants_fsdp
 from hmc_hf._from_pretrained import load_unpatched, with_adapter
-from hmc_hf._quantized.quantizer import packed_modules
+from hmc_hf._quantized.quantizer import quantized_modules
 from hmc_patches.compat.fsdp import is_fsdp
-from hmc_patches.core.sharded import as_gathered
+from hmc_patches.core.sharded import gathered
 from hmc_patches.core.swap import stock_class
-from hmc_patches.core.weights import unpacked_class
+from hmc_patches.core.weights import unquantized_class
 from hmc_patches.modules import expert_parallel, experts, precision
 from hmc_patches.modules.sparse import is_indexer
 from hmc_patches.quantized.targets import read_by_parents
@@ -51,22 +51,20 @@ def _short_names(chosen: list[str], every: list[str]) -> list[str]:
 
 def _usual_targets(model: PreTrainedModel) -> tuple[list[str], list[str]]:
     """The language model's linear layers and expert stacks, apart from gates, heads and indexers."""
-    with as_gathered(model):
-        kept, exposed = precision.high_precision(model, ()), read_by_parents(model)
-        modules = dict(model.named_modules())
-        decoder = {id(module) for module in model.get_decoder().modules()}
-        linears, stacks = [], []
-        for name, module in modules.items():
-            if name in kept or id(module) not in decoder:
-                continue
-            if nn.Linear in (stock_class(module), unpacked_class(module)) and f"{name}.weight" not in exposed:
-                linears.append(name)
-            elif experts.recognises(module):
-                own = module.named_parameters(name, recurse=False, remove_duplicate=False)
-                stacks += [key for key, weight in own if key.endswith("_proj") and weight.ndim > 2]
-        return _short_names(linears, list(modules)), _short_names(
-            stacks, list(dict(model.named_parameters()))
-        )
+    model = gathered(model)
+    kept, exposed = precision.high_precision(model, ()), read_by_parents(model)
+    modules = dict(model.named_modules())
+    decoder = {id(module) for module in model.get_decoder().modules()}
+    linears, stacks = [], []
+    for name, module in modules.items():
+        if name in kept or id(module) not in decoder:
+            continue
+        if nn.Linear in (stock_class(module), unquantized_class(module)) and f"{name}.weight" not in exposed:
+            linears.append(name)
+        elif experts.recognises(module):
+            own = module.named_parameters(name, recurse=False, remove_duplicate=False)
+            stacks += [key for key, weight in own if key.endswith("_proj") and weight.ndim > 2]
+    return _short_names(linears, list(modules)), _short_names(stacks, list(dict(model.named_parameters())))
 
 
 def add_adapters(model: PreTrainedModel, options: Options) -> tuple[Any, list[str]]:
@@ -96,7 +94,7 @@ def add_adapters(model: PreTrainedModel, options: Options) -> tuple[Any, list[st
 
 
 def _choose_weights(model: PreTrainedModel, options: Options) -> None:
-    if any(packed_modules(model)):
+    if any(quantized_modules(model)):
         raise ValueError(f"{options.model} is quantized, and packed weights cannot train: use --method lora")
     indexers = [module for module in model.modules() if is_indexer(module)]
     if options.method == "indexer":

@@ -22,7 +22,7 @@ from hmc_hf._finetune.preemption import PreemptedError, Preemption
 from hmc_hf._finetune.resume import Start
 from hmc_hf._finetune.saving import SavingTrainer
 from hmc_hf._finetune.trainer_flags import OPTIMIZER, SCHEDULER, naming_flags
-from hmc_hf._quantized.quantizer import packed_modules
+from hmc_hf._quantized.quantizer import quantized_modules
 from hmc_hf._unloaded import Unloaded
 from hmc_patches.compat.trainer import hide_from_ddp
 from hmc_patches.core.state import patch_of
@@ -87,7 +87,7 @@ class FineTuner(SavingTrainer):
         super().create_accelerator_and_postprocess()
         ranks.shard_on_cpus_too(self.args)
         self.is_fsdp_enabled = ranks.wants_fsdp(self.args)
-        if not any(packed_modules(self.model)):
+        if not any(quantized_modules(self.model)):
             return
         if self.is_fsdp_enabled:  # its policy would cast the codes as if they were values
             self.accelerator.state.fsdp_plugin.mixed_precision_policy = None

@@ -3,17 +3,18 @@
 import logging
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hmc_hf import _unloaded
 from hmc_hf._errors import cause
 from hmc_hf._loading import load_config
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import Source, read_tensors
+from hmc_patches.compat.transformers import CONVERSIONS
 from hmc_patches.core.weights import SCALE
-from hmc_patches.quantized import keys as routes
+from hmc_patches.quantized import key_mappings
 
 #: The attribute in which `hmc_hf.from_pretrained` notes options such as the revision and the subfolder.
 HUB_OPTIONS = "_hmc_hub_options"
@@ -21,7 +22,7 @@ _STAND_IN = "hmc_unloaded_"
 _log = logging.getLogger("hmc_hf")
 
 
-class _StandIns(routes.Aliases):
+class _StandIns(key_mappings.Aliases):
     """The keys already are as on disk, so they pass through the family's renamings as numbers."""
 
     def __init__(self, keys: Iterable[str]) -> None:
@@ -48,11 +49,11 @@ class Carried:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {key: tuple(tensor.shape) for key, tensor in self.tensors.items()}
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: PreTrainedModel) -> None:
         if self.tensors:
-            model._weight_conversions = [_StandIns(self.tensors), *model._weight_conversions]
+            vars(model)[CONVERSIONS] = [_StandIns(self.tensors), *vars(model)[CONVERSIONS]]
 
-    def state_dict(self, model: Any, converted: bool) -> dict[str, Tensor] | None:
+    def state_dict(self, model: PreTrainedModel, converted: bool) -> dict[str, Tensor] | None:
         """What to save, or None for the model's own. Unless it is `converted`, nothing will be renamed."""
         if not self.tensors:
             return None
@@ -64,9 +65,9 @@ class Carried:
 NOTHING = Carried(_unloaded.Unloaded({}))
 
 
-def of_plain(model: Any) -> Carried:
+def of_plain(model: PreTrainedModel) -> Carried:
     """By the checkpoint's own config and class, so that what the user has cut from the model stays out."""
-    if not hasattr(model, "_weight_conversions") or model.name_or_path in (None, "", "None"):
+    if not hasattr(model, CONVERSIONS) or model.name_or_path in (None, "", "None"):
         return NOTHING  # it was not loaded from files
     source = Source(model.name_or_path, vars(model).get(HUB_OPTIONS, {}) | {"local_files_only": True})
     try:

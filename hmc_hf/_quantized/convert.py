@@ -6,11 +6,11 @@ import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hmc_hf import _file_checks
 from hmc_hf._loading import meta_model, read_config
@@ -32,9 +32,9 @@ from hmc_hf._quantized.files import (
 from hmc_hf._quantized.quantizer import unquantized_modules
 from hmc_hf._unloaded import among
 from hmc_kernels._packed import BLOCK
+from hmc_patches.compat.transformers import require_quantizing
 from hmc_patches.core.weights import SCALE
-from hmc_patches.quantized import keys as routes
-from hmc_patches.quantized import targets
+from hmc_patches.quantized import key_mappings, targets
 
 _WEIGHT_FILES = (
     "*.safetensors",
@@ -55,6 +55,7 @@ class Conversion:
     """What becomes of each tensor. Making it reads only headers, and finds what would go wrong later."""
 
     def __init__(self, name: str, skip: Sequence[str], for_vllm: bool) -> None:
+        require_quantizing()
         config, source = read_config(name), Source(name, {})
         if found := formats.detect(source, config):
             raise ValueError(f"{name} is already quantized ({found.name}): start from the original weights")
@@ -73,17 +74,17 @@ class Conversion:
 
         model = meta_model(config, len(self.entries))
         shapes = {key: entry.shape for key, entry in self.entries.items()}
-        found_routes, strays = routes.trace(model, routes.family_transforms(model), shapes)
-        self.unloaded = among(model, self.entries, strays)
+        mappings, unexpected_keys = key_mappings.trace(model, key_mappings.family_transforms(model), shapes)
+        self.unloaded = among(model, self.entries, unexpected_keys)
         self.choice = targets.choose(model, skip)
-        self.choice.fit(model, found_routes, shapes)
-        self.columnwise = self._directions(model, found_routes, shapes)
+        self.choice.fit(model, mappings, shapes)
+        self.columnwise = self._directions(model, mappings, shapes)
         reading.check_shapes(model, self.entries)
         announce(self.choice)
         if for_vllm:
             check_for_vllm({key: (shapes[key], columnwise) for key, columnwise in self.columnwise.items()})
             self.excluded = formats.vllm_exclusions(shapes, self.columnwise, model.all_tied_weights_keys)
-        opens = routes.opens_in_stock(model, shapes, self.columnwise)
+        opens = key_mappings.opens_in_stock(model, shapes, self.columnwise)
         drafts = formats.plain_modules({key: shapes[key] for key in self.unloaded.keys}, ())
         self.settings = formats.our_settings(
             [*unquantized_modules(model, self.choice.weights), *drafts], opens
@@ -108,20 +109,20 @@ class Conversion:
         return copied, left_out
 
     def _directions(
-        self, model: Any, found: list[routes.Route], shapes: dict[str, tuple[int, ...]]
+        self, model: PreTrainedModel, found: list[key_mappings.KeyMapping], shapes: dict[str, tuple[int, ...]]
     ) -> dict[str, bool]:
         """For each key to quantize, whether its inputs run down its columns."""
         wanted, directions = self.choice.parameters(), {}
-        for route in [route for route in found if route.target in wanted]:
-            converted = reading.checked_shapes(model, route, shapes, self.entries)
+        for mapping in [mapping for mapping in found if mapping.target in wanted]:
+            converted = reading.checked_shapes(model, mapping, shapes, self.entries)
             wanted.difference_update(converted)
-            columnwise = targets.is_columnwise(model.get_submodule(route.target.rpartition(".")[0]))
-            for key in route.sources:
+            columnwise = targets.is_columnwise(model.get_submodule(mapping.target.rpartition(".")[0]))
+            for key in mapping.sources:
                 if self.entries[key].dtype not in FLOATS:
                     raise CheckpointError(
                         f"{key} is {self.entries[key].dtype}, but must be {' or '.join(FLOATS)}"
                     )
-                directions[key] = columnwise != route.turns(shapes[key], converted[route.target])
+                directions[key] = columnwise != mapping.transposes(shapes[key], converted[mapping.target])
         if wanted:
             raise CheckpointError(f"the checkpoint has no weights for {min(wanted)}: download it again")
         return directions

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.modeling_utils import str_to_torch_dtype
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from hmc_hf._errors import CheckpointError, reading_file
+from hmc_patches.compat.transformers import none_if_absent
 
 WEIGHTS, PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 INDEX = ".index.json"
@@ -88,13 +90,7 @@ class Source:
         local = Path(self.name, self.options.get("subfolder") or "", file)
         if os.path.lexists(local) and not local.is_file():  # transformers would take it for absent
             raise CheckpointError(f"{local} is a broken link, or is not a file: download or save it again")
-        return cached_file(
-            self.name,
-            file,
-            **self.options,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
+        return cached_file(self.name, file, **self.options, **none_if_absent())
 
     def read_json(self, file: str, most_bytes: int = MAX_SETTINGS_BYTES) -> dict[str, Any] | None:
         path = self.find(file)
@@ -121,7 +117,9 @@ class Source:
             check_inside(name, f"the weight_map in {path}")
         return get_checkpoint_shard_files(self.name, path, **self.options)[0]
 
-    def weights(self, config: Any, variant: str | None = None, safetensors: bool | None = None) -> list[str]:
+    def weights(
+        self, config: PreTrainedConfig, variant: str | None = None, safetensors: bool | None = None
+    ) -> list[str]:
         """The paths that transformers would load, given its `variant` and `use_safetensors`."""
         if (named := getattr(config, "transformers_weights", None)) is not None:
             check_inside(named, f"transformers_weights in the config.json of {self.name}")

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedConfig
+
 from hmc_hf._errors import reading_file
 from hmc_hf._quantized.files import INDEX, MAX_TABLE_BYTES, CheckpointError, Source, write_json
 from hmc_kernels._packed import BLOCK, ROWWISE
@@ -99,16 +101,16 @@ def _from_modelslim(source: Source, description: dict[str, Any]) -> Format:
     return Format("mxfp8", weights=next((name for name in names if source.find(name)), None))
 
 
-def quantization_settings(config: Any) -> Any:
+def quantization_settings(config: PreTrainedConfig) -> Any:
     text = config.get_text_config(decoder=True)
     return getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
 
 
-def weight_files(source: Source, config: Any, format: Format | None) -> list[str]:
+def weight_files(source: Source, config: PreTrainedConfig, format: Format | None) -> list[str]:
     return source.shards(format.weights) if format and format.weights else source.weights(config)
 
 
-def detect(source: Source, config: Any) -> Format | None:
+def detect(source: Source, config: PreTrainedConfig) -> Format | None:
     """None for a checkpoint that claims no quantization."""
     if settings := quantization_settings(config):
         settings = settings.to_dict() if hasattr(settings, "to_dict") else settings

@@ -10,12 +10,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightTransform
 
 from hmc_hf._quantized.files import FLOATS, CheckpointError, Entry
 from hmc_hf._quantized.formats import Format
 from hmc_kernels._packed import BLOCK, ROWWISE, Packed, scales_shape
+from hmc_patches.compat.torch import own_children
+from hmc_patches.compat.transformers import ignored_on_load
 from hmc_patches.core.weights import SCALE
-from hmc_patches.quantized.keys import Aliases, Route, family_transforms, trace, with_scales
+from hmc_patches.quantized.key_mappings import Aliases, KeyMapping, family_transforms, trace, with_scales
 from hmc_patches.quantized.targets import is_columnwise
 
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -33,12 +37,12 @@ class Plan(NamedTuple):
     Attributes:
         weights: For each module, its packed weights on the meta device.
         transforms: What takes the checkpoint's keys, scales included, to the model's.
-        strays: The keys that lead to nothing in the model, scales included, with their names in memory.
+        unexpected_keys: The keys that lead nowhere, scales included, with their names in memory.
     """
 
     weights: dict[str, dict[str, Packed]]
-    transforms: list[Any]
-    strays: dict[str, str]
+    transforms: list[WeightTransform]
+    unexpected_keys: dict[str, str]
 
 
 def check_plain(entries: Mapping[str, Entry]) -> None:
@@ -85,7 +89,7 @@ def _absent_part(name: str, modules: Mapping[str, Any]) -> str | None:
     for count, part in enumerate(parts, 1):
         if (prefix := ".".join(parts[:count])) not in modules:
             return prefix
-        if part.isdecimal() or not modules[prefix]._modules:
+        if part.isdecimal() or not own_children(modules[prefix]):
             break
     return None
 
@@ -100,22 +104,22 @@ def _values_shape(key: str, entry: Entry) -> tuple[int, ...]:
 
 
 def checked_shapes(
-    model: Any,
-    route: Route,
+    model: PreTrainedModel,
+    mapping: KeyMapping,
     shapes: Mapping[str, tuple[int, ...]],
     entries: Mapping[str, Entry],
     least_axes: int = 2,
 ) -> dict[str, tuple[int, ...]]:
-    """The shapes of the route's parameters, which its keys must fill exactly."""
-    first = next(iter(route.sources))
+    """The shapes of the mapping's parameters, which its keys must fill exactly."""
+    first = next(iter(mapping.sources))
     keys = f"{first} in {entries[first].file}" + (
-        f" and {len(route.sources) - 1} like it" if len(route.sources) > 1 else ""
+        f" and {len(mapping.sources) - 1} like it" if len(mapping.sources) > 1 else ""
     )
     try:
-        converted = route.convert(model, shapes)
+        converted = mapping.convert(model, shapes)
     except (RuntimeError, ValueError, IndexError) as error:
         raise CheckpointError(
-            f"{keys} do not fit together into {route.target} ({error}): {_AGAIN}"
+            f"{keys} do not fit together into {mapping.target} ({error}): {_AGAIN}"
         ) from error
     for name, shape in converted.items():
         if shape != (wanted := tuple(model.get_parameter_or_buffer(name).shape)) or len(shape) < least_axes:
@@ -126,17 +130,23 @@ def checked_shapes(
     return converted
 
 
-def check_shapes(model: Any, entries: Mapping[str, Entry], key_mapping: Any = None) -> None:
+def check_shapes(
+    model: PreTrainedModel, entries: Mapping[str, Entry], key_mapping: dict[str, str] | None = None
+) -> None:
     """Of the weights that are not packed. transformers would read it all, and then raise a RuntimeError."""
     shapes = {key: entry.shape for key, entry in entries.items()}
-    for route in trace(model, family_transforms(model, key_mapping), shapes)[0]:
-        if route.keeps_rows and all(entries[key].dtype not in _CODES for key in route.sources):
-            checked_shapes(model, route, shapes, entries, least_axes=0)
+    for mapping in trace(model, family_transforms(model, key_mapping), shapes)[0]:
+        if mapping.keeps_rows and all(entries[key].dtype not in _CODES for key in mapping.sources):
+            checked_shapes(model, mapping, shapes, entries, least_axes=0)
 
 
 class _Reader:
     def __init__(
-        self, model: Any, transforms: list[Any], entries: Mapping[str, Entry], format: Format
+        self,
+        model: PreTrainedModel,
+        transforms: list[WeightTransform],
+        entries: Mapping[str, Entry],
+        format: Format,
     ) -> None:
         self.model, self.entries, self.format = model, entries, format
         self.scale_keys = scale_keys(entries)
@@ -147,18 +157,22 @@ class _Reader:
     def where(self, key: str) -> str:
         return f"{key} in {self.entries[key].file}"
 
-    def check_strays(self, strays: Mapping[str, str], packed_modules: Any) -> None:
+    def check_unexpected_keys(self, unexpected_keys: Mapping[str, str], quantized_modules: Any) -> None:
         """transformers itself reports the others. A layer that never runs may hold anything."""
-        drafts = self.model._keys_to_ignore_on_load_unexpected or ()
+        drafts = ignored_on_load(self.model)
         modules = dict(self.model.named_modules())
-        parts = {key: _absent_part(name, modules) for key, name in strays.items()}
+        parts = {key: _absent_part(name, modules) for key, name in unexpected_keys.items()}
         unloaded = {part for key, part in parts.items() if part and not _SCALE_LIKE.search(key)}
-        for key, name in strays.items():
+        for key, name in unexpected_keys.items():
             if parts[key] in unloaded or any(
                 re.search(pattern, one) for pattern in drafts for one in (key, name)
             ):
                 continue
-            if key in self.scale_keys or _SCALE_LIKE.search(key) or name.rpartition(".")[0] in packed_modules:
+            if (
+                key in self.scale_keys
+                or _SCALE_LIKE.search(key)
+                or name.rpartition(".")[0] in quantized_modules
+            ):
                 raise CheckpointError(
                     f"{self.where(key)} would go unused, so the model would not compute what the checkpoint "
                     "means. It belongs to a scheme or a layer that hmc_hf does not know."
@@ -190,35 +204,35 @@ class _Reader:
             )
         return dtypes[scale.dtype]
 
-    def target_shapes(self, route: Route) -> dict[str, tuple[int, ...]]:
-        shapes = {key: _values_shape(key, self.entries[key]) for key in route.sources}
+    def target_shapes(self, mapping: KeyMapping) -> dict[str, tuple[int, ...]]:
+        shapes = {key: _values_shape(key, self.entries[key]) for key in mapping.sources}
         first = next(iter(shapes))
         if first.endswith(_BLOCKS):
             shapes[first] = (*shapes[first][:-2], *shapes[first][:-3:-1])
-        return checked_shapes(self.model, route, shapes, self.entries)
+        return checked_shapes(self.model, mapping, shapes, self.entries)
 
-    def read(self, route: Route) -> dict[str, Packed]:
-        first = next(key for key in route.sources if key in self.scale_keys)
+    def read(self, mapping: KeyMapping) -> dict[str, Packed]:
+        first = next(key for key in mapping.sources if key in self.scale_keys)
         entry = self.entries[first]
-        if odd := [key for key in route.sources if self.entries[key].dtype != entry.dtype]:
+        if odd := [key for key in mapping.sources if self.entries[key].dtype != entry.dtype]:
             raise CheckpointError(
                 f"{self.where(odd[0])} is {self.entries[odd[0]].dtype} and {first} is {entry.dtype}, but "
-                f"both go into {route.target}, which hmc_hf can only load if all its parts are packed alike"
+                f"both go into {mapping.target}, which hmc_hf can only load if all its parts are packed alike"
             )
         if entry.dtype in _FP4 and self.scale_keys[first] is None:
             self.check_scale(first, ROWWISE)
-        targets, source = self.target_shapes(route), _values_shape(first, entry)
+        targets, source = self.target_shapes(mapping), _values_shape(first, entry)
         block = ROWWISE if entry.dtype in _FP4 else self.format.block
-        module = self.model.get_submodule(route.target.rpartition(".")[0])
-        turns = route.turns(source, targets[route.target])
-        if entry.dtype in _FP8 and is_columnwise(module) != turns:
+        module = self.model.get_submodule(mapping.target.rpartition(".")[0])
+        transposes = mapping.transposes(source, targets[mapping.target])
+        if entry.dtype in _FP8 and is_columnwise(module) != transposes:
             block = block[::-1]
-        scale_dtypes = {self.check_scale(key, block): key for key in route.sources}
-        carried = route.carry_blocks(block, source, list(targets.values()))
+        scale_dtypes = {self.check_scale(key, block): key for key in mapping.sources}
+        carried = mapping.carry_blocks(block, source, list(targets.values()))
         readable = carried is not None and (carried[1] == 1 or carried[1] % BLOCK == 0)
-        if carried is None or not readable or len(scale_dtypes) > 1 or (turns and entry.dtype in _FP4):
+        if carried is None or not readable or len(scale_dtypes) > 1 or (transposes and entry.dtype in _FP4):
             raise CheckpointError(
-                f"hmc_hf cannot carry the scales of {self.where(first)} into {route.target}: "
+                f"hmc_hf cannot carry the scales of {self.where(first)} into {mapping.target}: "
                 f"this family rearranges the weight across its blocks of {block[0]} by {block[1]}, or their "
                 "dtypes differ"
             )
@@ -235,26 +249,32 @@ class _Reader:
         return {name: empty(shape) for name, shape in targets.items()}
 
 
-def plan(model: Any, transforms: list[Any], entries: Mapping[str, Entry], format: Format) -> Plan:
+def plan(
+    model: PreTrainedModel, transforms: list[WeightTransform], entries: Mapping[str, Entry], format: Format
+) -> Plan:
     """`model` is the stock model on the meta device, and `transforms` are its family's."""
     reader = _Reader(model, transforms, entries, format)
     scales = set(reader.scale_keys.values())
-    routes, strays = trace(model, reader.transforms, (key for key in entries if key not in scales))
+    mappings, unexpected_keys = trace(model, reader.transforms, (key for key in entries if key not in scales))
     floats = {
         name
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if parameter.is_floating_point()
     }
     weights: dict[str, dict[str, Packed]] = defaultdict(dict)
-    for route in routes:
-        if route.target in floats and any(key in reader.scale_keys for key in route.sources):
-            for name, packed in reader.read(route).items():
+    for mapping in mappings:
+        if mapping.target in floats and any(key in reader.scale_keys for key in mapping.sources):
+            for name, packed in reader.read(mapping).items():
                 module, _, last = name.rpartition(".")
                 weights[module][last] = packed
-    reader.check_strays(strays, weights)
+    reader.check_unexpected_keys(unexpected_keys, weights)
     if not weights:
         raise CheckpointError(
             f"config.json says that the checkpoint is {format.name}, but none of its weights is packed"
         )
-    strays |= {scale: strays[key] + SCALE for key in strays if (scale := reader.scale_keys.get(key))}
-    return Plan(dict(weights), reader.transforms, strays)
+    unexpected_keys |= {
+        scale: unexpected_keys[key] + SCALE
+        for key in unexpected_keys
+        if (scale := reader.scale_keys.get(key))
+    }
+    return Plan(dict(weights), reader.transforms, unexpected_keys)

@@ -5,9 +5,11 @@ patched model is enough to run it.
 """
 
 from hmc_patches import adapters as _adapters
+from hmc_patches import pickles as _pickles
 from hmc_patches.modules import expert_parallel as _expert_parallel
 from hmc_patches.modules import experts as _experts
 
 _experts.register()
 _expert_parallel.register()
 _adapters.register()
+_pickles.register()

@@ -6,9 +6,8 @@ tells us whenever a module is given a `base_layer`, and likewise when a tuner is
 Wrappers of modules that are not ours stay as they are.
 """
 
-import functools
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +15,18 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from hmc_kernels._low_rank import LowRank
 from hmc_kernels._versions import VersionError, shortfall
-from hmc_patches.core.state import patch_of, unreadable, warn
-from hmc_patches.core.swap import namesake, set_class
-from hmc_patches.core.weights import packing_of, stored
+from hmc_patches import compat
+from hmc_patches.compat.peft import WRAPPERS, adapts_a_stack, check_forward_args
+from hmc_patches.compat.torch import own_children
+from hmc_patches.core.copies import Members, make_subclass
+from hmc_patches.core.state import patch_of, tensor_unsupported_reason, warn
+from hmc_patches.core.swap import base_layer_of, set_class
+from hmc_patches.core.weights import quantization_of, stored
 from hmc_patches.modules import expert_calls, expert_shards, linear_adapters, updates
 from hmc_patches.quantized import tuners
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
 
 PEFT = "0.22"
 _STOCK = "_hmc_wrapper"
@@ -29,8 +35,9 @@ _PARAMETRIZING = threading.RLock()
 
 
 def _require_peft() -> None:
-    if problem := shortfall("peft", PEFT):
-        raise VersionError(f"an adapter on a patched model {problem}")
+    if reason := shortfall("peft", PEFT):
+        raise VersionError(f"an adapter on a patched model {reason}")
+    compat.require("an adapter on a patched model", WRAPPERS)
 
 
 def check(model: nn.Module) -> None:
@@ -39,54 +46,48 @@ def check(model: nn.Module) -> None:
         _require_peft()
 
 
-def _innermost(module: nn.Module) -> Any:
-    while (inner := module._modules.get("base_layer")) is not None:
-        module = inner
-    return module
-
-
-def _update(wrapper: Any, adapters: list[str]) -> LowRank | str:
+def _update(wrapper: "LoraLayer", adapters: list[str]) -> LowRank | str:
     """The sum of these adapters, or why the kernel cannot take it."""
     base, count = wrapper.get_base_layer(), wrapper.num_experts
     if not expert_calls.reaches_kernel(base):
         return "another library has replaced or wrapped their forward"
-    inward, outward = [], []
+    lora_a, lora_b = [], []
     for adapter in adapters:
         a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight
         rank = a.shape[0] // count
         a, b = expert_shards.local(base, a), expert_shards.local(base, b)
-        if reason := unreadable("lora_A", a) or unreadable("lora_B", b):
+        if reason := tensor_unsupported_reason("lora_A", a) or tensor_unsupported_reason("lora_B", b):
             return reason
-        inward.append(a.unflatten(0, (-1, rank)))
-        outward.append(b.unflatten(1, (rank, -1)))
+        lora_a.append(a.unflatten(0, (-1, rank)))
+        lora_b.append(b.unflatten(1, (rank, -1)))
     scales = [wrapper.scaling[adapter] for adapter in adapters]
     if len(adapters) == 1:
-        return LowRank(inward[0], outward[0].permute(2, 1, 0), scales[0])
-    scaled = [scale * factor for scale, factor in zip(scales, inward, strict=True)]
-    return LowRank(torch.cat(scaled, 1), torch.cat(outward, 1).permute(2, 1, 0), 1.0)
+        return LowRank(lora_a[0], lora_b[0].permute(2, 1, 0), scales[0])
+    scaled = [scale * factor for scale, factor in zip(scales, lora_a, strict=True)]
+    return LowRank(torch.cat(scaled, 1), torch.cat(lora_b, 1).permute(2, 1, 0), 1.0)
 
 
-def _parameter_members(stock: Any) -> dict[str, Any]:
-    def get_param(self: Any) -> Tensor:
+def _parameter_members(stock: type["LoraLayer"]) -> Members:
+    def get_param(self: "LoraLayer") -> Tensor:
         """PEFT takes an adapter's shape and dtype from this, so it stands for the values, not the codes."""
         base = self.get_base_layer()
-        if self.parameter_name not in getattr(packing_of(base), "blocks", ()):
+        if self.parameter_name not in getattr(quantization_of(base), "blocks", ()):
             return stock.get_param(self)
         packed = stored(base, self.parameter_name)
         return torch.zeros((), dtype=base.compute_dtype, device=packed.codes.device).expand(packed.shape)
 
-    def update_layer(self: Any, *args: Any, **kwargs: Any) -> None:
+    def update_layer(self: "LoraLayer", *args: object, **kwargs: object) -> None:
         stock.update_layer(self, *args, **kwargs)
         expert_shards.shard_adapters(self)
 
-    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: "LoraLayer", x: Tensor, *args: object, **kwargs: object) -> Any:
         base, name = self.get_base_layer(), self.parameter_name
         adapters = [adapter for adapter in self.active_adapters if adapter in self.lora_A]
         if self.disable_adapters or self.merged or not adapters:
             return updates.call_with(base, name, None, lambda: stock.forward(self, x, *args, **kwargs))
-        update = _update(self, adapters) if self._param_ndim == 3 else None
+        update = _update(self, adapters) if adapts_a_stack(self) else None
         if isinstance(update, LowRank):
-            self._check_forward_args(x, *args, **kwargs)
+            check_forward_args(self, x, *args, **kwargs)
             kwargs.pop("adapter_names", None)
             return updates.call_with(base, name, update, lambda: self.base_layer(x, *args, **kwargs))
         if update is not None:
@@ -97,8 +98,8 @@ def _parameter_members(stock: Any) -> dict[str, Any]:
     return {"get_param": get_param, "update_layer": update_layer, "forward": forward}
 
 
-def _linear_members(stock: Any) -> dict[str, Any]:
-    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _linear_members(stock: type["LoraLayer"]) -> Members:
+    def forward(self: "LoraLayer", x: Tensor, *args: object, **kwargs: object) -> Tensor:
         out = None if args or kwargs else linear_adapters.run(self, x)
         return stock.forward(self, x, *args, **kwargs) if out is None else out
 
@@ -110,33 +111,27 @@ def _lora_members(stock: type) -> Any:
     return kinds.get(stock.__name__) if stock.__module__ == "peft.tuners.lora.layer" else None
 
 
-@functools.cache
-def _subclass(stock: Any) -> type:
+def wrapper_members(stock: type["LoraLayer"]) -> Members:
     _require_peft()
 
-    def merge(self: Any, *args: Any, **kwargs: Any) -> None:
+    def merge(self: "LoraLayer", *args: object, **kwargs: object) -> None:
         if tuners.cannot_merge(self):
             tuners.refuse_merge()
         stock.merge(self, *args, **kwargs)
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _rebuild, (stock,), self.__getstate__()
-
-    members = make(stock) if (make := _lora_members(stock)) else {}
-    return namesake(stock, members | {"merge": merge, "__reduce_ex__": reduce, _STOCK: stock})
+    return (make(stock) if (make := _lora_members(stock)) else {}) | {"merge": merge, _STOCK: stock}
 
 
-def _rebuild(stock: type) -> nn.Module:
-    return object.__new__(_subclass(stock))
-
-
-def _settle(wrapper: nn.Module, base: nn.Module) -> bool:
+def update_class(wrapper: nn.Module, base: nn.Module) -> bool:
     """Gives a wrapper the class that suits what it wraps. Returns whether that is ours, around experts."""
     stock = vars(type(wrapper)).get(_STOCK, type(wrapper))
     if not stock.__module__.startswith("peft."):
         return False
     patch, members = patch_of(base), _lora_members(stock)
-    set_class(wrapper, _subclass(stock) if (patch and members) or packing_of(base) else stock)
+    set_class(
+        wrapper,
+        make_subclass(stock, wrapper_members) if (patch and members) or quantization_of(base) else stock,
+    )
     return members is _parameter_members and patch is not None and patch.stock_config is not None
 
 
@@ -144,9 +139,9 @@ def _on_registration(module: nn.Module, name: str, child: nn.Module | None) -> N
     if child is None:
         return
     if name == "base_layer":
-        _settle(module, _innermost(child))
+        update_class(module, base_layer_of(child))
     elif name in ("model", "original_module") and type(module).__module__.startswith("peft."):
-        if not tuners.has_packed(child):
+        if not tuners.has_quantized(child):
             return
         _require_peft()
         if name == "original_module":  # as with prompt tuning, where no tuner has checked the config
@@ -162,5 +157,5 @@ def register() -> None:
 def refresh(model: nn.Module) -> None:
     """For the wrappers that were there before the model was patched, unpatched or quantized."""
     for module in model.modules():
-        if "base_layer" in module._modules and _settle(module, _innermost(module)):
+        if "base_layer" in own_children(module) and update_class(module, base_layer_of(module)):
             expert_shards.shard_adapters(module)

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from hmc_kernels._backends import Matmul
-from hmc_patches.core.state import KIND, Patch, unreadable
-from hmc_patches.core.swap import is_foreign, swap, unswap
-from hmc_patches.core.weights import packing_of
+from hmc_patches.core.state import KIND, Patch, Probed, tensor_unsupported_reason
+from hmc_patches.core.swap import has_forward_override, swap, unswap
+from hmc_patches.core.weights import quantization_of
 from hmc_patches.modules import (
     dense_attention,
     experts,
@@ -29,7 +29,7 @@ class Kind:
         option: The argument of `patch_model` that asks for it.
         plan: Checks a module without changing it, or raises `UnsupportedError`. It is given the backend,
             and a dictionary in which to remember its probes.
-        obstacle: Why a patched module would run stock's code if it were called now.
+        unsupported_reason: Why a patched module would run stock's code if it were called now.
         matmul: The most rows for which it multiplies matrices, as `hmc_kernels._backends.choose` takes them.
         remark: What part of a patched module stays stock.
     """
@@ -37,10 +37,10 @@ class Kind:
     name: str
     option: str
     recognises: Callable[[nn.Module], bool]
-    plan: Callable[[nn.Module, str, dict[Any, Any]], Patch]
+    plan: Callable[[nn.Module, str, Probed], Patch]
     install: Callable[[nn.Module, Patch], None] = lambda module, patch: None
     remove: Callable[[nn.Module, Patch], None] = lambda module, patch: unswap(module)
-    obstacle: Callable[[nn.Module], str | None] = lambda module: None
+    unsupported_reason: Callable[[nn.Module], str | None] = lambda module: None
     matmul: Matmul | None = None
     remark: Callable[[nn.Module, Patch], str | None] = lambda module, patch: None
 
@@ -50,30 +50,38 @@ def _swapped(
     option: str,
     source: Any,
     matmul: Matmul | None = None,
-    own_obstacle: Callable[[Any], str | None] = lambda module: None,
+    own_reason: Callable[[Any], str | None] = lambda module: None,
 ) -> Kind:
-    def obstacle(module: nn.Module) -> str | None:
+    def unsupported_reason(module: nn.Module) -> str | None:
         return (
             "another library has replaced or wrapped its forward"
-            if is_foreign(module)
-            else own_obstacle(module)
+            if has_forward_override(module)
+            else own_reason(module)
         )
 
     def install(module: nn.Module, patch: Patch) -> None:
-        if not packing_of(module):
+        if not quantization_of(module):
             swap(module, source.build, patch)
 
-    return Kind(name, option, source.recognises, source.plan, install, obstacle=obstacle, matmul=matmul)
+    return Kind(
+        name,
+        option,
+        source.recognises,
+        source.plan,
+        install,
+        unsupported_reason=unsupported_reason,
+        matmul=matmul,
+    )
 
 
-def _unreadable_weight(module: Any) -> str | None:
-    return None if packing_of(module) else unreadable("weight", module.weight)
+def _weight_unsupported_reason(module: Any) -> str | None:
+    return None if quantization_of(module) else tensor_unsupported_reason("weight", module.weight)
 
 
-LOSS = replace(_swapped("loss", "loss", loss), obstacle=loss.obstacle, remark=loss.remark)
-LINEAR = _swapped("linear", "dense", linears, "few", _unreadable_weight)
+LOSS = replace(_swapped("loss", "loss", loss), unsupported_reason=loss.unsupported_reason, remark=loss.remark)
+LINEAR = _swapped("linear", "dense", linears, "few", _weight_unsupported_reason)
 KINDS = (
-    _swapped("gate", "gates", gates, None, gates.obstacle),
+    _swapped("gate", "gates", gates, None, gates.unsupported_reason),
     Kind(
         "experts",
         "experts",
@@ -81,14 +89,16 @@ KINDS = (
         experts.plan,
         experts.install,
         experts.remove,
-        experts.obstacle,
+        experts.unsupported_reason,
         "many",
     ),
-    _swapped("hyper_connection", "hyper_connections", hyper_connections, None, hyper_connections.obstacle),
+    _swapped(
+        "hyper_connection", "hyper_connections", hyper_connections, None, hyper_connections.unsupported_reason
+    ),
     replace(_swapped("attention", "attention", sparse), remark=sparse.remark),
     LOSS,
     replace(_swapped("dense_attention", "dense", dense_attention, "many"), remark=dense_attention.remark),
-    _swapped("norm", "dense", norms, None, _unreadable_weight),
+    _swapped("norm", "dense", norms, None, _weight_unsupported_reason),
     LINEAR,
 )
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from hmc_patches import adapters
-from hmc_patches.core.sharded import as_gathered
-from hmc_patches.core.state import KIND, PATCH, SKIPPED, Patch, UnsupportedError, patch_of
+from hmc_patches.core.sharded import gathered, own_classes
+from hmc_patches.core.state import KIND, PATCH, SKIPPED, Patch, Probed, UnsupportedError, patch_of
 from hmc_patches.core.swap import is_subclassed
-from hmc_patches.core.weights import packing_of
+from hmc_patches.core.weights import quantization_of
 from hmc_patches.kinds import LINEAR, LOSS, Kind, find
 from hmc_patches.modules import loss, precision
 from hmc_patches.modules.sparse.training import has_indexers
@@ -33,7 +33,7 @@ def plan(
     mxfp8_skip: Sequence[str] | None,
 ) -> list[Step]:
     """`mxfp8_skip` is None without MXFP8."""
-    probed: dict[Any, Any] = {}
+    probed: Probed = {}
     kept = None if mxfp8_skip is None else precision.not_for_training(model, mxfp8_skip)
 
     def outcome(name: str, module: nn.Module, kind: Kind) -> Patch | str | None:
@@ -50,7 +50,7 @@ def plan(
             return str(error)
         if kind is LOSS:
             patch = replace(patch, detail=loss.wanted(module, losses))
-            return patch if patch.detail.indexers else loss.head.obstacle(module) or patch
+            return patch if patch.detail.indexers else loss.head.unsupported_reason(module) or patch
         return patch if kept is None else replace(patch, mxfp8=in_mxfp8, high_precision=kept.get(name))
 
     steps = [Step(name, module, kind, outcome(name, module, kind)) for name, module, kind in find(model)]
@@ -101,11 +101,12 @@ def _set(step: Step) -> None:
 
 
 def apply(model: nn.Module, steps: list[Step]) -> None:
-    with as_gathered(model):
-        before = current(model)
+    """The steps may have been planned on the model's `gathered` clone."""
+    with own_classes(model):
+        before, modules = current(model), dict(model.named_modules())
         try:
             for step in steps:
-                _set(step)
+                _set(step._replace(module=modules[step.name]))
         except BaseException:
             for step in before:
                 _set(step)
@@ -114,16 +115,16 @@ def apply(model: nn.Module, steps: list[Step]) -> None:
 
 
 def remove(model: nn.Module) -> None:
-    apply(model, [step._replace(outcome=None) for step in current(model)])
+    apply(model, [step._replace(outcome=None) for step in current(gathered(model))])
 
 
 def refresh(model: nn.Module) -> None:
-    """Installs the patches anew, after modules were packed or unpacked."""
+    """Installs the patches anew, after modules were quantized or dequantized."""
 
     def renewed(step: Step) -> Step:
         if not isinstance(step.outcome, Patch) or not precision.is_eligible(step.module):
             return step
-        if packing_of(step.module):
+        if quantization_of(step.module):
             return step._replace(outcome=replace(step.outcome, mxfp8=False, high_precision=None))
         try:
             step.kind.plan(step.module, step.outcome.backend, probed)
@@ -131,5 +132,5 @@ def refresh(model: nn.Module) -> None:
             return step._replace(outcome=str(error))
         return step
 
-    probed: dict[Any, Any] = {}
+    probed: Probed = {}
     apply(model, [renewed(step) for step in current(model)])

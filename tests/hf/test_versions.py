@@ -154,12 +154,12 @@ def test_doctor_and_the_feature_name_a_package(package, version, source, text, r
     assert f"needs {package}" in line and text in line and not out.exists()
 
 
-def test_adapters_need_a_new_enough_peft(replace, tmp_path):
+def test_adapters_need_a_new_enough_peft(replace, monkeypatch, tmp_path):
     config = peft.LoraConfig(target_modules=["q_proj"])
     adapted = peft.get_peft_model(tiny_models.build("qwen3_moe"), config)
     (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "base"}))
     later = hmc_hf.patch_model(tiny_models.build("qwen3_moe"))
-    adapters._subclass.cache_clear()
+    monkeypatch.setattr("hmc_patches.core.copies._made", {})
     replace("peft", "0.18.1")
     for use in (
         lambda: hmc_hf.patch_model(adapted),

@@ -1,9 +1,110 @@
 """Private names of transformers."""
 
+import copy
 import inspect
+from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers.core_model_loading import WeightRenaming, WeightTransform, revert_weight_conversion
+from transformers.utils import hub
+
+from hmc_kernels._versions import VersionError
+from hmc_patches import compat
+from hmc_patches.compat.torch import MODULES
+
+#: Of a config: what it selects.
+ATTENTION, EXPERTS_IMPLEMENTATION = "_attn_implementation", "_experts_implementation"
+#: Of experts: their activation, and whether they are cut across ranks.
+APPLY_GATE, IS_EXPERT_PARALLEL = "_apply_gate", "_is_expert_parallel"
+#: Of a model: how its keys map to its files', its plan for expert parallelism, and whether it has adapters.
+CONVERSIONS, EP_PLAN, HAS_ADAPTERS = "_weight_conversions", "_ep_plan", "_hf_peft_config_loaded"
+#: Marks that keep a module, and the model of a config, from being initialized.
+IS_INITIALIZED, IS_QUANTIZED = "_is_hf_initialized", "_is_quantized"
+_IN_FLOAT32, _IGNORED = (
+    ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
+    "_keys_to_ignore_on_load_unexpected",
+)
+#: The methods of `HfQuantizer` that ours overrides. If one were renamed, ours would never be called.
+OVERRIDDEN = ("_process_model_before_weight_loading", "_process_model_after_weight_loading", "_dequantize")
+PATCHING = (
+    *MODULES,
+    *(
+        f"transformers:PreTrainedConfig().{name}{end}"
+        for name in (ATTENTION, EXPERTS_IMPLEMENTATION)
+        for end in ("", "_internal")
+    ),
+    *(f"transformers:PreTrainedModel.{name}" for name in _IN_FLOAT32),
+)
+LOADING = ("transformers:AutoModel._model_mapping",)
+QUANTIZING = (
+    *PATCHING,
+    *(f"transformers.quantizers:HfQuantizer.{name}" for name in OVERRIDDEN),
+    *(f"transformers:PreTrainedModel.{name}" for name in (EP_PLAN, HAS_ADAPTERS, _IGNORED)),
+    *(
+        f"transformers.core_model_loading:WeightTransform._original_{end}_patterns"
+        for end in ("source", "target")
+    ),
+)
+WINDOWS = ("transformers.masking_utils:_preprocess_mask_arguments",)
+
+
+def require_quantizing() -> None:
+    compat.require("a quantized model", QUANTIZING)
+    model = SimpleNamespace(config=None, get_parameter=None)
+    if "stored" not in as_saved(model, [WeightRenaming("stored", "held")], {"held": torch.empty(0)}):
+        raise VersionError(f"a quantized model {compat.lacking('transformers', CONVERSIONS)}")
+
+
+def as_saved(
+    model: PreTrainedModel, transforms: list[WeightTransform], tensors: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    shell = SimpleNamespace(
+        _weight_conversions=transforms, config=model.config, get_parameter=model.get_parameter
+    )
+    return revert_weight_conversion(shell, tensors)
+
+
+def patterns_of(transform: WeightTransform) -> tuple[list[str], list[str]]:
+    """Of its sources and its targets, as it was given them."""
+    return transform._original_source_patterns.copy(), transform._original_target_patterns.copy()
+
+
+def selecting(config: PreTrainedConfig, name: str, implementation: str) -> PreTrainedConfig:
+    """A copy, because models may share a config. The usual setter would reach its sub-configs too."""
+    config = copy.copy(config)
+    setattr(config, f"{name}_internal", implementation)
+    return config
+
+
+def kept_in_float32(model: nn.Module) -> list[str]:
+    return [pattern for name in _IN_FLOAT32 for pattern in getattr(model, name, None) or ()]
+
+
+def ignored_on_load(model: PreTrainedModel) -> list[str]:
+    return list(getattr(model, _IGNORED) or ())
+
+
+def has_model_for(auto_class: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
+    compat.require("loading", LOADING)
+    return type(config) in auto_class._model_mapping
+
+
+def none_if_absent() -> dict[str, bool]:
+    """The options with which `cached_file` gives None for a file that it cannot get."""
+    names = ("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors")
+    if gone := set(names) - inspect.signature(hub.cached_files).parameters.keys():
+        raise VersionError(f"loading {compat.lacking('transformers', min(gone))}")
+    return dict.fromkeys(names, False)
+
+
+def mask_arguments(
+    config: PreTrainedConfig, **call: object
+) -> tuple[bool, Tensor | None, Tensor | None, int, int, int, int]:
+    """Whether the mask is custom, real tokens, examples, and the counts and offsets of queries and keys."""
+    return masking_utils._preprocess_mask_arguments(config, **call)
 
 
 def implementation_of(module: nn.Module) -> Any:

@@ -5,20 +5,24 @@ offloaded or sharded, fires none of its hooks, and draws none of the caller's ra
 """
 
 import contextlib
-import copy as copying
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
-from hmc_patches.core.state import PATCH, UnsupportedError
+from hmc_patches.compat.accelerate import WRAPPING
+from hmc_patches.compat.torch import BUFFERS, CHILDREN, COMPILED_CALL, PARAMETERS, own_children
+from hmc_patches.compat.transformers import ATTENTION, selecting
+from hmc_patches.core.copies import shallow_clone
+from hmc_patches.core.state import PATCH, Probed, UnsupportedError
 from hmc_patches.core.swap import stock_class
 from hmc_patches.core.weights import without_values
 
+Result = TypeVar("Result")
 _TOLERANCE = 2e-4  # of a row's largest value; float32 rounding is a hundred times smaller
-_NOT_COPIED = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl", PATCH}
 
 
 def version() -> str:
@@ -46,6 +50,14 @@ def probing() -> Iterator[None]:
             ) from error
 
 
+def once(probed: Probed, key: object, run: Callable[..., Result], *args: object) -> Result:
+    """Modules with the same key share a probe that has passed."""
+    if key not in probed:
+        with probing():
+            probed[key] = run(*args)
+    return probed[key]
+
+
 def random(*shape: int, scale: float | Tensor = 1.0) -> Tensor:
     return (torch.randn(shape, dtype=torch.float32) * scale).requires_grad_()
 
@@ -59,7 +71,7 @@ def draw_like(name: str, tensor: Tensor) -> Tensor:
     )
 
 
-def stand_in(
+def randomized(
     module: nn.Module, draw: Callable[[str, Tensor], Tensor], children: Mapping[str, nn.Module] | None = None
 ) -> Any:
     """A stock module with the same attributes, and `draw(name, tensor)` for each parameter and buffer.
@@ -67,22 +79,21 @@ def stand_in(
     `children` are used in place of its own of the same names.
     """
     module = without_values(module)
-    copy: nn.Module = object.__new__(stock_class(module))
-    nn.Module.__init__(copy)
-    vars(copy).update({name: value for name, value in vars(module).items() if name not in _NOT_COPIED})
-    for source, target in ((module._parameters, copy._parameters), (module._buffers, copy._buffers)):
-        target.update({name: None if t is None else draw(name, t) for name, t in source.items()})
-    for name, child in module._modules.items():
-        copy._modules[name] = (
-            children[name] if children and name in children else child and stand_in(child, draw)
-        )
-    return copy
+    changes = vars(nn.Module())  # with no hooks
+    for table in (PARAMETERS, BUFFERS):
+        changes[table] = {
+            name: None if t is None else draw(name, t) for name, t in vars(module)[table].items()
+        }
+    changes[CHILDREN] = {
+        name: children[name] if children and name in children else child and randomized(child, draw)
+        for name, child in own_children(module).items()
+    }
+    return shallow_clone(module, stock_class(module), changes, (*WRAPPING, COMPILED_CALL, PATCH))
 
 
-def small_config(config: Any, **changes: Any) -> Any:
+def small_config(config: PreTrainedConfig, **changes: object) -> PreTrainedConfig:
     """A copy with eager attention, no dropout, and those of `changes` that it has a field for."""
-    config = copying.copy(config)
-    config._attn_implementation_internal = "eager"  # the public setter would reach shared sub-configs
+    config = selecting(config, ATTENTION, "eager")
     for name, value in {"attention_dropout": 0.0, "output_attentions": False, **changes}.items():
         if hasattr(config, name):
             setattr(config, name, value)

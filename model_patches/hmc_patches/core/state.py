@@ -1,25 +1,30 @@
 """What a module carries once `patch_model` has looked at it."""
 
 import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch.nn.modules import module as torch_module
+from transformers import PreTrainedConfig
 
 from hmc_kernels._backends import Matmul, choose
 from hmc_kernels._fallback import warn_once
 from hmc_kernels._observers import PLAIN_TENSORS, interception
 from hmc_kernels._ops.checks import FLOATS
-from hmc_patches.core.weights import Packing
+from hmc_patches.compat.torch import FAKE_TENSORS, has_global_hooks
+from hmc_patches.core.weights import Quantization
 
 PATCH = "_hmc_patch"
 SKIPPED = "_hmc_skipped"  # a reason, as a plain string
 KIND = "_hmc_kind"  # its name, kept because a parametrization or FSDP renames the module's class
-_READABLE = (*PLAIN_TENSORS, FakeTensor)
+_READABLE = (*PLAIN_TENSORS, *FAKE_TENSORS)
 Options = TypeVar("Options")
+Detail = TypeVar("Detail")
+Forward = Callable[..., Any]
+#: What one call of `patch_model` has learned from its probes, under keys that each kind of module chooses.
+Probed = dict[object, Any]
 
 
 class UnsupportedError(Exception):
@@ -27,12 +32,12 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True)
-class Patch:
+class Patch(Generic[Detail]):
     """It is pickled with its module, so it names a row of the table and does not hold one."""
 
     backend: str
-    detail: Any = None  # what the kind of module needs in order to run
-    stock_config: Any = None  # experts: the config that the module had
+    detail: Detail = None  # type: ignore[assignment]  # what the kind of module needs in order to run
+    stock_config: PreTrainedConfig | None = None  # experts: the config that the module had
     mxfp8: bool = False  # linear layers and experts: their products are in MXFP8
     high_precision: str | None = None  # why they are not, where that was asked for
 
@@ -41,11 +46,11 @@ def patch_of(module: nn.Module) -> Patch | None:
     return vars(module).get(PATCH)  # not getattr, which a wrapper passes on to what it wraps
 
 
-def packed_patch(packing: Packing, backend: str, **fields: Any) -> Patch:
-    """A packed module has its own forward, which takes only the backend from its patch."""
-    if packing.obstacle:
+def check_quantized(quantization: Quantization, backend: str, **fields: Any) -> Patch:
+    """A quantized module has its own forward, which takes only the backend from its patch."""
+    if quantization.unsupported_reason:
         raise UnsupportedError(
-            f"its weights are packed, and are dequantized on each call: {packing.obstacle}"
+            f"its weights are packed, and are dequantized on each call: {quantization.unsupported_reason}"
         )
     return Patch(backend, **fields)
 
@@ -59,8 +64,8 @@ def is_readable(tensor: Tensor) -> bool:
     return type(tensor) in _READABLE and tensor.dtype in FLOATS and tensor.layout is torch.strided
 
 
-def unreadable(name: str, tensor: Tensor) -> str | None:
-    """Why a float kernel must not read this tensor: another library has packed or sharded it."""
+def tensor_unsupported_reason(name: str, tensor: Tensor) -> str | None:
+    """Why a float kernel must not read this tensor: another library has quantized or sharded it."""
     if type(tensor) not in _READABLE:
         return f"{name} is a {type(tensor).__name__}, not a plain tensor"
     if tensor.dtype not in FLOATS:
@@ -68,6 +73,12 @@ def unreadable(name: str, tensor: Tensor) -> str | None:
     if tensor.layout is not torch.strided:
         return f"{name} has the layout {tensor.layout}"
     return None
+
+
+def require_readable(tensors: Iterable[tuple[str, Tensor]]) -> None:
+    for name, tensor in tensors:
+        if reason := tensor_unsupported_reason(name, tensor):
+            raise UnsupportedError(reason)
 
 
 @torch.compiler.assume_constant_result
@@ -89,23 +100,14 @@ def is_intercepted() -> bool:
     return _warn_all_stock(interception())
 
 
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-
-
-def process_obstacle() -> str | None:
+def global_unsupported_reason() -> str | None:
     """Why no kernel may do the work of a module and its children now, whichever module it is."""
     return interception() or ("there is a hook on all modules" if has_global_hooks() else None)
 
 
 def needs_stock() -> bool:
-    """Whether there is a `process_obstacle`. If so, it warns."""
-    return _warn_all_stock(process_obstacle())
+    """Whether there is a `global_unsupported_reason`. If so, it warns."""
+    return _warn_all_stock(global_unsupported_reason())
 
 
 def _warn_all_stock(reason: str | None) -> bool:

@@ -1,56 +1,42 @@
 """Gives one module another forward, and leaves its class, and every other module of that class, alone."""
 
-import functools
 from collections.abc import Callable, Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
-from hmc_patches.core.state import Patch, UnsupportedError, has_global_hooks
-from hmc_patches.core.weights import packing_of
+from hmc_patches.compat.accelerate import HOOK, OLD_FORWARD
+from hmc_patches.compat.torch import has_global_hooks, has_hooks, hooks_of, own_children
+from hmc_patches.core.copies import Members, ModuleClass, make_subclass
+from hmc_patches.core.state import Forward, Patch, UnsupportedError
+from hmc_patches.core.weights import quantization_of
 from hmc_patches.families.specs import Stock
 
 
-def stock_class(module: nn.Module) -> Any:
+def stock_class(module: nn.Module) -> ModuleClass:
     cls = type(module)  # torch.compile cannot always look into vars(cls)
     return cls.__bases__[0] if getattr(cls, "_hmc_stock", None) is cls.__bases__[0] else cls
 
 
-#: Makes the forward of a stock class under a patch, or several members by name. It is a module-level
-#: function, so that it pickles.
-Build = Callable[[Any, Patch], Any]
+#: Makes the forward of a stock class under a patch. It is a module-level function, so that it pickles.
+Build = Callable[[ModuleClass, Patch], Forward]
+Row = TypeVar("Row")
 
 
-def namesake(stock: type, members: dict[str, Any]) -> type:
-    """A subclass with the stock class's names, by which transformers and accelerate recognise modules."""
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    return type(stock.__name__, (stock,), members | names)
-
-
-@functools.cache
-def _subclass(stock: type, build: Build, patch: Patch) -> type:
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _rebuild, (stock, build, patch), self.__getstate__()
-
-    built = build(stock, patch)
-    members = built if isinstance(built, dict) else {"forward": built}
-    return namesake(stock, members | {"__reduce_ex__": reduce, "_hmc_stock": stock})
-
-
-def _rebuild(stock: type, build: Build, patch: Patch) -> nn.Module:
-    return object.__new__(_subclass(stock, build, patch))
+def patched_members(stock: ModuleClass, build: Build, patch: Patch) -> Members:
+    return {"forward": build(stock, patch), "_hmc_stock": stock}
 
 
 def _slot(module: nn.Module) -> str | None:
-    """The instance attribute that hides the class's forward. accelerate's hook calls `_old_forward`."""
+    """The instance attribute that hides the class's forward. accelerate keeps the one that it wraps."""
     own = vars(module)
-    if "_hf_hook" in own and "_old_forward" in own:
-        return "_old_forward"
+    if HOOK in own and OLD_FORWARD in own:
+        return OLD_FORWARD
     return "forward" if "forward" in own else None
 
 
-def is_foreign(module: nn.Module) -> bool:
+def has_forward_override(module: nn.Module) -> bool:
     """Whether another library has put its own forward on the instance."""
     slot = _slot(module)
     return slot is not None and getattr(vars(module)[slot], "__func__", None) is not type(module).forward
@@ -63,17 +49,15 @@ def is_subclassed(module: nn.Module) -> bool:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """PEFT keeps a module that it trains whole beside its copy."""
-    inner = module._modules.get("original_module")
+    inner = own_children(module).get("original_module")
     return module if inner is None else inner
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+def base_layer_of(module: nn.Module) -> nn.Module:
+    """Under all of PEFT's wrappers."""
+    while (inner := own_children(module).get("base_layer")) is not None:
+        module = inner
+    return module
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -82,19 +66,18 @@ def is_hooked(module: nn.Module) -> bool:
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook may look at its inputs or outputs. FSDP's hooks only need it to be called."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    own = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("torch.distributed.")]
-    return len(own) + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0 or has_global_hooks()
+    origins = [getattr(hook, "__module__", "") for hook in hooks_of(module)]
+    return not all(origin.startswith("torch.distributed.") for origin in origins) or has_global_hooks()
 
 
 def check_swappable(module: nn.Module) -> None:
-    if packing_of(module):
+    if quantization_of(module):
         raise UnsupportedError("its weights are packed, and are dequantized on each call")
-    if is_foreign(module):
+    if has_forward_override(module):
         raise UnsupportedError("another library has replaced its forward")
 
 
-def swappable_row(module: nn.Module, table: Mapping[str, Any]) -> Any:
+def swappable_row(module: nn.Module, table: Mapping[str, Row | Stock]) -> Row:
     """The module's row of the family table, unless that row or another library keeps it stock."""
     name = stock_class(module).__name__
     row = table.get(name, Stock(f"{name} is not in the family table"))
@@ -104,20 +87,20 @@ def swappable_row(module: nn.Module, table: Mapping[str, Any]) -> Any:
     return row
 
 
-def inherited_row(module: nn.Module, table: Mapping[str, Any]) -> Any:
+def inherited_row(module: nn.Module, table: Mapping[str, Row]) -> Row:
     """A patched module's row. Parametrizations and FSDP may since have given it a subclass of their own."""
     return next(table[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in table)
 
 
-def set_class(module: nn.Module, cls: Any) -> None:
-    slot = None if is_foreign(module) else _slot(module)
+def set_class(module: nn.Module, cls: ModuleClass) -> None:
+    slot = None if has_forward_override(module) else _slot(module)
     module.__class__ = cls
     if slot:
         vars(module)[slot] = MethodType(cls.forward, module)
 
 
 def swap(module: nn.Module, build: Build, patch: Patch) -> None:
-    set_class(module, _subclass(stock_class(module), build, patch))
+    set_class(module, make_subclass(stock_class(module), patched_members, build, patch))
 
 
 def _without_patch(cls: Any) -> Any:

@@ -12,13 +12,13 @@ FAMILIES = (
     Family("afmoe", {"AfmoeTokenChoiceRouter": f.AFMOE}, {"AfmoeExperts": f.PLAIN}),
     Family("aria_text", {"AriaTextTopKRouter": f.TOP_LOGITS}, {"AriaExperts": f.PLAIN}),
     Family("axk1", {"AXK1TopkRouter": f.DEEPSEEK_V3}, {"AXK1Experts": f.PLAIN}),
-    Family("axk2", {"AXK2TopkRouter": f.DEEPSEEK_V3.but(group_fill=0.0)}, {"AXK2Experts": f.PLAIN}),
+    Family("axk2", {"AXK2TopkRouter": f.DEEPSEEK_V3.replace(group_fill=0.0)}, {"AXK2Experts": f.PLAIN}),
     Family(
         "bailing_hybrid",
         {"BailingHybridTopkRouter": f.DEEPSEEK_V3},
         {"BailingHybridExperts": f.LIMITED_AFTER},
     ),
-    Family("beam", {"BeamTopKRouter": f.DEEPSEEK_V3.but(scale=1.0)}, {"BeamExperts": f.PLAIN}),
+    Family("beam", {"BeamTopKRouter": f.DEEPSEEK_V3.replace(scale=1.0)}, {"BeamExperts": f.PLAIN}),
     Family("cohere2_moe", {"Cohere2MoeTopKRouter": f.COHERE}, {"Cohere2MoeExperts": f.PLAIN}),
     Family(
         "dbrx",
@@ -58,7 +58,9 @@ FAMILIES = (
     Family("glm5_next", {"Glm5NextTextTopkRouter": f.DEEPSEEK_V3}, {"Glm5NextTextExperts": f.LIMITED_SILU}),
     Family("glm_moe_dsa", {"GlmMoeDsaTopkRouter": f.DEEPSEEK_V3}, {"GlmMoeDsaExperts": f.PLAIN}),
     Family(
-        "gpt_oss", {"GptOssTopKRouter": f.TOP_LOGITS.but(has_logit_bias=True)}, {"GptOssExperts": f.GPT_OSS}
+        "gpt_oss",
+        {"GptOssTopKRouter": f.TOP_LOGITS.replace(has_logit_bias=True)},
+        {"GptOssExperts": f.GPT_OSS},
     ),
     Family("granitemoe", {"GraniteMoeTopKRouter": f.GRANITE}, {"GraniteMoeExperts": f.PLAIN}),
     Family("granitemoe_swa", {"GraniteMoeSWATopKRouter": f.GRANITE}, {"GraniteMoeSWAExperts": f.PLAIN}),
@@ -70,7 +72,7 @@ FAMILIES = (
     ),
     Family(
         "hunyuan_v1_moe",
-        {"HunYuanMoEV1Gate": f.SOFTMAX.but(child="wg", project_in="weight")},
+        {"HunYuanMoEV1Gate": f.SOFTMAX.replace(child="wg", project_in="weight")},
         {"HunYuanMoEV1Experts": f.PLAIN},
     ),
     Family("hy_v3", {"HYV3TopKRouter": f.HY_V3}, {"HYV3Experts": f.PLAIN}),
@@ -85,7 +87,7 @@ FAMILIES = (
     ),
     Family(
         "jamba",
-        {"JambaTopKRouter": f.SOFTMAX.but(normalize=False, weights_dtype="input")},
+        {"JambaTopKRouter": f.SOFTMAX.replace(normalize=False, weights_dtype="input")},
         {"JambaExperts": f.PLAIN},
     ),
     Family(
@@ -99,7 +101,7 @@ FAMILIES = (
     Family("laguna", {"LagunaTopKRouter": f.LAGUNA}, {"LagunaExperts": f.PLAIN}),
     Family(
         "lara_mini",
-        {"LaraMiniTopKRouter": f.SOFTMAX_CONFIGURED.but(project_in="float32", weights_dtype="input")},
+        {"LaraMiniTopKRouter": f.SOFTMAX_CONFIGURED.replace(project_in="float32", weights_dtype="input")},
         {"LaraMiniExperts": f.PLAIN},
     ),
     Family("lfm2_moe", {"Lfm2MoeTopKRouter": f.LFM2}, {"Lfm2MoeExperts": f.PLAIN}),
@@ -113,24 +115,24 @@ FAMILIES = (
     Family("mimo_v2_flash", {"MiMoV2FlashTopkRouter": f.DEEPSEEK_V3}, {"MiMoV2FlashExperts": f.PLAIN}),
     Family(
         "minicpm5_moe",
-        {"MiniCPM5MoeTopkRouter": f.DEEPSEEK_V3.but(autocast=False)},
+        {"MiniCPM5MoeTopkRouter": f.DEEPSEEK_V3.replace(autocast=False)},
         {"MiniCPM5MoeExperts": f.PLAIN},
     ),
     Family("minimax", {"MiniMaxTopKRouter": f.MIXTRAL}, {"MiniMaxExperts": f.PLAIN}),
     Family(
         "minimax_m2",
-        {"MiniMaxM2TopKRouter": f.MINIMAX.but(bias=None, argument=f.BIAS)},
+        {"MiniMaxM2TopKRouter": f.MINIMAX.replace(bias=None, argument=f.BIAS)},
         {"MiniMaxM2Experts": f.PLAIN},
     ),
     Family("minimax_m3_vl_text", {"MiniMaxM3VLTopKRouter": f.MINIMAX}, {"MiniMaxM3VLExperts": f.MINIMAX_M3}),
     Family(
         "mistral4",
-        {"Mistral4TopkRouter": f.MISTRAL.but(normalize=f.IF_CONFIGURED)},
+        {"Mistral4TopkRouter": f.MISTRAL.replace(normalize=f.IF_CONFIGURED)},
         {"Mistral4Experts": f.PLAIN},
     ),
     Family(
         "mistral_large4",
-        {"MistralLarge4TextTopkRouter": f.MISTRAL.but(project_in="float32")},
+        {"MistralLarge4TextTopkRouter": f.MISTRAL.replace(project_in="float32")},
         {"MistralLarge4TextExperts": f.PLAIN},
     ),
     Family("mixtral", {"MixtralTopKRouter": f.MIXTRAL}, {"MixtralExperts": f.PLAIN}),

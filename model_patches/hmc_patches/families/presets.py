@@ -41,17 +41,17 @@ SCALE = attribute("routed_scaling_factor")
 BIAS = "e_score_correction_bias"
 
 SOFTMAX = Gate({"score": "softmax", "epsilon": 0.0})
-SOFTMAX_CONFIGURED = SOFTMAX.but(normalize=IF_CONFIGURED)
-MIXTRAL = SOFTMAX.but(weights_dtype="float32")
+SOFTMAX_CONFIGURED = SOFTMAX.replace(normalize=IF_CONFIGURED)
+MIXTRAL = SOFTMAX.replace(weights_dtype="float32")
 #: The softmax of the largest logits is the normalised softmax of all of them.
-TOP_LOGITS = SOFTMAX.but(select_on_logits=True)
-GRANITE = TOP_LOGITS.but(float_logits=True, weights_dtype="input")
-COHERE = TOP_LOGITS.but(
+TOP_LOGITS = SOFTMAX.replace(select_on_logits=True)
+GRANITE = TOP_LOGITS.replace(float_logits=True, weights_dtype="input")
+COHERE = TOP_LOGITS.replace(
     score=attribute("expert_selection_fn"),
     normalize=lambda gate: gate.expert_selection_fn == "softmax" or gate.norm_topk_prob,
     weights_dtype="input",
 )
-DEEPSEEK_V2 = SOFTMAX.but(
+DEEPSEEK_V2 = SOFTMAX.replace(
     normalize=False,
     scale=SCALE,
     **_groups(lambda gate: gate.topk_method == "group_limited_greedy"),
@@ -61,14 +61,14 @@ DEEPSEEK_V2 = SOFTMAX.but(
     weights_dtype="float32",
 )
 MISTRAL = Gate({"score": "softmax", "scale": SCALE, **_groups(), "group_fill": 0.0, "round_scores": True})
-ERNIE = SOFTMAX.but(
+ERNIE = SOFTMAX.replace(
     min_sum=attribute("norm_min"),
     bias="moe_statics",
     project_in="float32",
     autocast=False,
     weights_dtype="input",
 )
-LONGCAT = SOFTMAX.but(
+LONGCAT = SOFTMAX.replace(
     normalize=False,
     scale=SCALE,
     bias=BIAS,
@@ -78,18 +78,18 @@ LONGCAT = SOFTMAX.but(
 )
 
 SIGMOID = Gate({"score": "sigmoid", "scale": SCALE, "round_scores": True}, project_in="float32", bias=BIAS)
-DEEPSEEK_V3 = SIGMOID.but(normalize=IF_CONFIGURED, **_groups())
-INKLING = SIGMOID.but(score=_named("score_fn", SCORES))
-DEEPSEEK_V4 = INKLING.but(project_in="input")
-DEEPSEEK_V4_HASH = DEEPSEEK_V4.but(bias=None, argument="input_ids", hash_table="tid2eid")
-UNSCALED = SIGMOID.but(scale=1.0, epsilon=0.0)
-MINIMAX = UNSCALED.but(round_scores=False, project_in="weight", weights_dtype="float32")
-KOLIBRI = UNSCALED.but(normalize=IF_CONFIGURED, select_on_logits=True)
-FLINT = UNSCALED.but(normalize=IF_CONFIGURED, bias=None, autocast=False)
-LAGUNA = UNSCALED.but(
+DEEPSEEK_V3 = SIGMOID.replace(normalize=IF_CONFIGURED, **_groups())
+INKLING = SIGMOID.replace(score=_named("score_fn", SCORES))
+DEEPSEEK_V4 = INKLING.replace(project_in="input")
+DEEPSEEK_V4_HASH = DEEPSEEK_V4.replace(bias=None, argument="input_ids", hash_table="tid2eid")
+UNSCALED = SIGMOID.replace(scale=1.0, epsilon=0.0)
+MINIMAX = UNSCALED.replace(round_scores=False, project_in="weight", weights_dtype="float32")
+KOLIBRI = UNSCALED.replace(normalize=IF_CONFIGURED, select_on_logits=True)
+FLINT = UNSCALED.replace(normalize=IF_CONFIGURED, bias=None, autocast=False)
+LAGUNA = UNSCALED.replace(
     project_in="input", float_logits=True, cap="router_logit_softcapping", weights_dtype="input"
 )
-AFMOE = SIGMOID.but(
+AFMOE = SIGMOID.replace(
     scale=attribute("route_scale"),
     project_in="input",
     child="gate",
@@ -97,9 +97,9 @@ AFMOE = SIGMOID.but(
     bias=None,
     argument="expert_bias",
 )
-ERGO = SIGMOID.but(project_in="input", child="linear", weights_dtype="float32")
-HY_V3 = SIGMOID.but(scale=attribute("router_scaling_factor"), bias=None, argument=BIAS)
-LFM2 = SIGMOID.but(
+ERGO = SIGMOID.replace(project_in="input", child="linear", weights_dtype="float32")
+HY_V3 = SIGMOID.replace(scale=attribute("router_scaling_factor"), bias=None, argument=BIAS)
+LFM2 = SIGMOID.replace(
     normalize=IF_CONFIGURED,
     epsilon=1e-6,
     project_in="input",
@@ -107,7 +107,7 @@ LFM2 = SIGMOID.but(
     argument="expert_bias",
     bias_if="use_expert_bias",
 )
-MUSE = SIGMOID.but(epsilon=attribute("norm_topk_prob_eps"), multiplier="output_multiplier")
+MUSE = SIGMOID.replace(epsilon=attribute("norm_topk_prob_eps"), multiplier="output_multiplier")
 
 _ACT_FN = {"function": _named("act_fn", FUNCTIONS)}
 PLAIN = Experts(_ACT_FN)

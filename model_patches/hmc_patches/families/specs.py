@@ -1,7 +1,8 @@
 """What a row of the family table can say."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import nn
@@ -61,10 +62,10 @@ class Gate:
     hash_table: str | None = None
     weights_dtype: Literal["logits", "input", "float32"] = "logits"
 
-    def but(self, **changes: Any) -> "Gate":
+    def replace(self, **changes: Any) -> "Gate":
         """A copy with other fields; a name that is no field is one of `routing`'s."""
         own = {name: changes.pop(name) for name in list(changes) if name in self.__dataclass_fields__}
-        return replace(self, routing={**self.routing, **changes}, **own)
+        return dataclasses.replace(self, routing={**self.routing, **changes}, **own)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Indexer:
     Attributes:
         keys: A key for each token, or one for a group of tokens: their gated sum, or their mean.
         rotary: The name of the family's rotary function, for keys by token.
-        rotates_tail: It turns the last values of a head, and not the first.
+        rotates_tail: It rotates the last values of a head, and not the first.
         own_query: Its queries come from the hidden states, and not from the attention's low-rank query.
     """
 

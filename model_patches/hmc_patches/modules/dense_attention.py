@@ -4,8 +4,7 @@ Every family writes this layer a little differently, so it is not restated. The 
 class's own code, in a copy of its namespace where two names mean our operators.
 """
 
-import inspect
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -17,12 +16,15 @@ from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.attention import attention
 from hmc_kernels._ops.operator import needs_gradient
 from hmc_kernels._ops.rotary import fits, rotary
+from hmc_patches.compat.torch import has_global_hooks
+from hmc_patches.compat.transformers import ATTENTION
 from hmc_patches.core import probe
-from hmc_patches.core.forwards import globals_of, with_names
-from hmc_patches.core.state import Patch, UnsupportedError, has_global_hooks, is_fused, is_readable
+from hmc_patches.core.copies import Members, ModuleClass
+from hmc_patches.core.forwards import REGISTRY, AttentionRegistry, globals_of, uses, with_globals
+from hmc_patches.core.state import Forward, Patch, Probed, UnsupportedError, is_fused, is_readable
 from hmc_patches.core.swap import check_swappable, stock_class
 
-_ROTARY, _INTERFACE = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS"
+_ROTARY = "apply_rotary_pos_emb"
 #: Too many queries to stream the keys past them, and too few to repay packing the keys.
 _TORCH_QUERIES = range(5, 48)
 #: Arguments that transformers' sdpa function acts on and our operator does not.
@@ -30,17 +32,16 @@ _UNSERVED = ("softcap", "position_bias", "cache")
 
 
 def recognises(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(stock_class(module).forward), "__code__", None)
-    return code is not None and _INTERFACE in code.co_names
+    return uses(stock_class(module), REGISTRY)
 
 
 def _plain(*tensors: Tensor) -> bool:
     return all(map(is_readable, tensors))
 
 
-def _fused_rotary(stock: Callable[..., Any], backend: str) -> Callable[..., Any]:
+def _fused_rotary(stock: Forward, backend: str) -> Forward:
     @repeatable
-    def turn(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         if (
             _plain(q, k, cos, sin)
             and is_fused(backend, q)
@@ -52,7 +53,7 @@ def _fused_rotary(stock: Callable[..., Any], backend: str) -> Callable[..., Any]
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         fuses = len(args) == 4 and not kwargs and not has_global_hooks()  # stock's calls modules of its own
-        return turn(*args) if fuses else stock(*args, **kwargs)
+        return apply_rope(*args) if fuses else stock(*args, **kwargs)
 
     return apply
 
@@ -61,7 +62,7 @@ def _has_kernel_for(queries: int) -> bool:
     return queries < _TORCH_QUERIES.start or queries >= _TORCH_QUERIES.stop  # `in` would fix a symbolic size
 
 
-def _serves(q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]) -> bool:
+def _serves(kwargs: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     if (
         kwargs.get("dropout")
         or kwargs.get("output_attentions")
@@ -73,33 +74,32 @@ def _serves(q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]) 
     return _plain(q, k, v) and q.numel() > 0 and k.shape[:3] == v.shape[:3] and k.shape[0] == q.shape[0]
 
 
-def _plain_mask(mask: Any) -> bool:
+def _plain_mask(mask: object) -> bool:
     """Booleans that are the same for every head."""
     return isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.ndim == 4 and mask.shape[1] == 1
 
 
-class _Interface:
-    """Stands for transformers' registry of attention functions, and answers "sdpa" with ours."""
-
-    def __init__(self, stock: Any, backend: str) -> None:
-        self.stock, self.backend = stock, backend
-
-    def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        function = self.stock.get_interface(name, default)
-        return self.sdpa if function is sdpa_attention_forward else function
-
-    def sdpa(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        if len(args) == 4 and _has_kernel_for(args[0].shape[2]) and _serves(*args, kwargs):
-            q, k, v, mask = args
-            if q.is_cpu and q.dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
-                q, k, v = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (q, k, v))
-            if q.dtype == k.dtype == v.dtype and is_fused(self.backend, q, matmul_size(q.shape[2])):
-                return _attend(module, q, k, v, mask, kwargs, self.backend), None
-        return sdpa_attention_forward(module, *args, **kwargs)
+def _attention(
+    backend: str, stock: Forward, module: nn.Module, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    is_sdpa = stock is sdpa_attention_forward and len(args) == 4
+    if is_sdpa and _has_kernel_for(args[0].shape[2]) and _serves(kwargs, *args):
+        q, k, v, mask = args
+        if q.is_cpu and q.dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
+            q, k, v = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (q, k, v))
+        if q.dtype == k.dtype == v.dtype and is_fused(backend, q, matmul_size(q.shape[2])):
+            return _attend(module, q, k, v, mask, kwargs, backend), None
+    return stock(module, *args, **kwargs)
 
 
 def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any], backend: str
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    kwargs: dict[str, Any],
+    backend: str,
 ) -> Tensor:
     causal, scale = kwargs.get("is_causal"), kwargs.get("scaling")
     if causal is None:
@@ -112,15 +112,14 @@ def _attend(
     ).transpose(1, 2)
 
 
-def build(stock: Any, patch: Patch) -> Callable[..., Any]:
-    namespace = globals_of(stock)
-    names: dict[str, Any] = {_INTERFACE: _Interface(namespace[_INTERFACE], patch.backend)}
+def build(stock: ModuleClass, patch: Patch[bool]) -> Forward:
+    names: Members = {REGISTRY: AttentionRegistry(stock, functools.partial(_attention, patch.backend))}
     if patch.detail:
-        names[_ROTARY] = _fused_rotary(namespace[_ROTARY], patch.backend)
-    return with_names(stock.forward, names)
+        names[_ROTARY] = _fused_rotary(globals_of(stock)[_ROTARY], patch.backend)
+    return with_globals(stock.forward, names)
 
 
-def _rotary_matches(stock: Callable[..., Any]) -> bool:
+def _rotary_matches(stock: Forward) -> bool:
     try:
         with probe.probing():
             q, k = probe.random(2, 4, 3, 8), probe.random(2, 2, 3, 8)
@@ -148,30 +147,29 @@ def _probe_sdpa() -> None:
     )
 
 
-def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+def plan(module: nn.Module, backend: str, probed: Probed) -> Patch[bool]:
     check_swappable(module)
     stock = stock_class(module)
     if stock not in probed:
-        function = inspect.unwrap(stock.forward)
-        source = function.__code__.co_names
-        if "get_interface" not in source or _INTERFACE not in function.__globals__:
+        if not uses(stock, "get_interface") or REGISTRY not in globals_of(stock):
             raise UnsupportedError(
                 f"with {probe.version()} it looks its attention up in a way that we do not know"
             )
-        if _probe_sdpa not in probed:
-            with probe.probing():
-                _probe_sdpa()
-            probed[_probe_sdpa] = True
-        fuse_rotary = _ROTARY in source and _rotary_matches(function.__globals__.get(_ROTARY))
+        probe.once(probed, _probe_sdpa, _probe_sdpa)
+        fuse_rotary = (
+            _ROTARY in globals_of(stock)
+            and uses(stock, _ROTARY)
+            and _rotary_matches(globals_of(stock)[_ROTARY])
+        )
         patch = Patch(backend, fuse_rotary)
         build(stock, patch)
         probed[stock] = patch
     return probed[stock]
 
 
-def remark(module: Any, patch: Patch) -> str | None:
+def remark(module: nn.Module, patch: Patch[bool]) -> str | None:
     """Which half of the layer stays stock, if one does."""
-    implementation = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
+    implementation = getattr(getattr(module, "config", None), ATTENTION, "sdpa")
     parts = (
         [] if implementation == "sdpa" else [f"its attention is {implementation!r}, and only 'sdpa' is fused"]
     )

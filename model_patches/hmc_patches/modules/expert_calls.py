@@ -1,4 +1,4 @@
-"""Calls the expert kernel for a module: plain or packed, with its adapters, whole or in stages."""
+"""Calls the expert kernel for a module: plain or quantized, with its adapters, whole or in stages."""
 
 import functools
 import inspect
@@ -16,11 +16,20 @@ from hmc_kernels._low_rank import LowRank
 from hmc_kernels._multicore.library import library_for
 from hmc_kernels._ops.moe_ffn import run_experts
 from hmc_kernels._packed import Packed
-from hmc_patches.compat.transformers import implementation_of
-from hmc_patches.core.children import kernel_obstacle
-from hmc_patches.core.state import Patch, make, needs_stock, patch_of, process_obstacle, warn, warn_stock
-from hmc_patches.core.swap import is_foreign
-from hmc_patches.core.weights import packing_of, twin, unpacked_class, values_of, weight_of
+from hmc_patches.compat.torch import own_children
+from hmc_patches.compat.transformers import APPLY_GATE, EXPERTS_IMPLEMENTATION, implementation_of
+from hmc_patches.core.children import kernel_unsupported_reason
+from hmc_patches.core.state import (
+    Patch,
+    global_unsupported_reason,
+    make,
+    needs_stock,
+    patch_of,
+    warn,
+    warn_stock,
+)
+from hmc_patches.core.swap import has_forward_override
+from hmc_patches.core.weights import quantization_of, unquantized_class, values_of, weight_of, with_weights
 from hmc_patches.families import presets
 from hmc_patches.families.moe import EXPERTS
 from hmc_patches.families.specs import resolve
@@ -44,9 +53,11 @@ def _multiply(x: Tensor, indices: Tensor, weights: Tensor, *args: Any) -> Tensor
     """Like stock, it computes in the weights' dtype and answers in the input's."""
     *parts, gate_up_bias, down_bias, dtype, activation, mxfp8, backend = args
     stacks, updates = [], []
-    for weight, scales, block, turned, *factors in (parts[:7], parts[7:]):
+    for weight, scales, block, transposed, *factors in (parts[:7], parts[7:]):
         stacks.append(
-            (weight.mT if turned else weight) if scales is None else Packed(weight, scales, block, turned)
+            (weight.mT if transposed else weight)
+            if scales is None
+            else Packed(weight, scales, block, transposed)
         )
         updates.append(None if factors[0] is None else LowRank(*factors))
     same = x.dtype == dtype
@@ -98,27 +109,27 @@ def _probed_class(module: Any, patch: Patch) -> Any:
 
 
 def _has_other_gate(module: Any, patch: Patch) -> bool:
-    probed = unpacked_class(module)
+    probed = unquantized_class(module)
     if probed.__bases__[0] is not nn.Module:
         probed = _probed_class(module, patch)
-    return "_apply_gate" in vars(module) or type(module)._apply_gate is not probed._apply_gate
+    return APPLY_GATE in vars(module) or getattr(type(module), APPLY_GATE) is not getattr(probed, APPLY_GATE)
 
 
-def obstacle_to(module: Any, patch: Patch, tensors: Sequence[Tensor]) -> str | None:
-    """Why the kernel cannot do this module's work. Packed experts have no `tensors` to check."""
+def unsupported_reason(module: Any, patch: Patch, tensors: Sequence[Tensor]) -> str | None:
+    """Why the kernel cannot do this module's work. Quantized experts have no `tensors` to check."""
     if _has_other_gate(module, patch):
         return "its _apply_gate has been replaced"
     if vars(module).get("act_fn", functional.silu) is not functional.silu:
         return "its act_fn is a function that the fused kernel does not compute"
-    if (function := module._modules.get("act_fn")) is not None:
+    if (function := own_children(module).get("act_fn")) is not None:
         name = type(function).__name__
         if name in presets.FUNCTIONS and (presets.FUNCTIONS[name] == "relu2") == module.has_gate:
             return f"the fused kernel computes no {name} {'with' if module.has_gate else 'without'} a gate"
-    return kernel_obstacle(module, names_of(module)[: len(tensors)], tensors)
+    return kernel_unsupported_reason(module, names_of(module)[: len(tensors)], tensors)
 
 
 def _declines(module: Any, patch: Patch, tensors: Sequence[Tensor]) -> bool:
-    if reason := obstacle_to(module, patch, tensors):
+    if reason := unsupported_reason(module, patch, tensors):
         warn_stock(module, reason)
     return reason is not None or needs_stock()
 
@@ -126,9 +137,9 @@ def _declines(module: Any, patch: Patch, tensors: Sequence[Tensor]) -> bool:
 def _run_stock(module: Any, patch: Patch, tensors: Sequence[Tensor], *inputs: Tensor) -> Tensor:
     eager = inspect.unwrap(_probed_class(module, patch).forward)
     config = patch.stock_config or module.config
-    stock = ALL_EXPERTS_FUNCTIONS.get_interface(config._experts_implementation, eager)
-    if packing_of(module) or any(_updates(module)):
-        module = twin(module, with_updates(module, dict(zip(names_of(module), tensors, strict=True))))
+    stock = ALL_EXPERTS_FUNCTIONS.get_interface(getattr(config, EXPERTS_IMPLEMENTATION), eager)
+    if quantization_of(module) or any(_updates(module)):
+        module = with_weights(module, with_updates(module, dict(zip(names_of(module), tensors, strict=True))))
     return stock(module, *inputs)
 
 
@@ -148,7 +159,7 @@ def _on_multicore(
 def across_ranks(module: Any, group: Any, *inputs: Tensor) -> Tensor | None:
     """The whole expert-parallel layer in one kernel, where there is one."""
     patch = patch_of(module)
-    if patch is None or packing_of(module) or library_for(patch.backend, inputs[0]) is None:
+    if patch is None or quantization_of(module) or library_for(patch.backend, inputs[0]) is None:
         return None
     return _on_multicore(module, patch, [getattr(module, name) for name in names_of(module)], inputs, group)
 
@@ -159,15 +170,15 @@ def run(module: Any, patch: Patch, tensors: list[Tensor], *inputs: Tensor) -> Te
     return _launch(module, patch, tensors, _updates(module), tensors[0].dtype, *inputs)
 
 
-def _packed_operands(module: Any) -> tuple[Patch, list[Any]]:
-    patch = patch_of(module) or Patch("auto", unpacked_class(module).__name__)
+def _quantized_operands(module: Any) -> tuple[Patch, list[Any]]:
+    patch = patch_of(module) or Patch("auto", unquantized_class(module).__name__)
     return patch, [weight_of(module, name, module.compute_dtype) for name in names_of(module)]
 
 
-def run_packed(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """The forward of packed experts."""
+def run_quantized(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The forward of quantized experts."""
     inputs = (hidden_states, top_k_index, top_k_weights)
-    patch, tensors = _packed_operands(self)
+    patch, tensors = _quantized_operands(self)
     if _declines(self, patch, ()):
         values = [values_of(self, name, self.compute_dtype) for name in names_of(self)]
         return _run_stock(self, patch, values, *inputs)
@@ -181,8 +192,8 @@ def with_updates(module: Any, stacks: dict[str, Tensor]) -> dict[str, Tensor]:
         if update is None:
             continue
         stack = stacks[name] if name in stacks else getattr(module, name)
-        turned = getattr(module, "is_transposed", False)
-        updated[name] = update.added_to(stack.mT).mT if turned else update.added_to(stack)
+        transposed = getattr(module, "is_transposed", False)
+        updated[name] = update.added_to(stack.mT).mT if transposed else update.added_to(stack)
     return updated
 
 
@@ -200,11 +211,11 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
 
 def reaches_kernel(module: Any) -> bool:
     """Whether a call of the module is sure to come to us."""
-    if is_foreign(module) and implementation_of(module) is None:
+    if has_forward_override(module) and implementation_of(module) is None:
         return False
     config = vars(module).get("config")
     return (
-        packing_of(module) is not None or getattr(config, "_experts_implementation", None) == IMPLEMENTATION
+        quantization_of(module) is not None or getattr(config, EXPERTS_IMPLEMENTATION, None) == IMPLEMENTATION
     )
 
 
@@ -221,19 +232,20 @@ def _split(whole: Any, sizes: list[int]) -> Sequence[Any]:
 
 def in_stages(module: Any, sizes: list[int]) -> list[Callable[..., Tensor]] | str:
     """A forward for each run of this many experts, or why there is none."""
-    packing, patch = packing_of(module), patch_of(module)
-    if packing is not None:
-        if packing.obstacle:
-            return packing.obstacle
-        (patch, tensors), dtype = _packed_operands(module), module.compute_dtype
+    quantization, patch = quantization_of(module), patch_of(module)
+    if quantization is not None:
+        if quantization.unsupported_reason:
+            return quantization.unsupported_reason
+        (patch, tensors), dtype = _quantized_operands(module), module.compute_dtype
     elif patch is None:
         return "they are not patched"
     else:
         tensors = [getattr(module, name) for name in names_of(module)]
         dtype = tensors[0].dtype
-    if reason := obstacle_to(module, patch, () if packing else tensors):
+    if reason := unsupported_reason(module, patch, () if quantization else tensors):
         return reason
-    if reason := process_obstacle():  # it may hold on one rank only, and all must make the same transfers
+    # It may hold on one rank only, and all must make the same transfers.
+    if reason := global_unsupported_reason():
         warn(f"{reason}, but under expert parallelism it does not reach inside {type(module).__name__}")
     stages = zip(*(_split(whole, sizes) for whole in (*tensors, *_updates(module))), strict=True)
     return [functools.partial(_launch, module, patch, stage[:-2], stage[-2:], dtype) for stage in stages]

@@ -25,7 +25,9 @@ IMPLEMENTATION = "hmc_hf"
 STAGES = 4
 
 
-def _flight(group: Any, like: Tensor, name: str, backward: bool = False, stage: int = 0) -> Flight | None:
+def _flight(
+    group: dist.ProcessGroup, like: Tensor, name: str, backward: bool = False, stage: int = 0
+) -> Flight | None:
     """Only while a profile is recorded. Gradients of the outputs travel as the inputs did, and so on."""
     if session.active is None:
         return None
@@ -40,7 +42,9 @@ class Transfer:
     A profile shows it under `name`, on the track of its `stage`.
     """
 
-    def __init__(self, group: Any, sent: list[int], received: list[int], name: str, stage: int) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, sent: list[int], received: list[int], name: str, stage: int
+    ) -> None:
         self._group, self._sizes, self._name, self._stage = group, (sent, received), name, stage
         self._pending: Any = None
 

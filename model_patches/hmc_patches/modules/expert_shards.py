@@ -4,30 +4,33 @@ The factors become DTensors. So PEFT gathers them to save and cuts them to load,
 norm. Their gradients are scaled as FSDP scales those of the stacks.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.distributed.utils import is_dtensor
 
-from hmc_patches.compat import strided_shards
+from hmc_patches.compat.fsdp import strided_shard
+from hmc_patches.compat.torch import own_parameters
 from hmc_patches.compat.transformers import implementation_of
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
 
 _BATCHES = "_hmc_batches"  # on the experts: how many ranks hold distinct batches
 
 
-def shard_adapters(wrapper: Any) -> None:
+def shard_adapters(wrapper: "LoraLayer") -> None:
     base = wrapper.get_base_layer()
-    implementation, stack = implementation_of(base), base._parameters.get(wrapper.parameter_name)
+    implementation = implementation_of(base)
+    stack: Any = own_parameters(base).get(wrapper.parameter_name)
     if implementation is None or not is_dtensor(stack):
         return
     from torch.distributed.tensor import DTensor, Replicate, Shard
-    from torch.distributed.tensor.placement_types import _StridedShard
 
     if stack.ndim < 3:
         raise ValueError(f"under expert parallelism only stacks take adapters, not {wrapper.parameter_name}")
-    strided_shards.let_gather()
     mesh, ranks = stack.device_mesh, implementation.ep_mesh
     vars(base)[_BATCHES] = mesh.size() // implementation.tp_mesh.size()
     for adapter in wrapper.lora_A:
@@ -42,7 +45,7 @@ def shard_adapters(wrapper: Any) -> None:
             own = whole.data.unflatten(axis, (runs, ranks.size(), -1)).select(
                 axis + 1, ranks.get_local_rank()
             )
-            cut = Shard(axis) if runs == 1 else _StridedShard(axis, split_factor=runs)
+            cut = Shard(axis) if runs == 1 else strided_shard(axis, runs)
             placements = [cut if name == "ep" else Replicate() for name in mesh.mesh_dim_names]
             own = own.flatten(axis, axis + 1).clone(memory_format=torch.contiguous_format)
             shard = DTensor.from_local(own, mesh, placements, shape=whole.shape, stride=whole.stride())

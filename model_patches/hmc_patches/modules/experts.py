@@ -4,7 +4,6 @@ The interface reads its choice from the module's config on every call. So, unlik
 a module whose forward accelerate or expert parallelism has already wrapped.
 """
 
-import copy
 import inspect
 from typing import Any
 
@@ -12,30 +11,36 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
+from hmc_patches import compat
+from hmc_patches.compat.accelerate import OLD_FORWARD
+from hmc_patches.compat.transformers import APPLY_GATE, EXPERTS_IMPLEMENTATION, selecting
 from hmc_patches.core import probe
-from hmc_patches.core.state import PATCH, Patch, UnsupportedError, packed_patch, patch_of, unreadable
-from hmc_patches.core.swap import is_foreign
-from hmc_patches.core.weights import packing_of
+from hmc_patches.core.state import (
+    PATCH,
+    Patch,
+    Probed,
+    UnsupportedError,
+    check_quantized,
+    patch_of,
+    require_readable,
+)
+from hmc_patches.core.swap import has_forward_override
+from hmc_patches.core.weights import quantization_of
 from hmc_patches.families import presets
 from hmc_patches.families.moe import EXPERTS
 from hmc_patches.families.specs import Stock
+from hmc_patches.modules import expert_calls
 from hmc_patches.modules.expert_calls import (
     IMPLEMENTATION,
     activation_of,
     forward,
     names_of,
-    obstacle_to,
     run,
 )
 
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
-_PROBE_SIZES = {
-    "num_experts": 3,
-    "hidden_dim": 16,
-    "hidden_size": 16,
-    "intermediate_dim": 12,
-    "intermediate_size": 12,
-}
+_PROBE_SIZES = {"num_experts": 3, "hidden_dim": 16, "hidden_size": 16}
+_PROBE_SIZES |= {"intermediate_dim": 12, "intermediate_size": 12}
 
 
 def register() -> None:
@@ -51,22 +56,13 @@ def recognises(module: nn.Module) -> bool:
     return name in EXPERTS or _uses_interface(module) or (name.endswith("Experts") and "Shared" not in name)
 
 
-def obstacle(module: nn.Module) -> str | None:
+def unsupported_reason(module: nn.Module) -> str | None:
     """Why the kernel cannot serve this module as it is now. That can change after patching."""
     if is_replaced(module):
         return "another library has replaced its forward"
     patch = patch_of(module) or Patch("auto", type(module).__name__)  # it may only be planned yet
-    tensors = [] if packing_of(module) else [getattr(module, name) for name in names_of(module)]
-    return obstacle_to(module, patch, tensors)
-
-
-def _with_implementation(config: Any, implementation: str) -> Any:
-    """A copy, because models may share a config."""
-    config = copy.copy(config)
-    config._experts_implementation_internal = (
-        implementation  # the public setter would reach shared sub-configs
-    )
-    return config
+    tensors = [] if quantization_of(module) else [getattr(module, name) for name in names_of(module)]
+    return expert_calls.unsupported_reason(module, patch, tensors)
 
 
 def _probe(module: Any, name: str) -> None:
@@ -81,7 +77,7 @@ def _probe(module: Any, name: str) -> None:
     def draw(name: str, _: Tensor) -> Tensor:
         return probe.random(experts, *shapes[name][:: -1 if module.is_transposed else 1], scale=0.25)
 
-    small = probe.stand_in(module, draw)
+    small = probe.randomized(module, draw)
     vars(small).update({size: value for size, value in _PROBE_SIZES.items() if size in vars(small)})
     # Tokens of every size, so that any limit or cap is reached.
     x = probe.random(32, hidden, scale=torch.logspace(-1, 2.5, 32, dtype=torch.float32)[:, None])
@@ -89,30 +85,30 @@ def _probe(module: Any, name: str) -> None:
     tensors = [getattr(small, tensor) for tensor in shapes]
 
     def stock() -> list[Tensor]:
-        small.config = _with_implementation(module.config, "eager")
+        small.config = selecting(module.config, EXPERTS_IMPLEMENTATION, "eager")
         return [small.forward(*inputs)]
 
     probe.compare(small, stock, lambda: [run(small, Patch("reference", name), tensors, *inputs)], inputs)
     # A class may dispatch through an interface of its own, as quantized experts do, and never reach ours.
-    small.config = _with_implementation(module.config, IMPLEMENTATION)
+    small.config = selecting(module.config, EXPERTS_IMPLEMENTATION, IMPLEMENTATION)
     setattr(small, PATCH, Patch("reference", name))
     small.forward(*inputs)
 
 
-def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+def plan(module: Any, backend: str, probed: Probed) -> Patch[str]:
     name, previous = type(module).__name__, patch_of(module)
-    if packing := packing_of(module):
+    if quantization := quantization_of(module):
         config = previous.stock_config if previous else vars(module).get("config")
-        return packed_patch(packing, backend, detail=name, stock_config=config)
+        return check_quantized(quantization, backend, detail=name, stock_config=config)
     row = EXPERTS.get(name, presets.PLAIN)
     if isinstance(row, Stock):
         raise UnsupportedError(row.reason)
     tensors = dict((*module.named_parameters(), *module.named_buffers()))
-    for item in tensors.items():
-        if reason := unreadable(*item):
-            raise UnsupportedError(reason)
+    require_readable(tensors.items())
     if not _uses_interface(module):
         raise UnsupportedError(f"{name} does not use the experts interface of {probe.version()}")
+    if not hasattr(module, APPLY_GATE):
+        raise UnsupportedError(f"it {compat.lacking('transformers', APPLY_GATE)}")
     if set(tensors) != set(names_of(module)):
         raise UnsupportedError(
             f"unknown layout with {probe.version()}: it holds {sorted(tensors)}, "
@@ -126,20 +122,18 @@ def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
         raise UnsupportedError("another library has replaced its forward")
     with probe.probing():
         key = (type(module), activation_of(module, name), *(getattr(module, flag) for flag in _LAYOUT_FLAGS))
-        if key not in probed:
-            _probe(module, name)
-            probed[key] = True
+    probe.once(probed, key, _probe, module, name)
     return Patch(backend, name, previous.stock_config if previous else module.config)
 
 
 def is_replaced(module: nn.Module) -> bool:
     """A wrapper, such as expert parallelism's, still calls the interface; a foreign method does not."""
-    return is_foreign(module) and inspect.ismethod(vars(module).get("_old_forward", module.forward))
+    return has_forward_override(module) and inspect.ismethod(vars(module).get(OLD_FORWARD, module.forward))
 
 
-def install(module: Any, patch: Patch) -> None:
-    module.config = _with_implementation(patch.stock_config, IMPLEMENTATION)
+def install(module: Any, patch: Patch[str]) -> None:
+    module.config = selecting(patch.stock_config, EXPERTS_IMPLEMENTATION, IMPLEMENTATION)
 
 
-def remove(module: Any, patch: Patch) -> None:
+def remove(module: Any, patch: Patch[str]) -> None:
     module.config = patch.stock_config

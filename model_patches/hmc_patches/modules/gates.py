@@ -1,6 +1,5 @@
 """Gates: the projection stays as the family has it, and `route` does the rest."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +8,12 @@ from torch import Tensor, nn
 from hmc_kernels import Routing, _multicore, route
 from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.checks import FLOATS
+from hmc_patches.compat.torch import own_children
 from hmc_patches.core import probe
-from hmc_patches.core.children import child_obstacle
+from hmc_patches.core.children import child_unsupported_reason
+from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.forwards import parameters_of
-from hmc_patches.core.state import Patch, UnsupportedError, make, needs_stock, warn_stock
+from hmc_patches.core.state import Forward, Patch, Probed, UnsupportedError, make, needs_stock, warn_stock
 from hmc_patches.core.swap import stock_class, swappable_row
 from hmc_patches.families.moe import GATES
 from hmc_patches.families.specs import Gate, resolve
@@ -26,7 +27,7 @@ def recognises(module: nn.Module) -> bool:
     return name in GATES or name.endswith(("Router", "MoEGate"))
 
 
-def _weight(gate: nn.Module, row: Gate) -> Any:
+def _weight(gate: nn.Module, row: Gate) -> Tensor:
     found: Any = gate
     for name in (row.child, "weight") if row.child else row.weight:
         found = getattr(found, name)
@@ -85,21 +86,28 @@ def _run(
 
 @repeatable
 def _route(
-    logits: Tensor, bias: Any, table: Any, ids: Any, routing: Routing, dtype: torch.dtype, backend: str
+    logits: Tensor,
+    bias: Tensor | None,
+    table: Tensor | None,
+    ids: Tensor | None,
+    routing: Routing,
+    dtype: torch.dtype,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
     scored = logits.double() if dtype == torch.float64 else logits
     return route(scored, routing, bias=bias, hash_table=table, token_ids=ids, dtype=dtype, backend=backend)
 
 
-def obstacle(gate: nn.Module) -> str | None:
+def unsupported_reason(gate: nn.Module) -> str | None:
     """Its other children are called as stock calls them."""
     for name in ("score_fn", "scoring_function"):
-        if (child := gate._modules.get(name)) is not None and (reason := child_obstacle(name, child)):
+        child = own_children(gate).get(name)
+        if child is not None and (reason := child_unsupported_reason(name, child)):
             return reason
     return None
 
 
-def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+def build(stock: ModuleClass, patch: Patch) -> Forward:
     row: Any = GATES[stock.__name__]
 
     def forward(self: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +115,7 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
             name != row.argument for name in kwargs
         ):
             return stock.forward(self, hidden_states, *args, **kwargs)  # which raises, and names the argument
-        if reason := obstacle(self):
+        if reason := unsupported_reason(self):
             warn_stock(self, reason)
         if reason or needs_stock():
             return stock.forward(self, hidden_states, *args, **kwargs)
@@ -130,9 +138,11 @@ def _probe(module: nn.Module, row: Gate) -> None:
             return probe.random(experts, hidden, scale=2 * hidden**-0.5)
         return (probe.random(*tensor.shape, scale=0.3) + bias_mean).detach()
 
-    gate = probe.stand_in(module, draw)
+    gate = probe.randomized(module, draw)
     if row.child:  # whatever wraps the projection is called as it is, so it is not under test
-        gate._modules[row.child] = probe.stand_in(nn.Linear(hidden, experts, bias=False, device="meta"), draw)
+        own_children(gate)[row.child] = probe.randomized(
+            nn.Linear(hidden, experts, bias=False, device="meta"), draw
+        )
     x = probe.random(_PROBE_TOKENS, hidden)
     argument = None
     if row.argument:
@@ -152,7 +162,7 @@ def _probe(module: nn.Module, row: Gate) -> None:
     )
 
 
-def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+def plan(module: nn.Module, backend: str, probed: Probed) -> Patch:
     stock, row = stock_class(module), swappable_row(module, GATES)
     parameters = parameters_of(stock.forward)
     if parameters != ["hidden_states", *filter(None, [row.argument])]:
@@ -160,7 +170,5 @@ def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
     with probe.probing():
         switches = [getattr(module, name) for name in (row.multiplier, row.cap, row.bias_if) if name]
         key = (stock, _routing(module, row), *switches, *(t.shape for t in module.parameters()))
-        if key not in probed:
-            _probe(module, row)
-            probed[key] = True
+    probe.once(probed, key, _probe, module, row)
     return Patch(backend)

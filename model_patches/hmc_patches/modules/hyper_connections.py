@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from hmc_patches.core.state import Patch, patch_of
+from hmc_patches.core.copies import ModuleClass
+from hmc_patches.core.state import Patch, Probed, patch_of
 from hmc_patches.core.swap import inherited_row, swappable_row
 from hmc_patches.families.architectures import MIXERS
 from hmc_patches.families.specs import Layer, Mixer
@@ -20,16 +21,18 @@ def recognises(module: nn.Module) -> bool:
     return name in MIXERS or (named and next(module.parameters(), None) is not None)
 
 
-def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+def plan(module: nn.Module, backend: str, probed: Probed) -> Patch:
     return _SOURCES[type(swappable_row(module, MIXERS))].plan(module, backend, probed)
 
 
-def build(stock: Any, patch: Patch) -> Any:
+def build(stock: ModuleClass, patch: Patch) -> Any:
     return _SOURCES[type(MIXERS[stock.__name__])].build(stock, patch)
 
 
-def obstacle(module: nn.Module) -> str | None:
+def unsupported_reason(module: nn.Module) -> str | None:
     patch = patch_of(module)
     return (
-        mixers.obstacle(module, patch) if patch and isinstance(inherited_row(module, MIXERS), Mixer) else None
+        mixers.unsupported_reason(module, patch)
+        if patch and isinstance(inherited_row(module, MIXERS), Mixer)
+        else None
     )

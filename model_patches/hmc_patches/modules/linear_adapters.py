@@ -4,26 +4,29 @@ PEFT keeps a float32 copy of the input for each adapter's backward. Here the fac
 autocast would round them, so that all the layers that read one input share it.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from hmc_patches.core.children import can_skip
+from hmc_patches.core.children import can_fuse
 from hmc_patches.core.state import backend_of, needs_stock
 from hmc_patches.core.swap import stock_class
 from hmc_patches.modules.linears import project
 
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
 
-def _is_plain(wrapper: Any, adapter: str, x: Tensor) -> bool:
+
+def _is_plain(wrapper: "LoraLayer", adapter: str, x: Tensor) -> bool:
     factors = (wrapper.lora_A[adapter], wrapper.lora_B[adapter])
     dropout = wrapper.lora_dropout[adapter]
-    if adapter in wrapper.lora_variant or type(dropout) is not nn.Identity or not can_skip(dropout, x):
+    if adapter in wrapper.lora_variant or type(dropout) is not nn.Identity or not can_fuse(dropout, x):
         return False
-    return all(stock_class(f) is nn.Linear and f.bias is None and can_skip(f, x) for f in factors)
+    return all(stock_class(f) is nn.Linear and f.bias is None and can_fuse(f, x) for f in factors)
 
 
-def run(wrapper: Any, x: Tensor) -> Tensor | None:
+def run(wrapper: "LoraLayer", x: Tensor) -> Tensor | None:
     """None where PEFT's own code must run."""
     if x.dtype != torch.bfloat16 or wrapper.disable_adapters or wrapper.merged or needs_stock():
         return None

@@ -1,8 +1,5 @@
 """Linear layers, which take our kernel wherever it is faster than torch's, or train in MXFP8."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,17 +8,20 @@ from hmc_kernels import mxfp8_linear
 from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._observers import interception
 from hmc_kernels._ops.linear import linear, linear_size
+from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.state import (
+    Forward,
     Patch,
+    Probed,
     UnsupportedError,
+    check_quantized,
     is_fused,
     is_readable,
-    packed_patch,
-    unreadable,
+    require_readable,
     warn_stock,
 )
 from hmc_patches.core.swap import check_swappable, stock_class
-from hmc_patches.core.weights import packing_of
+from hmc_patches.core.weights import quantization_of
 
 
 def recognises(module: nn.Module) -> bool:
@@ -52,11 +52,11 @@ def _is_plain(x: Tensor, weight: Tensor) -> bool:
     return x.ndim > 0 and weight.numel() > 0 and torch.float64 not in (x.dtype, weight.dtype)
 
 
-def build(stock: Any, patch: Patch) -> Callable[..., Any]:
-    def forward(self: Any, input: Tensor) -> Tensor:
+def build(stock: ModuleClass, patch: Patch) -> Forward:
+    def forward(self: nn.Linear, input: Tensor) -> Tensor:
         return project(input, self.weight, self.bias, patch.backend)
 
-    def forward_in_mxfp8(self: Any, input: Tensor) -> Tensor:
+    def forward_in_mxfp8(self: nn.Linear, input: Tensor) -> Tensor:
         weight = self.weight
         if not _is_plain(input, weight):
             warn_stock(self, "MXFP8 takes plain tensors of 16 or 32 bits")
@@ -69,12 +69,11 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     return forward_in_mxfp8 if patch.mxfp8 else forward
 
 
-def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
-    if packing := packing_of(module):
-        return packed_patch(packing, backend)
+def plan(module: nn.Linear, backend: str, probed: Probed) -> Patch:
+    if quantization := quantization_of(module):
+        return check_quantized(quantization, backend)
     if stock_class(module) is not nn.Linear:
         raise UnsupportedError(f"{type(module).__name__} is a subclass of nn.Linear")
-    if reason := unreadable("weight", module.weight):
-        raise UnsupportedError(reason)
+    require_readable([("weight", module.weight)])
     check_swappable(module)
     return Patch(backend)

@@ -1,6 +1,6 @@
 """A hyper-connection by itself, or the final collapse."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,19 @@ from torch import Tensor, nn
 
 from hmc_kernels import Mixing, mhc_collapse, mhc_pre
 from hmc_patches.core import probe
-from hmc_patches.core.children import kernel_obstacle
+from hmc_patches.core.children import kernel_unsupported_reason
+from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.forwards import parameters_of
-from hmc_patches.core.state import Patch, UnsupportedError, make, needs_stock, unreadable, warn_stock
+from hmc_patches.core.state import (
+    Forward,
+    Patch,
+    Probed,
+    UnsupportedError,
+    make,
+    needs_stock,
+    require_readable,
+    warn_stock,
+)
 from hmc_patches.core.swap import stock_class
 from hmc_patches.families.architectures import MIXERS
 from hmc_patches.families.specs import resolve
@@ -18,12 +28,12 @@ from hmc_patches.families.specs import resolve
 PROBE_HIDDEN = 6
 
 
-def parameters(module: nn.Module, patch: Patch) -> list[Tensor]:
+def parameters(module: nn.Module, patch: Patch[str]) -> list[Tensor]:
     """phi, alpha and bias."""
     return [getattr(module, name) for name in MIXERS[patch.detail].parameters]
 
 
-def mixing(module: Any, patch: Patch, round_before_gain: bool = False) -> Mixing:
+def mixing(module: Any, patch: Patch[str], round_before_gain: bool = False) -> Mixing:
     switches = resolve(MIXERS[patch.detail].mixing, module)
     return make(
         Mixing,
@@ -33,11 +43,11 @@ def mixing(module: Any, patch: Patch, round_before_gain: bool = False) -> Mixing
     )
 
 
-def obstacle(module: nn.Module, patch: Patch) -> str | None:
-    return kernel_obstacle(module, MIXERS[patch.detail].parameters, parameters(module, patch))
+def unsupported_reason(module: nn.Module, patch: Patch[str]) -> str | None:
+    return kernel_unsupported_reason(module, MIXERS[patch.detail].parameters, parameters(module, patch))
 
 
-def _run(module: nn.Module, patch: Patch, x: Tensor) -> Any:
+def _run(module: nn.Module, patch: Patch[str], x: Tensor) -> Tensor | tuple[Tensor, ...]:
     phi, alpha, bias = parameters(module, patch)
     options: dict[str, Any] = {"mixing": mixing(module, patch), "backend": patch.backend}
     if len(alpha) == 1:
@@ -46,11 +56,11 @@ def _run(module: nn.Module, patch: Patch, x: Tensor) -> Any:
     return (post, h) if comb is None else (post, comb, h)
 
 
-def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+def build(stock: ModuleClass, patch: Patch[str]) -> Forward:
     (name,) = parameters_of(stock.forward)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if reason := obstacle(self, patch):
+        if reason := unsupported_reason(self, patch):
             warn_stock(self, reason)
         elif len(args) + len(kwargs) == 1 and (args or name in kwargs) and not needs_stock():
             return _run(self, patch, args[0] if args else kwargs[name])
@@ -59,13 +69,13 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     return forward
 
 
-def stand_in(module: Any) -> Any:
+def randomized(module: Any) -> Any:
     def draw(name: str, tensor: Tensor) -> Tensor:
         return probe.draw_like(
             name, torch.empty(len(tensor), module.hc_mult * PROBE_HIDDEN) if tensor.ndim > 1 else tensor
         )
 
-    return probe.stand_in(module, draw)
+    return probe.randomized(module, draw)
 
 
 def probe_streams(module: Any) -> Tensor:
@@ -74,23 +84,24 @@ def probe_streams(module: Any) -> Tensor:
     return probe.random(2, 5, module.hc_mult, PROBE_HIDDEN, scale=sizes)
 
 
-def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+def _probe(module: nn.Module, name: str) -> None:
+    small, x = randomized(module), probe_streams(module)
+
+    def listed(found: Tensor | tuple[Tensor, ...]) -> Sequence[Tensor]:
+        return found if isinstance(found, tuple) else [found]
+
+    probe.compare(
+        small, lambda: listed(small.forward(x)), lambda: listed(_run(small, Patch("reference", name), x)), [x]
+    )
+
+
+def plan(module: nn.Module, backend: str, probed: Probed) -> Patch[str]:
     stock = stock_class(module)
     patch = Patch(backend, stock.__name__)  # kept, because a parametrization renames the class
+    if len(parameters_of(stock.forward)) != 1:
+        raise UnsupportedError(f"with {probe.version()} its forward takes more than the streams")
+    require_readable(module.named_parameters())
     with probe.probing():
-        if len(parameters_of(stock.forward)) != 1:
-            raise UnsupportedError(f"with {probe.version()} its forward takes more than the streams")
-        for item in module.named_parameters():
-            if reason := unreadable(*item):
-                raise UnsupportedError(reason)
         key = (stock, module.hc_mult, mixing(module, patch))
-        if key not in probed:
-            small, x = stand_in(module), probe_streams(module)
-
-            def results(forward: Callable[[Tensor], Any]) -> Callable[[], Any]:
-                return lambda: found if isinstance(found := forward(x), tuple) else [found]
-
-            ours = results(lambda x: _run(small, Patch("reference", patch.detail), x))
-            probe.compare(small, results(small.forward), ours, [x])
-            probed[key] = True
+    probe.once(probed, key, _probe, module, patch.detail)
     return patch

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,19 +11,32 @@ from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.rms_norm import rms_norm
 from hmc_kernels._options import Norm
 from hmc_patches.core import probe
-from hmc_patches.core.state import Patch, UnsupportedError, is_fused, is_readable, make, unreadable
+from hmc_patches.core.copies import ModuleClass
+from hmc_patches.core.state import (
+    Forward,
+    Patch,
+    Probed,
+    UnsupportedError,
+    is_fused,
+    is_readable,
+    make,
+    require_readable,
+)
 from hmc_patches.core.swap import check_swappable, stock_class
+
+#: The attribute that holds epsilon, what is added to the weight, and whether it rounds before the weight.
+Variant = tuple[str, float, bool]
 
 
 def recognises(module: nn.Module) -> bool:
     return "RMSNorm" in type(module).__name__ and not isinstance(module, nn.RMSNorm)
 
 
-def _norm(epsilon: float, variant: tuple[str, float, bool]) -> Norm:
+def _norm(epsilon: float, variant: Variant) -> Norm:
     return make(Norm, epsilon=epsilon, weight_offset=variant[1], round_before_weight=variant[2])
 
 
-def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+def build(stock: ModuleClass, patch: Patch[Variant]) -> Forward:
     @repeatable
     def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
         if (
@@ -46,14 +58,14 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
     return forward
 
 
-def _probe(module: Any, epsilon: str) -> tuple[str, float, bool]:
-    small = probe.stand_in(module, lambda _, weight: probe.random(len(weight)))
+def _probe(module: Any, epsilon: str) -> Variant:
+    small = probe.randomized(module, lambda _, weight: probe.random(len(weight)))
     # Rows down to a size at which epsilon decides the result.
     x = probe.random(8, len(module.weight), scale=torch.logspace(-4, 1, 8, dtype=torch.float32)[:, None])
     # Only a norm that rounds before it multiplies lets a float32 weight widen the result.
     round_before_weight = small.forward(x.bfloat16()).dtype == torch.float32
     # Only a norm that adds 1 to its weight gives anything with a weight of zeros.
-    adds_one = probe.stand_in(small, lambda _, weight: torch.zeros_like(weight)).forward(x).any()
+    adds_one = probe.randomized(small, lambda _, weight: torch.zeros_like(weight)).forward(x).any()
     variant = (epsilon, float(adds_one), round_before_weight)
     norm = _norm(getattr(small, epsilon), variant)
     probe.compare(
@@ -62,8 +74,8 @@ def _probe(module: Any, epsilon: str) -> tuple[str, float, bool]:
     return variant
 
 
-def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
-    stock: Any = stock_class(module)
+def plan(module: Any, backend: str, probed: Probed) -> Patch[Variant]:
+    stock = stock_class(module)
     if len(inspect.signature(stock.forward).parameters) != 2:
         raise UnsupportedError("it takes a gate beside its input")
     tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
@@ -71,15 +83,11 @@ def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
         raise UnsupportedError("it has no weight, so it is fused only as part of its parent")
     if list(tensors) != ["weight"] or module.weight.ndim != 1:
         raise UnsupportedError("it does not have just one weight vector")
-    if reason := unreadable("weight", module.weight):
-        raise UnsupportedError(reason)
+    require_readable(tensors.items())
     check_swappable(module)
     epsilon = next((name for name in ("variance_epsilon", "eps") if name in vars(module)), None)
     if epsilon is None:
         raise UnsupportedError("it does not say what its epsilon is")
     switches = [value for value in vars(module).values() if isinstance(value, int | float | str | None)]
     key = (stock, module.weight.shape, *switches)
-    if key not in probed:
-        with probe.probing():
-            probed[key] = _probe(module, epsilon)
-    return Patch(backend, probed[key])
+    return Patch(backend, probe.once(probed, key, _probe, module, epsilon))

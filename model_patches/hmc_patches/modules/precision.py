@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hmc_patches.core.weights import packing_of
+from hmc_patches.compat.torch import own_children, own_parameters
+from hmc_patches.compat.transformers import kept_in_float32
+from hmc_patches.core.weights import quantization_of
 from hmc_patches.families.architectures import MIXERS, SPARSE
 from hmc_patches.families.specs import LatentAttention, Layer
 from hmc_patches.modules import experts, gates, hyper_connections
@@ -58,15 +60,11 @@ def high_precision(model: nn.Module, skip: Sequence[str]) -> dict[str, str]:
     What is named in `skip` must exist.
     """
     heads = {id(head) for head in _heads(model)}
-    embedded = {id(m._parameters.get("weight")) for m in model.modules() if isinstance(m, nn.Embedding)} - {
-        id(None)
-    }
+    embedded = {
+        id(own_parameters(m).get("weight")) for m in model.modules() if isinstance(m, nn.Embedding)
+    } - {id(None)}
     towers = _tower_configs(model)
-    in_float32 = [
-        pattern
-        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-        for pattern in getattr(model, attribute, None) or ()
-    ]
+    in_float32 = kept_in_float32(model)
 
     def own_reason(name: str, module: nn.Module, parent: nn.Module | None) -> str | None:
         last = name.rpartition(".")[2]
@@ -78,9 +76,9 @@ def high_precision(model: nn.Module, skip: Sequence[str]) -> dict[str, str]:
             return "it belongs to an indexer"
         if hyper_connections.recognises(module) and not isinstance(MIXERS.get(type(module).__name__), Layer):
             return "it belongs to a hyper-connection"
-        if id(module) in heads or last in _HEAD_NAMES or id(module._parameters.get("weight")) in embedded:
+        if id(module) in heads or last in _HEAD_NAMES or id(own_parameters(module).get("weight")) in embedded:
             return "it is an output head"
-        if parent is not None and "base_layer" in parent._modules and last != "base_layer":
+        if parent is not None and "base_layer" in own_children(parent) and last != "base_layer":
             return "it belongs to an adapter"
         if any(_matches(name, pattern) for pattern in in_float32):
             return "transformers asks for that"
@@ -108,7 +106,7 @@ def not_for_training(model: nn.Module, skip: Sequence[str]) -> dict[str, str]:
         if isinstance(SPARSE.get(type(module).__name__), LatentAttention):
             for child in ("kv_b_proj", "kv_b_proj.base_layer"):
                 reasons[f"{name}.{child}".lstrip(".")] = "sparse attention multiplies by parts of its weight"
-        elif is_eligible(module) and packing_of(module):
+        elif is_eligible(module) and quantization_of(module):
             reasons[name] = "its weights are packed and frozen"
         elif is_eligible(module) and any(weight.dtype == torch.float64 for weight in module.parameters()):
             reasons.setdefault(name, "its weights are float64")

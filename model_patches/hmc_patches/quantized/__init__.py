@@ -1,1 +1,1 @@
-"""Modules whose weights are frozen and packed: how they hold them, run, and map to a checkpoint's keys."""
+"""Modules whose weights are frozen and quantized: how they hold them, run, and map to a checkpoint's keys."""

@@ -1,6 +1,5 @@
-"""Packs and unpacks a module. A packed one runs on the kernels whether or not its model is patched."""
+"""Quantizes and dequantizes a module. A quantized one runs on the kernels, patched or not."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,18 +11,21 @@ from hmc_kernels._cpu.repeats import repeatable
 from hmc_kernels._ops.packed_linear import packed_linear
 from hmc_kernels._ops.quantize import dequantize
 from hmc_kernels._packed import Packed
-from hmc_patches.compat import older_fsdp
-from hmc_patches.core.state import UnsupportedError, backend_of, is_intercepted, warn
-from hmc_patches.core.swap import namesake, set_class, stock_class, unswap
+from hmc_patches.compat.fsdp import let_integers_shard
+from hmc_patches.compat.torch import APPLY, own_parameters
+from hmc_patches.compat.transformers import IS_INITIALIZED
+from hmc_patches.core.copies import Members, ModuleClass, make_subclass
+from hmc_patches.core.state import Probed, UnsupportedError, backend_of, is_intercepted, warn
+from hmc_patches.core.swap import set_class, stock_class, unswap
 from hmc_patches.core.weights import (
-    PACKING,
+    QUANTIZATION,
     SCALE,
-    Packing,
-    packing_of,
-    twin,
-    unpacked_class,
+    Quantization,
+    quantization_of,
+    unquantized_class,
     values_of,
     weight_of,
+    with_weights,
 )
 from hmc_patches.modules import expert_calls, experts
 from hmc_patches.modules.linears import project
@@ -33,7 +35,7 @@ _GROUPED = "DeepseekV4GroupedLinear"
 
 @repeatable
 def _multiply(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Any, block: tuple[int, int], backend: str
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, block: tuple[int, int], backend: str
 ) -> Tensor:
     weight = Packed(codes, scales, block)
     if is_intercepted():
@@ -42,10 +44,10 @@ def _multiply(
 
 
 def _linear(self: Any, input: Tensor) -> Tensor:
-    own = self._parameters
+    own = own_parameters(self)
     if "weight" not in own:  # an adapter has taken it
         return project(input, values_of(self, "weight", self.compute_dtype), self.bias, backend_of(self))
-    block = vars(self)[PACKING].blocks["weight"]
+    block = vars(self)[QUANTIZATION].blocks["weight"]
     return _multiply(input, own["weight"], own["weight" + SCALE], self.bias, block, backend_of(self))
 
 
@@ -63,19 +65,19 @@ def _grouped_linear(self: Any, x: Tensor) -> Tensor:
 
 
 def _dequantizing(self: Any, *args: Any, **kwargs: Any) -> Any:
-    packing = vars(self)[PACKING]
-    reason = packing.obstacle or "its groups do not end where its blocks do"
-    warn(f"{unpacked_class(self).__name__} dequantizes its weights on each call: {reason}")
+    quantization = vars(self)[QUANTIZATION]
+    reason = quantization.unsupported_reason or "its groups do not end where its blocks do"
+    warn(f"{unquantized_class(self).__name__} dequantizes its weights on each call: {reason}")
     return _on_values(self, *args, **kwargs)
 
 
 def _on_values(self: Any, *args: Any, **kwargs: Any) -> Any:
-    weights = {name: values_of(self, name, self.compute_dtype) for name in vars(self)[PACKING].blocks}
-    return twin(self, expert_calls.with_updates(self, weights)).forward(*args, **kwargs)
+    weights = {name: values_of(self, name, self.compute_dtype) for name in vars(self)[QUANTIZATION].blocks}
+    return with_weights(self, expert_calls.with_updates(self, weights)).forward(*args, **kwargs)
 
 
-def obstacle(module: nn.Module, probed: dict[Any, Any]) -> str | None:
-    """Why the kernels could not read this module's weights if they were packed."""
+def unsupported_reason(module: nn.Module, probed: Probed) -> str | None:
+    """Why the kernels could not read this module's weights if they were quantized."""
     stock = stock_class(module)
     if stock is nn.Linear or stock.__name__ == _GROUPED:
         return None
@@ -88,11 +90,14 @@ def obstacle(module: nn.Module, probed: dict[Any, Any]) -> str | None:
     return None
 
 
-@functools.cache
-def _packed_class(stock: Any, fused: bool) -> type:
+def quantized_members(stock: ModuleClass, fused: bool) -> Members:
     def apply(self: Any, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A cast changes what the module computes in, and leaves its codes and scales alone."""
-        own = [self._parameters.get(name + end) for name in vars(self)[PACKING].blocks for end in ("", SCALE)]
+        own = [
+            own_parameters(self).get(name + end)
+            for name in vars(self)[QUANTIZATION].blocks
+            for end in ("", SCALE)
+        ]
         self.compute_dtype = function(torch.empty(0, dtype=self.compute_dtype)).dtype
 
         def keeping(tensor: Tensor) -> Tensor:
@@ -101,55 +106,51 @@ def _packed_class(stock: Any, fused: bool) -> type:
             tried = function(tensor.new_empty(0))
             return function(tensor) if tried.dtype == tensor.dtype else tensor.to(tried.device)
 
-        return stock._apply(self, keeping, recurse)
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _rebuild, (stock, fused), self.__getstate__()
+        return getattr(stock, APPLY)(self, keeping, recurse)
 
     kernel = (
         _linear
         if stock is nn.Linear
         else _grouped_linear
         if stock.__name__ == _GROUPED
-        else expert_calls.run_packed
+        else expert_calls.run_quantized
     )
-    members = {"forward": kernel if fused else _dequantizing, "_apply": apply, "__reduce_ex__": reduce}
-    return namesake(stock, members | {"_hmc_unpacked": stock})
+    return {"forward": kernel if fused else _dequantizing, APPLY: apply, "_hmc_unquantized_class": stock}
 
 
-def _rebuild(stock: type, fused: bool) -> nn.Module:
-    return object.__new__(_packed_class(stock, fused))
-
-
-def pack(module: Any, weights: Mapping[str, Packed], obstacle: str | None) -> None:
+def set_quantized(module: Any, weights: Mapping[str, Packed], unsupported_reason: str | None) -> None:
     """Puts these in the places of the module's weights of the same names."""
-    older_fsdp.let_integers_shard()
+    let_integers_shard()
     unswap(module)
     module.compute_dtype = getattr(module, next(iter(weights))).dtype  # PEFT gives adapters this dtype
     for name, packed in weights.items():
         for key, tensor in ((name, packed.codes), (name + SCALE, packed.scales)):
-            module._parameters[key] = nn.Parameter(tensor, requires_grad=False)
-    vars(module)[PACKING] = Packing({name: packed.block for name, packed in weights.items()}, obstacle)
-    module._is_hf_initialized = True
-    set_class(module, _packed_class(stock_class(module), obstacle is None))
+            own_parameters(module)[key] = nn.Parameter(tensor, requires_grad=False)
+    vars(module)[QUANTIZATION] = Quantization(
+        {name: packed.block for name, packed in weights.items()}, unsupported_reason
+    )
+    setattr(module, IS_INITIALIZED, True)
+    set_class(module, make_subclass(stock_class(module), quantized_members, unsupported_reason is None))
 
 
-def settle(module: Any) -> None:
+def freeze(module: Any) -> None:
     """Freezes what a load has made trainable, and lays a transposed stack out for decoding."""
-    for name, block in vars(module)[PACKING].blocks.items():
-        for tensor in (module._parameters[name], module._parameters[name + SCALE]):
+    for name, block in vars(module)[QUANTIZATION].blocks.items():
+        for tensor in (own_parameters(module)[name], own_parameters(module)[name + SCALE]):
             tensor.requires_grad_(False)
             if block[1] == 1 and not tensor.is_meta:
                 tensor.data = tensor.data.mT.contiguous().mT
 
 
-def unpack(module: Any, dtype: torch.dtype | None = None) -> None:
-    packing = packing_of(module)
-    assert packing is not None
+def set_dequantized(module: Any, dtype: torch.dtype | None = None) -> None:
+    quantization = quantization_of(module)
+    assert quantization is not None
     with torch.no_grad():
-        values = {name: values_of(module, name, dtype or module.compute_dtype) for name in packing.blocks}
+        values = {
+            name: values_of(module, name, dtype or module.compute_dtype) for name in quantization.blocks
+        }
     for name, tensor in values.items():
-        del module._parameters[name + SCALE]
-        module._parameters[name] = nn.Parameter(tensor.contiguous())
-    set_class(module, unpacked_class(module))
-    del vars(module)[PACKING], module.compute_dtype
+        del own_parameters(module)[name + SCALE]
+        own_parameters(module)[name] = nn.Parameter(tensor.contiguous())
+    set_class(module, unquantized_class(module))
+    del vars(module)[QUANTIZATION], module.compute_dtype

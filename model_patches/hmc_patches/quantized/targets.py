@@ -1,59 +1,78 @@
-"""Which of a model's weights can be packed, and along which axis their blocks run."""
+"""Which of a model's weights can be quantized, and along which axis their blocks run."""
 
-import dis
+import ast
 import functools
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import FunctionType
+from typing import Any, cast
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from hmc_kernels._ops.checks import QUANTIZABLE
 from hmc_kernels._packed import BLOCK
-from hmc_patches.core.state import unreadable
-from hmc_patches.core.swap import is_foreign, stock_class
-from hmc_patches.core.weights import unpacked_class
+from hmc_patches.compat.torch import own_parameters
+from hmc_patches.core.state import Probed, tensor_unsupported_reason
+from hmc_patches.core.swap import has_forward_override, stock_class
+from hmc_patches.core.weights import unquantized_class
 from hmc_patches.modules import precision
 from hmc_patches.quantized import modules
-from hmc_patches.quantized.keys import Route, lost_by_stock
+from hmc_patches.quantized.key_mappings import KeyMapping, lost_by_stock
 
 
 def is_columnwise(module: nn.Module) -> bool:
     """Whether the module's weights are [..., inputs, outputs]."""
-    return bool(vars(module).get("is_transposed")) or unpacked_class(module).__name__ == "Llama4TextExperts"
+    return (
+        bool(vars(module).get("is_transposed")) or unquantized_class(module).__name__ == "Llama4TextExperts"
+    )
+
+
+def _chains_in(method: FunctionType) -> Iterator[str]:
+    try:
+        # Under an `if`, because a method is indented.
+        tree = ast.parse(f"if True:\n {inspect.getsource(method)}")
+    except (OSError, SyntaxError):  # with no source to read, any two of its names may be a chain
+        yield from map(".".join, itertools.permutations(method.__code__.co_names, 2))
+        return
+    for node in ast.walk(tree):
+        names: list[str] = []
+        while isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+            names, node = [node.attr, *names], node.value
+        if len(names) > 1:
+            yield ".".join(names)
 
 
 @functools.cache
 def _attribute_chains(cls: type) -> frozenset[str]:
-    """Each `a.b` and `a.b.c` that the class's methods read of some object."""
-    chains = set()
-    for owner in cls.__mro__:
-        if owner is nn.Module or owner.__name__.endswith("PreTrainedModel"):
-            break
-        for name, member in vars(owner).items():
-            if name == "__init__" or not inspect.isfunction(member):
-                continue
-            steps = dis.get_instructions(inspect.unwrap(member))
-            steps = (step for step in steps if step.opname != "EXTENDED_ARG")
-            for is_chain, run in itertools.groupby(steps, lambda step: step.opname == "LOAD_ATTR"):
-                names = [step.argval for step in run] if is_chain else []
-                chains |= {".".join(names[:end]) for end in range(2, len(names) + 1)}
-    return frozenset(chains)
+    """Each `a.b` and `a.b.c` that the class's methods read of some object.
+
+    From their source: a run would miss the branches for decoding, for other devices and for other inputs.
+    """
+    owners = itertools.takewhile(
+        lambda c: c is not nn.Module and not c.__name__.endswith("PreTrainedModel"), cls.__mro__
+    )
+    methods = [
+        inspect.unwrap(m)
+        for owner in owners
+        for name, m in vars(owner).items()
+        if name != "__init__" and inspect.isfunction(m)
+    ]
+    return frozenset(chain for method in methods for chain in _chains_in(method))
 
 
 def read_by_parents(model: nn.Module) -> set[str]:
     """The parameters that a module reads past their owner's forward. It would take codes for values."""
-    leaves = {name for module in model.modules() for name in module._parameters}
+    leaves = {name for module in model.modules() for name in own_parameters(module)}
     read: set[str] = set()
     for prefix, module in model.named_modules():
         # A chain may start at an item of a list of layers, so it counts for any descendant.
         ends = tuple(
             f".{chain}"
-            for chain in _attribute_chains(stock_class(module))
+            for chain in _attribute_chains(cast(type, stock_class(module)))
             if chain.rpartition(".")[2] in leaves
         )
         if ends or isinstance(module, PreTrainedModel):
@@ -81,20 +100,24 @@ class Choice:
     def parameters(self) -> set[str]:
         return {f"{module}.{name}" for module, names in self.weights.items() for name in names}
 
-    def fit(self, model: nn.Module, routes: Iterable[Route], shapes: Mapping[str, Sequence[int]]) -> None:
+    def fit(
+        self, model: nn.Module, mappings: Iterable[KeyMapping], shapes: Mapping[str, Sequence[int]]
+    ) -> None:
         """Gives up the modules whose place in files with these keys has no room for scales."""
         eligible = self.weights.keys() | self.kept.keys() | self.refused.keys()
         groups = [
-            (route, set(route.convert(model, shapes))) for route in routes if _owner(route.target) in eligible
+            (mapping, set(mapping.convert(model, shapes)))
+            for mapping in mappings
+            if _owner(mapping.target) in eligible
         ]
         for _ in range(2):  # giving up a module can leave another of its weights alone in a group
             chosen = self.parameters()
-            for route, names in groups:
-                if chosen & names and not (route.keeps_rows and chosen >= names):
+            for mapping, names in groups:
+                if chosen & names and not (mapping.keeps_rows and chosen >= names):
                     self._give_up(names, "it is saved in one tensor with a weight that is not quantized")
         # A few odd layers must not close to transformers a file whose experts it can open.
         lost, chosen = lost_by_stock(model, shapes), self.parameters()
-        odd = {name for route, names in groups if lost & route.sources.keys() for name in names & chosen}
+        odd = {name for mapping, names in groups if lost & mapping.sources.keys() for name in names & chosen}
         if all(model.get_parameter(name).ndim == 2 for name in odd):
             self._give_up(odd, "transformers would lose its scales in this family's files")
 
@@ -108,15 +131,15 @@ def _owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
-def _refusal(module: nn.Module, weights: Mapping[str, Any], probed: dict[Any, Any]) -> str | None:
+def _unsupported_reason(module: nn.Module, weights: Mapping[str, Any], probed: Probed) -> str | None:
     for name, weight in weights.items():
-        if reason := unreadable(name, weight):
+        if reason := tensor_unsupported_reason(name, weight):
             return reason
         if weight.dtype not in QUANTIZABLE:
             return f"{name} is {weight.dtype}"
-    if is_foreign(module):
+    if has_forward_override(module):
         return "another library has replaced or wrapped its forward"
-    if reason := modules.obstacle(module, probed):
+    if reason := modules.unsupported_reason(module, probed):
         return reason
     for weight in weights.values():
         inputs = weight.shape[-2 if is_columnwise(module) else -1]
@@ -138,7 +161,7 @@ def choose(model: nn.Module, skip: Sequence[str]) -> Choice:
             choice.refused[name] = "its parent reads its weight directly"
         elif any(owners[id(weight)] > 1 for weight in weights.values()):
             choice.refused[name] = "another module shares its weight"
-        elif reason := _refusal(module, weights, probed):
+        elif reason := _unsupported_reason(module, weights, probed):
             choice.refused[name] = reason
         else:
             choice.weights[name] = list(weights)

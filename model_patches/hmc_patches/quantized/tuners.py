@@ -1,40 +1,35 @@
-"""Refuses the PEFT methods that would take packed codes for values, before they change anything."""
+"""Refuses the PEFT methods that would take quantized codes for values, before they change anything."""
 
-import copy
 import dataclasses
-import functools
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from torch import nn
+from transformers import PreTrainedModel
 
-from hmc_patches.core.swap import namesake
-from hmc_patches.core.weights import format_of, packing_of
+from hmc_patches import compat
+from hmc_patches.compat.peft import BEFORE_INJECTION, BEFORE_MERGE, TUNERS, is_target, resolved_config
+from hmc_patches.compat.torch import own_children
+from hmc_patches.compat.transformers import HAS_ADAPTERS
+from hmc_patches.core.copies import Members, make_subclass
+from hmc_patches.core.swap import base_layer_of
+from hmc_patches.core.weights import format_of, quantization_of
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 
 #: These only call the layer that they adapt. Any other may read or write its weight.
 _METHODS = (
-    *(
-        "LORA",
-        "ADALORA",
-        "BEFT",
-        "BOFT",
-        "C3A",
-        "FOURIERFT",
-        "GRALORA",
-        "IA3",
-        "LILY",
-        "LOHA",
-        "LOKR",
-        "MISS",
-    ),
-    *("OFT", "POLY", "PVERA", "RANDLORA", "ROAD", "UNILORA", "VBLORA", "VERA", "WAVEFT", "XLORA"),
+    *("LORA", "ADALORA", "BEFT", "BOFT", "C3A", "FOURIERFT", "GRALORA", "IA3", "LILY", "LOHA", "LOKR"),
+    *("MISS", "OFT", "POLY", "PVERA", "RANDLORA", "ROAD", "UNILORA", "VBLORA", "VERA", "WAVEFT", "XLORA"),
 )
 _LORA_VARIANTS = ("alora_invocation_tokens", "arrow_config", "monteclora_config", "velora_config")
 _LORA_INITIALISATIONS = (True, False, "gaussian", "eva", "nora")
 
 
-def has_packed(module: nn.Module) -> bool:
-    return any(map(packing_of, module.modules()))
+def has_quantized(module: nn.Module) -> bool:
+    return any(map(quantization_of, module.modules()))
 
 
 def refuse(what: str, where: str) -> NoReturn:
@@ -51,15 +46,15 @@ def refuse_merge() -> NoReturn:
     )
 
 
-def cannot_merge(wrapper: Any) -> bool:
+def cannot_merge(wrapper: "BaseTunerLayer") -> bool:
     """BEFT's adapter goes into the bias."""
     base = wrapper.get_base_layer()
     if hasattr(wrapper, "parameter_name"):
-        return (packing := packing_of(base)) is not None and wrapper.parameter_name in packing.blocks
-    return has_packed(base) and not type(wrapper).__module__.startswith("peft.tuners.beft.")
+        return wrapper.parameter_name in getattr(quantization_of(base), "blocks", ())
+    return has_quantized(base) and not type(wrapper).__module__.startswith("peft.tuners.beft.")
 
 
-def _weight_reader(config: Any) -> str | None:
+def _weight_reader(config: "PeftConfig") -> str | None:
     """The method or option of this config that needs a weight's values, if one does."""
     name, method = type(config).__name__, config.peft_type
     if method not in _METHODS:
@@ -75,45 +70,40 @@ def _weight_reader(config: Any) -> str | None:
     return None
 
 
-def _packed_layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module that is packed or holds one, under the name that it has without adapters."""
-    while (inner := module._modules.get("base_layer")) is not None:
-        module = inner
+def _quantized_layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module that is quantized or holds one, under the name that it has without adapters."""
+    module = base_layer_of(module)
     below = [
         found
         for key, child in module.named_children()
-        for found in _packed_layers(child, f"{name}.{key}".lstrip("."))
+        for found in _quantized_layers(child, f"{name}.{key}".lstrip("."))
     ]
     yield from below
-    if name and (below or packing_of(module)):
+    if name and (below or quantization_of(module)):
         yield name, module
 
 
-def _check(tuner: Any, model: nn.Module, config: Any) -> None:
-    from peft.tuners.tuners_utils import _maybe_include_all_linear_layers
-
+def _check(tuner: "BaseTuner", model: nn.Module, config: "PeftConfig") -> None:
     if config.peft_type == "XLORA":  # its LoRA adapters are checked as they load
         return
-    config = tuner._prepare_adapter_config(copy.deepcopy(config), tuner.get_model_config(model))
-    config, reader = _maybe_include_all_linear_layers(config, model), _weight_reader(config)
+    config, reader = resolved_config(tuner, model, config), _weight_reader(config)
     names_modules = bool(getattr(config, "target_modules", None))
     parameters = tuple(f".{end}" for end in getattr(config, "target_parameters", None) or ())
-    for name, module in _packed_layers(model):
+    for name, module in _quantized_layers(model):
         if name.endswith(tuple(getattr(config, "modules_to_save", None) or ())):
             refuse("modules_to_save", name)
         # Two FP4 values share a byte, and only LoRA on a module does not take its sizes from the weight.
         halved = isinstance(module, nn.Linear) and format_of(module) == "mxfp4"
-        problem = reader or (halved and config.peft_type != "LORA" and type(config).__name__)
-        if problem and names_modules and tuner._check_target_module_exists(config, name):
-            refuse(problem, name)
-        packed = getattr(packing_of(module), "blocks", ())
-        if (reader or halved) and any(f".{name}.{weight}".endswith(parameters) for weight in packed):
+        unsupported = reader or (halved and config.peft_type != "LORA" and type(config).__name__)
+        if unsupported and names_modules and is_target(tuner, config, name):
+            refuse(unsupported, name)
+        quantized = getattr(quantization_of(module), "blocks", ())
+        if (reader or halved) and any(f".{name}.{weight}".endswith(parameters) for weight in quantized):
             refuse(reader or "target_parameters", name)
 
 
-@functools.cache
-def _checking(stock: Any) -> type:
-    def check(self: Any, model: Any, adapter_name: str) -> None:
+def tuner_members(stock: type["BaseTuner"]) -> Members:
+    def check(self: "BaseTuner", model: PreTrainedModel, adapter_name: str) -> None:
         try:
             _check(self, model, self.peft_config[adapter_name])
         except ValueError:
@@ -121,33 +111,30 @@ def _checking(stock: Any) -> type:
             if "peft_config" in vars(model):
                 del model.peft_config[adapter_name]
             else:
-                vars(model).pop("_hf_peft_config_loaded", None)
+                vars(model).pop(HAS_ADAPTERS, None)
             raise
 
-    def before_first(self: Any, model: nn.Module, config: Any, adapter_name: str) -> None:
+    def before_first(self: "BaseTuner", model: nn.Module, config: "PeftConfig", adapter_name: str) -> None:
         check(self, model, adapter_name)
-        stock._pre_injection_hook(self, model, config, adapter_name)
+        getattr(stock, BEFORE_INJECTION)(self, model, config, adapter_name)
 
-    def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    def inject_adapter(
+        self: "BaseTuner", model: nn.Module, adapter_name: str, *args: object, **kwargs: object
+    ) -> None:
         check(self, model, adapter_name)
         stock.inject_adapter(self, model, adapter_name, *args, **kwargs)
 
-    def check_merge(self: Any) -> None:
-        if any("base_layer" in module._modules and cannot_merge(module) for module in self.model.modules()):
+    def check_merge(self: "BaseTuner") -> None:
+        if any(
+            "base_layer" in own_children(module) and cannot_merge(module) for module in self.model.modules()
+        ):
             refuse_merge()
-        stock._check_merge_allowed(self)
+        getattr(stock, BEFORE_MERGE)(self)
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _rebuild, (stock,), self.__getstate__()
-
-    members = {"_pre_injection_hook": before_first, "inject_adapter": inject_adapter}
-    return namesake(stock, members | {"_check_merge_allowed": check_merge, "__reduce_ex__": reduce})
+    return {BEFORE_INJECTION: before_first, "inject_adapter": inject_adapter, BEFORE_MERGE: check_merge}
 
 
-def _rebuild(stock: type) -> nn.Module:
-    return object.__new__(_checking(stock))
-
-
-def check_from_now_on(tuner: Any) -> None:
+def check_from_now_on(tuner: "BaseTuner") -> None:
     """Makes a tuner of a quantized model check each adapter that it adds, and each merge."""
-    tuner.__class__ = _checking(tuner.__class__)
+    compat.require("an adapter on a quantized model", TUNERS)
+    tuner.__class__ = make_subclass(type(tuner), tuner_members)

@@ -4,30 +4,28 @@ Families scale, cap, cast and shift their logits in ways of their own, and some 
 So the model's code runs as it is, on a stand-in that notes those steps. Any other step gets the real logits.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from hmc_kernels._ops.head_loss import head_loss
 from hmc_kernels._options import Scoring
-from hmc_patches.core.state import warn
+from hmc_patches.core.state import Forward, warn
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, (int, float))  # torch 2.9 cannot compile a union
 
 
-def _forwarded(name: str) -> Callable[..., Any]:
+def _forwarded(name: str) -> Forward:
     return lambda self, *args: getattr(self.computed(name), name)(*args)
 
 
 @dataclass(frozen=True, eq=False)
-class Deferred:
+class DeferredLogits:
     """outer * tanh(inner * (hidden @ weight.T + bias)), or without `inner`, outer * (...).
 
     Attributes:
@@ -82,7 +80,7 @@ class Deferred:
             return replace(self, dtype=tried.dtype)
         return self.computed("copy").to(*args, **kwargs)
 
-    def contiguous(self) -> "Deferred":
+    def contiguous(self) -> "DeferredLogits":
         return self
 
     def reshape(self, *shape: Any) -> Any:
@@ -117,19 +115,25 @@ class Deferred:
         return losses if torch.is_autocast_enabled(self.device.type) else losses.to(self.dtype)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.tanh and not kwargs:
             return args[0].tanh()
         if function is functional.cross_entropy and _is_plain_loss(*args, **kwargs):
             options = (kwargs[name] for name in ("ignore_index", "reduction", "label_smoothing"))
             return args[0]._cross_entropy(args[1], *options)
-        args, kwargs = tree_map_only(cls, lambda logits: logits.computed(function.__name__), (args, kwargs))
-        return function(*args, **kwargs)
+        named = {name: _computed(value, function.__name__) for name, value in kwargs.items()}
+        return function(*_computed(args, function.__name__), **named)
+
+
+def _computed(value: Any, cause: str) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_computed(part, cause) for part in value])
+    return value.computed(cause) if isinstance(value, DeferredLogits) else value
 
 
 def _is_plain_loss(logits: Any, labels: Any, **options: Any) -> bool:
     unusual = any(options.get(name) is not None for name in ("weight", "size_average", "reduce"))
-    if unusual or not isinstance(logits, Deferred):
+    if unusual or not isinstance(logits, DeferredLogits):
         return False
     return logits.hidden.ndim == 2 and logits.outer != 0 and not labels.is_floating_point()

@@ -5,34 +5,41 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
+from hmc_patches.compat.accelerate import HOOK
 from hmc_patches.compat.fsdp import is_fsdp
-from hmc_patches.core.state import patch_of, process_obstacle, unreadable, warn
-from hmc_patches.core.swap import is_foreign, is_watched
-from hmc_patches.core.weights import packing_of
-from hmc_patches.modules.loss.deferred import Deferred
+from hmc_patches.compat.torch import own_children
+from hmc_patches.core.copies import shallow_clone
+from hmc_patches.core.state import global_unsupported_reason, patch_of, tensor_unsupported_reason, warn
+from hmc_patches.core.swap import has_forward_override, is_watched
+from hmc_patches.core.weights import quantization_of
+from hmc_patches.modules.loss.deferred import DeferredLogits
 
 
-def _head_name(model: Any) -> str | None:
+def _head_name(model: PreTrainedModel) -> str | None:
     head = model.get_output_embeddings()
-    return next((name for name, child in model._modules.items() if child is head and head is not None), None)
+    return next(
+        (name for name, child in own_children(model).items() if child is head and head is not None), None
+    )
 
 
-def obstacle(model: Any) -> str | None:
+def unsupported_reason(model: PreTrainedModel) -> str | None:
     """Why the model would compute all its logits if it were called now."""
     if (name := _head_name(model)) is None:
         return "it has no output head of its own"
-    head = model._modules[name]
+    head = own_children(model)[name]
     cls = type(head).__bases__[-1] if is_fsdp(head) else type(head)
-    if packing_of(head):
+    if quantization_of(head):
         return f"{name} is packed"
     if vars(cls).get("_hmc_stock", cls) is not nn.Linear:
         return f"{name} is a {cls.__module__}.{cls.__name__}, not a plain Linear"
-    if is_foreign(head) or is_watched(head):
+    if has_forward_override(head) or is_watched(head):
         return f"{name} has a hook or a wrapper, which the fused loss would skip"
     if (patch := patch_of(head)) and patch.mxfp8:
         return f"{name} trains in MXFP8"
-    return f"{name} is offloaded" if "_hf_hook" in vars(head) and head.weight.is_meta else None
+    return f"{name} is offloaded" if HOOK in vars(head) and head.weight.is_meta else None
 
 
 class _Head:
@@ -48,26 +55,29 @@ class _Head:
         head = self._head
         # FSDP gathers a weight, and later reduces its gradient, only if its module is called.
         anchor = head(hidden[..., :0, :]).sum().float() if is_fsdp(head) else None
-        if reason := unreadable("the head's weight", head.weight):
+        if reason := tensor_unsupported_reason("the head's weight", head.weight):
             warn(f"fused_loss computes all the logits: {reason}")
             return head(hidden)
         weight, dtype = head.weight, hidden.dtype
         if torch.is_autocast_enabled(weight.device.type) and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(weight.device.type)
             weight = weight if weight.dtype == torch.float32 else weight.to(dtype)
-        return Deferred(hidden.to(weight.device, dtype), weight, head.bias, dtype, self._backend, anchor)
+        return DeferredLogits(
+            hidden.to(weight.device, dtype), weight, head.bias, dtype, self._backend, anchor
+        )
 
 
-def without_logits(model: Any, forward: Callable[[Any], Any], backend: str) -> Any:
+def without_logits(
+    model: PreTrainedModel, forward: Callable[[PreTrainedModel], ModelOutput], backend: str
+) -> ModelOutput:
     """`forward(model)`, which returns a ModelOutput. Other threads may call the model meanwhile."""
-    if reason := process_obstacle() or obstacle(model):
+    if reason := global_unsupported_reason() or unsupported_reason(model):
         warn(f"fused_loss computes all the logits: {reason}")
         return forward(model)
     name: Any = _head_name(model)
-    twin = object.__new__(type(model))
-    before = vars(model) | {name: _Head(model._modules[name], backend)}
-    vars(twin).update(before)
-    output = forward(twin)
-    vars(model).update({key: value for key, value in vars(twin).items() if before.get(key) is not value})
-    kept = {key: value for key, value in output.items() if not isinstance(value, Deferred)}
+    changes = {name: _Head(own_children(model)[name], backend)}
+    clone, before = shallow_clone(model, type(model), changes), vars(model) | changes
+    output = forward(clone)
+    vars(model).update({key: value for key, value in vars(clone).items() if before.get(key) is not value})
+    kept = {key: value for key, value in output.items() if not isinstance(value, DeferredLogits)}
     return type(output)(**kept)

@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from hmc_patches.core.state import Patch
+from hmc_patches.compat.torch import own_children
+from hmc_patches.core.copies import ModuleClass
+from hmc_patches.core.state import Patch, Probed
 from hmc_patches.core.swap import inherited_row, swappable_row
 from hmc_patches.families.architectures import SPARSE
 from hmc_patches.families.specs import Indexer, LatentAttention, V4Part
@@ -22,16 +24,16 @@ def recognises(module: nn.Module) -> bool:
     if not name.endswith("Attention") or isinstance(SPARSE.get(name), V4Part):
         return name in SPARSE or is_indexer(module)
     # A layer of the same class with no indexer is dense, unless it takes an earlier layer's picks.
-    return module._modules.get("indexer") is not None or (
+    return own_children(module).get("indexer") is not None or (
         name in SPARSE and getattr(module, "skip_topk", False)
     )
 
 
-def plan(module: nn.Module, backend: str, probed: dict[Any, Any]) -> Patch:
+def plan(module: nn.Module, backend: str, probed: Probed) -> Patch:
     return _SOURCES[type(swappable_row(module, SPARSE))].plan(module, backend, probed)
 
 
-def build(stock: Any, patch: Patch) -> Any:
+def build(stock: ModuleClass, patch: Patch) -> Any:
     return _SOURCES[type(SPARSE[stock.__name__])].build(stock, patch)
 
 

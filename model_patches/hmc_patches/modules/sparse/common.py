@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from hmc_kernels._keys import check_offsets
+from hmc_patches.compat.transformers import ATTENTION
 
 _PLAIN_ATTENTION = ("eager", "sdpa")
 
@@ -41,16 +43,16 @@ checked_offsets.register_fake(lambda offsets, tokens: offsets.new_empty(offsets.
 
 
 def has_our_keywords(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Such as a lesson, or the bounds of packed examples, which stock's code would ignore."""
+    """Such as the indexers' loss context, or the bounds of packed examples, which stock would ignore."""
     return any(name.startswith("hmc_") for name in kwargs)
 
 
-def other_implementation(config: Any) -> str | None:
-    name = config._attn_implementation
+def other_implementation(config: PreTrainedConfig) -> str | None:
+    name = getattr(config, ATTENTION)
     return None if name in _PLAIN_ATTENTION else f"its attention implementation is {name!r}"
 
 
-def unserved(module: Any, kwargs: dict[str, Any]) -> str | None:
+def call_unsupported_reason(module: Any, kwargs: dict[str, Any]) -> str | None:
     """Why this call needs the matrix of all attention weights."""
     if kwargs.get("output_attentions", module.config.output_attentions):
         return "output_attentions is set"

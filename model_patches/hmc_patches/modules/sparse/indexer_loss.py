@@ -1,7 +1,7 @@
 """Carries the indexers' losses out of one forward pass.
 
-A `Lesson` travels down in the keyword arguments. Each indexer leaves its operands on it, and that indexer's
-attention adds the target and files the loss.
+An `IndexerLossContext` travels down in the keyword arguments. Each indexer leaves its operands on it,
+and that indexer's attention computes the loss.
 """
 
 from typing import Any, NamedTuple
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from hmc_kernels import Layout, indexer_kl_loss
 
-KEYWORD = "hmc_lesson"
+KEYWORD = "hmc_indexer_loss"
 
 
-class Pupil(NamedTuple):
+class IndexerInputs(NamedTuple):
     """An indexer's operands, from detached inputs, and what it picked.
 
     Attributes:
@@ -32,66 +32,77 @@ class Pupil(NamedTuple):
     seen: Any = None
 
 
-class _Rejoin(torch.autograd.Function):
-    """Passes x through, and gives `loss` the gradient that the lesson's total got."""
+class _AttachLoss(torch.autograd.Function):
+    """Passes x through, and gives `loss` the gradient that the total got."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor, lesson: "Lesson") -> Tensor:
-        ctx.lesson = lesson
+    def forward(ctx: Any, x: Tensor, loss: Tensor, loss_context: "IndexerLossContext") -> Tensor:
+        ctx.loss_context = loss_context
         return x.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        weight = ctx.lesson.gradient
+        weight = ctx.loss_context.gradient
         return grad, None if weight is None else weight.to(grad.device), None
 
 
-class _Watch(torch.autograd.Function):
+class _RecordGradient(torch.autograd.Function):
     """Notes the total's gradient. It depends on the model's output, so backward comes here first."""
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, output: Tensor, lesson: "Lesson") -> Tensor:
-        ctx.lesson = lesson
+    def forward(ctx: Any, total: Tensor, output: Tensor, loss_context: "IndexerLossContext") -> Tensor:
+        ctx.loss_context = loss_context
         return total.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        ctx.lesson.gradient = grad
+        ctx.loss_context.gradient = grad
         return grad, None, None
 
 
-class Lesson:
+class IndexerLossContext:
     def __init__(self, dense: bool) -> None:
         self.dense = dense
-        self.pupil: Pupil | None = None
+        self.indexer_inputs: IndexerInputs | None = None
         self.gradient: Tensor | None = None
         self._losses: list[Tensor] = []
         self._closed = False
         # Reentrant checkpointing runs a layer without autograd, and again with it inside backward.
         self._without_graph: set[int] = set()
 
-    def take_pupil(self) -> Pupil | None:
-        pupil, self.pupil = self.pupil, None
-        return pupil
+    def take_indexer_inputs(self) -> IndexerInputs | None:
+        indexer_inputs, self.indexer_inputs = self.indexer_inputs, None
+        return indexer_inputs
 
-    def grade(
-        self, attention: Any, pupil: Pupil, q: Tensor, keys: Tensor, lse: Tensor, output: Tensor, backend: str
+    def add_kl_loss(
+        self,
+        attention: Any,
+        indexer_inputs: IndexerInputs,
+        q: Tensor,
+        keys: Tensor,
+        lse: Tensor,
+        output: Tensor,
+        backend: str,
     ) -> Tensor:
-        """Files the loss against this attention. Use the returned tensor in place of the layer's `output`."""
-        dtype, entries = pupil.q.dtype, pupil.k.shape[1]
+        """Adds the loss against this attention. Use the returned tensor in place of the layer's `output`."""
+        dtype, entries = indexer_inputs.q.dtype, indexer_inputs.k.shape[1]
         loss = indexer_kl_loss(
             q.to(dtype),
             keys.to(dtype),
-            *pupil[:3],
+            *indexer_inputs[:3],
             lse,
             scale=attention.scaling,
-            indices=None if self.dense else pupil.picks,
+            indices=None if self.dense else indexer_inputs.picks,
             keys_per_entry=keys.shape[1] // entries if entries else 1,
-            layout=pupil.layout,
+            layout=indexer_inputs.layout,
             backend=backend,
         )
         if self._closed:
-            return _Rejoin.apply(output, loss, self) if attention.layer_idx in self._without_graph else output
+            return (
+                _AttachLoss.apply(output, loss, self)
+                if attention.layer_idx in self._without_graph
+                else output
+            )
         self._losses.append(loss)
         if not torch.is_grad_enabled():
             self._without_graph.add(attention.layer_idx)
@@ -101,4 +112,4 @@ class Lesson:
         """The sum over layers and queries."""
         losses, self._losses, self._closed = self._losses, [], True
         total = sum((loss.to(output.device) for loss in losses), output.new_zeros((), dtype=torch.float32))
-        return _Watch.apply(total, output, self) if self._without_graph else total
+        return _RecordGradient.apply(total, output, self) if self._without_graph else total

@@ -1,22 +1,25 @@
 """Indexers that pick tokens, as in DeepSeek-V3.2, or groups of tokens, as in GLM and Qwen4."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import Cache
 
 from hmc_kernels import Layout, lightning_indexer
 from hmc_kernels._shared_spans import spans_follow_from
+from hmc_patches.compat.torch import own_children
 from hmc_patches.core import probe
+from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.forwards import by_name, globals_of, parameters_of, restating
-from hmc_patches.core.state import Patch, UnsupportedError
+from hmc_patches.core.state import Forward, Patch, Probed, UnsupportedError
 from hmc_patches.core.swap import stock_class, unwrapped
 from hmc_patches.families.architectures import SPARSE
 from hmc_patches.families.specs import Indexer
 from hmc_patches.modules.sparse.common import checked_offsets, has_our_keywords, same_dtype, tokens_seen
-from hmc_patches.modules.sparse.indexer_loss import KEYWORD, Pupil
+from hmc_patches.modules.sparse.indexer_loss import KEYWORD, IndexerInputs
 
 _PROBE_TOKENS = 64
 
@@ -24,12 +27,12 @@ _PROBE_TOKENS = 64
 class _Call(NamedTuple):
     """The arguments of forward, of which each family has some."""
 
-    hidden_states: Any
-    q_resid: Any
+    hidden_states: Tensor
+    q_resid: Tensor | None
     position_embeddings: Any
-    position_ids: Any
-    attention_mask: Any
-    cache: Any
+    position_ids: Tensor | None
+    attention_mask: Tensor
+    cache: Cache | None
 
     def detached(self) -> "_Call":
         """The indexer's loss must reach nothing else, and even the rotary tables may be learned."""
@@ -54,7 +57,7 @@ def _head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
     return weights.float() * (indexer.n_heads**-0.5 * indexer.softmax_scale)
 
 
-def _by_token(indexer: Any, row: Indexer, stock: dict[str, Any], call: _Call) -> _Operands:
+def _by_token(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: _Call) -> _Operands:
     x = call.hidden_states
     q = indexer.wq_b(indexer.q_input_norm(x) if row.own_query else call.q_resid).unflatten(
         2, (-1, indexer.head_dim)
@@ -84,7 +87,12 @@ def _by_token(indexer: Any, row: Indexer, stock: dict[str, Any], call: _Call) ->
 
 
 def _pooled(
-    indexer: Any, stock: dict[str, Any], call: _Call, states: Tensor, group: int, pool: Callable[..., Tensor]
+    indexer: Any,
+    stock: Mapping[str, Forward],
+    call: _Call,
+    states: Tensor,
+    group: int,
+    pool: Callable[..., Tensor],
 ) -> Tensor:
     """`pool` of each group of `states`, after those that the cache holds."""
     cache, counts = call.cache, call.attention_mask
@@ -96,7 +104,7 @@ def _pooled(
     return cache.update_compressed_states(pool(groups), indexer.layer_idx, counts, states.shape[1], **history)
 
 
-def _by_gated_sum(indexer: Any, row: Indexer, stock: dict[str, Any], call: _Call) -> _Operands:
+def _by_gated_sum(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: _Call) -> _Operands:
     def pool(groups: Tensor) -> Tensor:
         keys, gates = groups.chunk(2, dim=-1)
         return ((gates.float() + indexer.index_kpool_compress_ape).softmax(2).to(keys.dtype) * keys).sum(2)
@@ -112,7 +120,7 @@ def _by_gated_sum(indexer: Any, row: Indexer, stock: dict[str, Any], call: _Call
     )
 
 
-def _by_mean(indexer: Any, row: Indexer, stock: dict[str, Any], call: _Call) -> _Operands:
+def _by_mean(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: _Call) -> _Operands:
     (cos, sin), width, rotate = (
         call.position_embeddings,
         indexer.index_head_dim,
@@ -122,7 +130,7 @@ def _by_mean(indexer: Any, row: Indexer, stock: dict[str, Any], call: _Call) -> 
     q, k = heads.split([indexer.index_n_heads, 1], dim=2)
 
     def pool(groups: Tensor) -> Tensor:
-        """A group is turned as its first token is."""
+        """A group is rotated as its first token is."""
         mean = indexer.k_layernorm(groups[..., :width].float().mean(2).to(k.dtype))
         first_cos, first_sin = groups[:, :, 0, width:].chunk(2, dim=-1)
         return rotate(mean[:, :, None], cos=first_cos, sin=first_sin, unsqueeze_dim=2)[:, :, 0]
@@ -144,7 +152,7 @@ def _token_places(counts: Tensor, tokens: int) -> Tensor:
     return (torch.searchsorted(counts, numbers, right=True) - 1 + counts[0, 0]).int()
 
 
-def _pick(operands: _Operands, counts: Tensor, backend: str) -> tuple[Tensor, Pupil]:
+def _pick(operands: _Operands, counts: Tensor, backend: str) -> tuple[Tensor, IndexerInputs]:
     q, k, weights, budget, group, with_tail = operands
     q, k = same_dtype(q, k)
     first, seen = tokens_seen(counts, q.shape[1])
@@ -160,24 +168,25 @@ def _pick(operands: _Operands, counts: Tensor, backend: str) -> tuple[Tensor, Pu
             tail = (seen - seen % group)[..., None] + members[:-1]
             tokens = torch.cat((tokens, tail.masked_fill(tail >= seen[..., None], -1)), dim=2)
     places = _token_places(counts, (k.shape[1] + 1) * group)
-    pupil = Pupil(q, k, weights, picks, layout, places[:, 1:-group], (first, seen))
-    return places.gather(1, tokens.flatten(1) + 1).view(tokens.shape), pupil
+    indexer_inputs = IndexerInputs(q, k, weights, picks, layout, places[:, 1:-group], (first, seen))
+    return places.gather(1, tokens.flatten(1) + 1).view(tokens.shape), indexer_inputs
 
 
-def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+def build(stock: ModuleClass, patch: Patch) -> Forward:
     row, names, namespace = SPARSE[stock.__name__], parameters_of(stock.forward), globals_of(stock)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         given = by_name(names, args, kwargs)
-        call, lesson = _Call(*[given.get(name) for name in _Call._fields]).detached(), given.get(KEYWORD)
+        values: list[Any] = [given.get(name) for name in _Call._fields]
+        call, loss_context = _Call(*values).detached(), given.get(KEYWORD)
         if given.get("cu_seq_lens_q") is not None:
             checked_offsets(given["cu_seq_lens_q"], call.hidden_states.shape[0] * call.hidden_states.shape[1])
-        with torch.set_grad_enabled(lesson is not None and torch.is_grad_enabled()):
-            places, pupil = _pick(
+        with torch.set_grad_enabled(loss_context is not None and torch.is_grad_enabled()):
+            places, indexer_inputs = _pick(
                 _OPERANDS[row.keys](self, row, namespace, call), call.attention_mask, patch.backend
             )
-        if lesson is not None:
-            lesson.pupil = pupil
+        if loss_context is not None:
+            loss_context.indexer_inputs = indexer_inputs
         return places
 
     return restating(stock, forward, has_our_keywords)
@@ -192,24 +201,23 @@ def _plain(child: Any) -> nn.Module:
     child = unwrapped(child)
     if hasattr(child, "in_features"):
         child = nn.Linear(child.in_features, child.out_features, bias=False, device="meta")
-    return probe.stand_in(child, probe.draw_like)
+    return probe.randomized(child, probe.draw_like)
 
 
 def _probe(indexer: Any) -> None:
     stock, group = stock_class(indexer), _group(indexer)
-    small = probe.stand_in(
-        indexer, probe.draw_like, {name: _plain(child) for name, child in indexer._modules.items()}
+    small = probe.randomized(
+        indexer, probe.draw_like, {name: _plain(child) for name, child in own_children(indexer).items()}
     )
     small.index_topk = small.token_budget = 2 * group
     length = max(_PROBE_TOKENS, 12 * group)
     real = torch.arange(length) >= torch.tensor([[0], [3]])
-    turned = getattr(small, "qk_rope_head_dim", None) or getattr(small, "index_head_dim", 0) // 4 * 2
+    rotated = getattr(small, "qk_rope_head_dim", None) or getattr(small, "index_head_dim", 0) // 4 * 2
+    hidden = (small.wk if hasattr(small, "wk") else small.index_qk_proj).in_features
     inputs = {
-        "hidden_states": torch.randn(
-            2, length, getattr(small, "wk", small._modules.get("index_qk_proj")).in_features
-        ),
+        "hidden_states": torch.randn(2, length, hidden),
         "q_resid": torch.randn(2, length, small.wq_b.in_features) if hasattr(small, "wq_b") else None,
-        "position_embeddings": tuple(torch.randn(2, 2, length, turned)),
+        "position_embeddings": tuple(torch.randn(2, 2, length, rotated)),
         "position_ids": torch.arange(length).expand(2, -1) * 997,
         "attention_mask": functional.pad(real.cumsum(1), (1, 0)),
     }
@@ -221,7 +229,7 @@ def _probe(indexer: Any) -> None:
         raise probe.mismatch()
 
 
-def plan(indexer: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+def plan(indexer: Any, backend: str, probed: Probed) -> Patch:
     stock = stock_class(indexer)
     if unknown := set(parameters_of(stock.forward)) - {*_Call._fields, "kwargs"}:
         raise UnsupportedError(
@@ -229,9 +237,5 @@ def plan(indexer: Any, backend: str, probed: dict[Any, Any]) -> Patch:
         )
     if getattr(indexer, "index_topk", getattr(indexer, "token_budget", 0)) < _group(indexer):
         raise UnsupportedError("its budget is less than one group of tokens")
-    key = (stock, getattr(indexer, "use_rope", True))
-    if key not in probed:
-        with probe.probing():
-            _probe(indexer)
-        probed[key] = True
+    probe.once(probed, (stock, getattr(indexer, "use_rope", True)), _probe, indexer)
     return Patch(backend)

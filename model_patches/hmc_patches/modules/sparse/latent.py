@@ -5,36 +5,64 @@ with three steps replaced: the latent keys are not expanded, the picks become no
 absorbs `kv_b_proj` into its queries and its result.
 """
 
-import copy
-from collections.abc import Callable
+import functools
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedConfig
 
 from hmc_kernels import Layout, sparse_flash_mla
 from hmc_kernels._ops.mla import latent_attention
+from hmc_patches.compat.accelerate import hook_setting
 from hmc_patches.core import probe
-from hmc_patches.core.children import can_skip
-from hmc_patches.core.forwards import globals_of, parameters_of, require_names, with_names
-from hmc_patches.core.state import Patch, UnsupportedError, process_obstacle, warn_stock
-from hmc_patches.core.swap import is_foreign, is_hooked, stock_class, swap
-from hmc_patches.core.weights import packing_of, values_of
-from hmc_patches.modules.sparse.common import other_implementation, unserved
-from hmc_patches.modules.sparse.indexer_loss import KEYWORD, Lesson, Pupil
+from hmc_patches.core.children import can_fuse
+from hmc_patches.core.copies import ModuleClass, shallow_clone
+from hmc_patches.core.forwards import (
+    REGISTRY,
+    AttentionRegistry,
+    globals_of,
+    parameters_of,
+    require_names,
+    with_globals,
+)
+from hmc_patches.core.state import (
+    Forward,
+    Patch,
+    Probed,
+    UnsupportedError,
+    global_unsupported_reason,
+    warn_stock,
+)
+from hmc_patches.core.swap import has_forward_override, is_hooked, stock_class, swap
+from hmc_patches.core.weights import quantization_of, values_of
+from hmc_patches.modules.sparse.common import call_unsupported_reason, other_implementation
+from hmc_patches.modules.sparse.indexer_loss import KEYWORD, IndexerInputs, IndexerLossContext
 
-_MASK, _INTERFACE, _EXPAND = "build_attention_mask_from_topk", "ALL_ATTENTION_FUNCTIONS", "expand_kv"
+_MASK, _EXPAND = "build_attention_mask_from_topk", "expand_kv"
 _WRAPPED = "kv_b_proj has an adapter or a hook, or is offloaded, so it cannot be absorbed"
 _PROBE_TOKENS = 24
 
 
-def _keep_latent(self: nn.Module, latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
-    """They travel in the places of the keys and the values."""
-    return latent, rotated
+class _Unexpanded:
+    """Stands for the module in stock's forward."""
+
+    __slots__ = ("module",)
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.module, name)
+
+    def expand_kv(self, latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
+        """They travel in the places of the keys and the values."""
+        return latent, rotated
 
 
-def _keep_picks(config: Any, topk_indices: Tensor, **_: Any) -> Tensor:
+def _keep_picks(config: PreTrainedConfig, topk_indices: Tensor, **_: object) -> Tensor:
     return topk_indices
 
 
@@ -42,15 +70,15 @@ def _is_absorbable(module: Any, x: Tensor) -> bool:
     projection = module.kv_b_proj
     if _EXPAND in vars(module):
         return False
-    if packing_of(projection):
-        watched = is_hooked(projection) or is_foreign(projection)
+    if quantization_of(projection):
+        watched = is_hooked(projection) or has_forward_override(projection)
         return (
             type(projection).__base__ is nn.Linear
             and projection.bias is None
             and not watched
             and projection.weight.device == x.device
         )
-    return stock_class(projection) is nn.Linear and projection.bias is None and can_skip(projection, x)
+    return stock_class(projection) is nn.Linear and projection.bias is None and can_fuse(projection, x)
 
 
 def _saves_work(module: Any, queries: int, keys: int, picks: int) -> bool:
@@ -72,65 +100,51 @@ def _absorb(module: Any, q: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat((absorbed, q[..., own:].transpose(1, 2).to(absorbed.dtype)), dim=-1), for_values
 
 
-class _Interface:
-    """Stands for transformers' registry of attention functions."""
-
-    def __init__(self, namespace: dict[str, Any], backend: str) -> None:
-        self.registry, self.build_mask, self.backend = namespace[_INTERFACE], namespace[_MASK], backend
-
-    def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        stock = self.registry.get_interface(name, default)
-        return lambda *args, **kwargs: self.attend(stock, *args, **kwargs)
-
-    def attend(
-        self,
-        stock: Any,
-        module: Any,
-        q: Tensor,
-        latent: Tensor,
-        rotated: Tensor,
-        picks: Tensor,
-        **kwargs: Any,
-    ) -> tuple[Tensor, Any]:
-        lesson = kwargs.pop(KEYWORD, None)
-        pupil = None if lesson is None else lesson.take_pupil()
-        options = {"sinks": kwargs.get("s_aux"), "scale": kwargs["scaling"], "backend": self.backend}
-        reason = (
-            unserved(module, kwargs)
-            or process_obstacle()
-            or (None if _is_absorbable(module, q) else _WRAPPED)
-        )
-        worthwhile = self.backend != "auto" or _saves_work(
-            module, q.shape[2], latent.shape[2], picks.shape[2]
-        )
-        absorbs = not reason and (worthwhile or pupil is not None)
-        absorbed, lse, weights = None, None, None
-        if absorbs or pupil is not None:
-            kv = torch.cat((latent, rotated.to(latent.dtype)), dim=-1)[:, 0]
-        if absorbs:
-            absorbed, for_values = _absorb(module, q, values_of(module.kv_b_proj, "weight", q.dtype))
-            out, lse = latent_attention(
-                absorbed, kv.to(absorbed.dtype), picks, module.kv_lora_rank, **options
-            )
-            out = torch.einsum("bshl,hvl->bshv", out, for_values)
-        else:
-            if reason:
-                warn_stock(module, reason)
-            mask = self.build_mask(
-                module.config, topk_indices=picks, query_states=q, kv_length=latent.shape[2]
-            )
-            out, weights = stock(module, q, *module.expand_kv(latent, rotated), mask, **kwargs)
-        if pupil is not None:
-            with torch.no_grad():
-                target = _target(module, lesson, pupil, q, absorbed, kv, picks, lse, options)
-            out = lesson.grade(module, pupil, *target, out, self.backend)
-        return out, weights
+def _attend(
+    backend: str,
+    build_mask: Forward,
+    stock: Forward,
+    caller: _Unexpanded,
+    q: Tensor,
+    latent: Tensor,
+    rotated: Tensor,
+    picks: Tensor,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    module = caller.module
+    loss_context = kwargs.pop(KEYWORD, None)
+    indexer_inputs = None if loss_context is None else loss_context.take_indexer_inputs()
+    options = {"sinks": kwargs.get("s_aux"), "scale": kwargs["scaling"], "backend": backend}
+    reason = (
+        call_unsupported_reason(module, kwargs)
+        or global_unsupported_reason()
+        or (None if _is_absorbable(module, q) else _WRAPPED)
+    )
+    worthwhile = backend != "auto" or _saves_work(module, q.shape[2], latent.shape[2], picks.shape[2])
+    absorbs = not reason and (worthwhile or indexer_inputs is not None)
+    absorbed, lse, weights = None, None, None
+    if absorbs or indexer_inputs is not None:
+        kv = torch.cat((latent, rotated.to(latent.dtype)), dim=-1)[:, 0]
+    if absorbs:
+        absorbed, for_values = _absorb(module, q, values_of(module.kv_b_proj, "weight", q.dtype))
+        out, lse = latent_attention(absorbed, kv.to(absorbed.dtype), picks, module.kv_lora_rank, **options)
+        out = torch.einsum("bshl,hvl->bshv", out, for_values)
+    else:
+        if reason:
+            warn_stock(module, reason)
+        mask = build_mask(module.config, topk_indices=picks, query_states=q, kv_length=latent.shape[2])
+        out, weights = stock(module, q, *module.expand_kv(latent, rotated), mask, **kwargs)
+    if indexer_inputs is not None:
+        with torch.no_grad():
+            target = _target(module, loss_context, indexer_inputs, q, absorbed, kv, picks, lse, options)
+        out = loss_context.add_kl_loss(module, indexer_inputs, *target, out, backend)
+    return out, weights
 
 
 def _target(
     module: Any,
-    lesson: Lesson,
-    pupil: Pupil,
+    loss_context: IndexerLossContext,
+    indexer_inputs: IndexerInputs,
     q: Tensor,
     absorbed: Tensor | None,
     kv: Tensor,
@@ -143,21 +157,26 @@ def _target(
         identity = torch.eye(module.kv_lora_rank, dtype=kv.dtype, device=kv.device)
         absorbed, _ = _absorb(module, q, module.kv_b_proj(identity).T)
     kv = kv.to(absorbed.dtype)
-    keys = kv.gather(1, pupil.tokens.long().clamp(0, kv.shape[1] - 1)[..., None].expand(-1, -1, kv.shape[2]))
-    if lesson.dense:
-        layout = Layout(first=pupil.seen[0], visible=pupil.seen[1])
+    keys = kv.gather(
+        1, indexer_inputs.tokens.long().clamp(0, kv.shape[1] - 1)[..., None].expand(-1, -1, kv.shape[2])
+    )
+    if loss_context.dense:
+        layout = Layout(first=indexer_inputs.seen[0], visible=indexer_inputs.seen[1])
         _, lse = sparse_flash_mla(absorbed, None, keys, layout=layout, **options)
     elif lse is None:
         _, lse = latent_attention(absorbed, kv, picks, module.kv_lora_rank, **options)
     return absorbed, keys, lse
 
 
-def build(stock: Any, patch: Patch) -> dict[str, Any]:
-    names = {_INTERFACE: _Interface(globals_of(stock), patch.backend), _MASK: _keep_picks}
-    return {
-        "forward": with_names(stock.forward, names, {_EXPAND: "_hmc_keep_latent"}),
-        "_hmc_keep_latent": _keep_latent,
-    }
+def build(stock: ModuleClass, patch: Patch) -> Forward:
+    attend = functools.partial(_attend, patch.backend, globals_of(stock)[_MASK])
+    sparse = with_globals(stock.forward, {REGISTRY: AttentionRegistry(stock, attend), _MASK: _keep_picks})
+
+    def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
+        return sparse(_Unexpanded(self), *args, **kwargs)
+
+    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
+    return forward
 
 
 def _probe(module: Any) -> None:
@@ -170,8 +189,8 @@ def _probe(module: Any) -> None:
         built = next(
             m for m in layers if m.indexer is not None and not getattr(m, "is_kv_shared_layer", False)
         )
-    small, x = probe.stand_in(built, probe.draw_like), probe.random(2, _PROBE_TOKENS, config.hidden_size)
-    ours = copy.copy(small)  # with the same parameters
+    small, x = probe.randomized(built, probe.draw_like), probe.random(2, _PROBE_TOKENS, config.hidden_size)
+    ours = shallow_clone(small, stock, {})  # with the same parameters
     swap(ours, build, Patch("reference"))
     real = torch.arange(_PROBE_TOKENS) >= torch.tensor([[0], [3]])
     inputs = {
@@ -189,22 +208,19 @@ def _probe(module: Any) -> None:
     )
 
 
-def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+def plan(module: Any, backend: str, probed: Probed) -> Patch:
     stock = stock_class(module)
     if reason := other_implementation(module.config):
         raise UnsupportedError(reason)
-    if stock not in probed:
-        require_names(stock, _MASK, _INTERFACE, _EXPAND, "get_interface")
-        with probe.probing():
-            _probe(module)
-        probed[stock] = True
+    require_names(stock, _MASK, REGISTRY, _EXPAND, "get_interface")
+    probe.once(probed, stock, _probe, module)
     return Patch(backend)
 
 
 def remark(module: Any) -> str | None:
     projection = module.kv_b_proj
     weight = next(projection.parameters(), torch.empty(0))
-    offloaded = getattr(getattr(projection, "_hf_hook", None), "offload", False)
+    offloaded = hook_setting(projection, "offload")
     return (
         _WRAPPED if offloaded or not _is_absorbable(module, weight) else other_implementation(module.config)
     )

@@ -1,16 +1,16 @@
-"""Indexer training: adds what a lesson brings back to the model's loss."""
+"""Indexer training: adds their KL loss to the model's loss."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple, cast, get_args
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
-from hmc_patches.core.state import warn
+from hmc_patches.core.state import Forward, warn
 from hmc_patches.modules.sparse import is_indexer
-from hmc_patches.modules.sparse.indexer_loss import Lesson
+from hmc_patches.modules.sparse.indexer_loss import IndexerLossContext
 
 MODES = ("dense", "sparse")
 _IGNORED_LABEL = -100
@@ -36,7 +36,7 @@ def _output_class(stock: type) -> type:
     return _EXTENDED[stock]
 
 
-def _extend(stock: type, fields: dict[str, Any]) -> Any:
+def _extend(stock: type, fields: dict[str, Any]) -> ModelOutput:
     return _output_class(stock)(**fields)
 
 
@@ -55,20 +55,22 @@ def _token_count(call: dict[str, Any]) -> Any:
     return tokens.shape[0] * tokens.shape[1]
 
 
-def prepare_outputs(forward: Callable[..., Any]) -> None:
+def prepare_outputs(forward: Forward) -> None:
     """Makes the output classes now, because torch.compile cannot make a class."""
     returns = inspect.signature(forward).return_annotation
     for output_class in filter(dataclasses.is_dataclass, get_args(returns) or [returns]):
         _output_class(cast(type, output_class))
 
 
-def add_loss(output: Any, lesson: Lesson, coefficient: float, call: dict[str, Any]) -> Any:
-    """Closes the lesson. `call` has the arguments of the model's forward."""
-    total = lesson.close(output.loss if output.logits is None else output.logits)
+def add_loss(
+    output: ModelOutput, loss_context: IndexerLossContext, coefficient: float, call: dict[str, Any]
+) -> ModelOutput:
+    """`call` has the arguments of the model's forward."""
+    total = loss_context.close(output.loss if output.logits is None else output.logits)
     if not total.requires_grad:
         warn("the indexers learn nothing, because their parameters are frozen: set requires_grad on them")
     count = torch.as_tensor(_token_count(call), device=total.device)
-    fields = {**output, "indexer_loss": total * (count > 0) / count.clamp(min=1)}  # no labels, no lesson
+    fields = {**output, "indexer_loss": total * (count > 0) / count.clamp(min=1)}  # 0 without labels
     if output.loss is None:
         warn("without labels there is no loss to add to: add the output's indexer_loss to your own")
     else:

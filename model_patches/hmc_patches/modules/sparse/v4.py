@@ -1,15 +1,19 @@
 """Plans the four parts of DeepSeek-V4's attention. They work together, so one probe covers them all."""
 
-import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedConfig
 
+from hmc_patches import compat
+from hmc_patches.compat.torch import CHILDREN, own_children
+from hmc_patches.compat.transformers import WINDOWS
 from hmc_patches.core import probe
+from hmc_patches.core.copies import ModuleClass, shallow_clone
 from hmc_patches.core.forwards import globals_of, require_names, require_parameters
-from hmc_patches.core.state import Patch, UnsupportedError
+from hmc_patches.core.state import Forward, Patch, Probed, UnsupportedError
 from hmc_patches.core.swap import stock_class, swap
 from hmc_patches.families.architectures import SPARSE
 from hmc_patches.modules.sparse import v4_attention, v4_compression, v4_model
@@ -37,22 +41,24 @@ _SMALL = {
 _PROBE_TOKENS = 21
 
 
-def build(stock: Any, patch: Patch) -> Any:
+def build(stock: ModuleClass, patch: Patch) -> Any:
     return _BUILDS[SPARSE[stock.__name__].part](stock, patch)
 
 
-def _patched_twin(module: nn.Module) -> nn.Module:
+def _patched_clone(module: nn.Module) -> nn.Module:
     """It has the same parameters."""
-    twin = copy.copy(module)
-    twin._modules = {name: child and _patched_twin(child) for name, child in module._modules.items()}
-    if type(twin).__name__ in SPARSE:
-        require_parameters(type(twin), build(type(twin), Patch("reference")))
-        swap(twin, build, Patch("reference"))
-    return twin
+    stock, children = type(module), own_children(module)
+    clone = shallow_clone(
+        module, stock, {CHILDREN: {name: child and _patched_clone(child) for name, child in children.items()}}
+    )
+    if stock.__name__ in SPARSE:
+        require_parameters(stock, build(stock, Patch("reference")))
+        swap(clone, build, Patch("reference"))
+    return clone
 
 
 @torch.no_grad()
-def _decoded(compressor: Any, config: Any, x: torch.Tensor) -> torch.Tensor:
+def _decoded(compressor: Any, config: PreTrainedConfig, x: torch.Tensor) -> torch.Tensor:
     """The entries after a prompt and two more tokens, of which only the second ends a group."""
     cache, ratio = DynamicCache(config=config), compressor.compress_rate
     for start, end in ((0, ratio - 2), (ratio - 2, ratio - 1), (ratio - 1, ratio)):
@@ -63,7 +69,7 @@ def _decoded(compressor: Any, config: Any, x: torch.Tensor) -> torch.Tensor:
     return entries
 
 
-def _probe(stock: dict[str, Any], config: Any) -> None:
+def _probe(stock: Mapping[str, Forward], config: PreTrainedConfig) -> None:
     config = probe.small_config(config, **_SMALL)
     x, real = (
         probe.random(2, _PROBE_TOKENS, config.hidden_size),
@@ -79,26 +85,28 @@ def _probe(stock: dict[str, Any], config: Any) -> None:
         built = nn.ModuleList(
             stock["DeepseekV4Attention"](config, index) for index in range(len(config.layer_types))
         )
-    layers, positions = probe.stand_in(built, probe.draw_like), (real.cumsum(1) - 1).clamp(min=0)
+    layers, positions = probe.randomized(built, probe.draw_like), (real.cumsum(1) - 1).clamp(min=0)
     rotary = layers[1].compressor.rotary_emb
     tables = {name: rotary(x, position_ids=positions, layer_type=name) for name in ("main", "compress")}
-    twins: Any = _patched_twin(layers)
+    clones: Any = _patched_clone(layers)
     probe.compare(
         layers,
         lambda: [layer.forward(x, tables, positions, dense)[0] for layer in layers],
-        lambda: [layer.forward(x, tables, positions, windowed)[0] for layer in twins],
+        lambda: [layer.forward(x, tables, positions, windowed)[0] for layer in clones],
         [x],
     )
-    for pair in zip(layers[1:], twins[1:], strict=True):
+    for pair in zip(layers[1:], clones[1:], strict=True):
         want, got = (_decoded(layer.compressor, config, x) for layer in pair)
         if got.shape != want.shape or not torch.allclose(got, want, 1e-3, 1e-4):
             raise probe.mismatch()
 
 
-def plan(module: Any, backend: str, probed: dict[Any, Any]) -> Patch:
+def plan(module: Any, backend: str, probed: Probed) -> Patch:
     stock = stock_class(module)
     if SPARSE[stock.__name__].part == "model":
         require_names(stock, v4_model.MASK_FUNCTION)
+    if reason := compat.missing(WINDOWS):
+        raise UnsupportedError(f"it {reason}")
     if _probe not in probed:
         try:
             with probe.probing():

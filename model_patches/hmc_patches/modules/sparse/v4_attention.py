@@ -1,36 +1,47 @@
 """DeepSeek-V4's attention, of all three layer types."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 from transformers.masking_utils import build_selection_mask
 
 from hmc_kernels import sparse_flash_mla
 from hmc_kernels._ops.pair_rotary import pair_rotary
-from hmc_patches.core.children import can_skip
-from hmc_patches.core.forwards import by_name, globals_of, parameters_of, restating
-from hmc_patches.core.state import Patch, warn_stock
+from hmc_patches.compat.transformers import ATTENTION
+from hmc_patches.core.children import can_fuse
+from hmc_patches.core.copies import ModuleClass
+from hmc_patches.core.forwards import REGISTRY, by_name, globals_of, parameters_of, restating
+from hmc_patches.core.state import Forward, Patch, warn_stock
 from hmc_patches.core.swap import is_watched
 from hmc_patches.modules.linears import project
-from hmc_patches.modules.sparse import indexer_loss as lessons
-from hmc_patches.modules.sparse.common import has_our_keywords, unserved
+from hmc_patches.modules.sparse import indexer_loss
+from hmc_patches.modules.sparse.common import call_unsupported_reason, has_our_keywords
 from hmc_patches.modules.sparse.v4_compression import WANTS_PICKS, entry_mask, visible_entries
 from hmc_patches.modules.sparse.v4_model import is_window
 
+if TYPE_CHECKING:
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
+        DeepseekV4Attention,
+        DeepseekV4GroupedLinear,
+    )
 
-def _queries(attention: Any, q_residual: Tensor, tables: tuple[Tensor, Tensor], backend: str) -> Tensor:
+
+def _queries(
+    attention: "DeepseekV4Attention", q_residual: Tensor, tables: tuple[Tensor, Tensor], backend: str
+) -> Tensor:
     q, norm = attention.q_b_proj(q_residual).unflatten(2, (-1, attention.head_dim)), attention.q_b_norm
-    if can_skip(norm, q, "q_b_norm"):
+    if can_fuse(norm, q, "q_b_norm"):
         return pair_rotary(q, *tables, epsilon=norm.variance_epsilon, backend=backend)
     return pair_rotary(norm(q.transpose(1, 2)).transpose(1, 2), *tables, backend=backend)
 
 
-def _project_groups(projection: Any, grouped: Tensor, backend: str) -> Tensor:
+def _project_groups(projection: "DeepseekV4GroupedLinear", grouped: Tensor, backend: str) -> Tensor:
     """On a CPU, stock's batched product spends most of its time copying its operands into other layouts."""
-    if not (grouped.is_cpu and can_skip(projection, grouped, "o_a_proj")):
+    if not (grouped.is_cpu and can_fuse(projection, grouped, "o_a_proj")):
         return projection(grouped).flatten(2)
     pairs = zip(grouped.flatten(0, 1).unbind(1), projection.weight.chunk(projection.n_groups), strict=True)
     return torch.cat([project(x, weight, None, backend) for x, weight in pairs], dim=1).unflatten(
@@ -39,14 +50,14 @@ def _project_groups(projection: Any, grouped: Tensor, backend: str) -> Tensor:
 
 
 def _attend_densely(
-    attention: Any,
-    stock: dict[str, Any],
+    attention: "DeepseekV4Attention",
+    stock: Mapping[str, Any],
     q: Tensor,
     keys: Tensor,
-    sliding: Any,
-    seen: Any,
+    sliding: Tensor,
+    seen: Tensor | None,
     kwargs: dict[str, Any],
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Tensor | None]:
     """`keys` [B, 1, N, d] ends with the compressed entries, of which `seen` is the mask."""
     if is_window(sliding):
         hidden = ~build_selection_mask(sliding, keys.shape[2] - (0 if seen is None else seen.shape[2]))[
@@ -57,7 +68,7 @@ def _attend_densely(
         sliding = torch.cat(
             (sliding, sliding.new_zeros(seen.shape).masked_fill(~seen, -math.inf)[:, None]), dim=-1
         )
-    registry, name = stock["ALL_ATTENTION_FUNCTIONS"], attention.config._attn_implementation
+    registry, name = stock[REGISTRY], getattr(attention.config, ATTENTION)
     options = {
         "scaling": attention.scaling,
         "sliding_window": attention.sliding_window,
@@ -68,20 +79,20 @@ def _attend_densely(
     return function(attention, q.transpose(1, 2), keys, keys, sliding, **options, **kwargs)
 
 
-def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+def build(stock: ModuleClass, patch: Patch) -> Forward:
     namespace, names, backend = globals_of(stock), parameters_of(stock.forward), patch.backend
 
     def forward(
-        self: Any,
+        self: "DeepseekV4Attention",
         hidden_states: Tensor,
-        position_embeddings: Any,
+        position_embeddings: dict[str, tuple[Tensor, Tensor]],
         position_ids: Tensor,
         attention_mask: dict[str, Any],
-        cache: Any = None,
+        cache: Cache | None = None,
         **kwargs: Any,
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[Tensor, Tensor | None]:
         tables, sliding = position_embeddings[self.rope_layer_type], attention_mask["sliding_attention"]
-        reason = unserved(self, kwargs) or (
+        reason = call_unsupported_reason(self, kwargs) or (
             None if is_window(sliding) else "its mask is custom, or made for a static cache"
         )
         q_residual = self.q_a_norm(self.q_a_proj(hidden_states))
@@ -119,20 +130,23 @@ def build(stock: Any, patch: Patch) -> Callable[..., Any]:
             chosen = None if picks is None else picks.int()
             (out, lse), weights = sparse_flash_mla(q, *keys, cmp_sparse_indices=chosen, **options), None
 
-        lesson = kwargs.get(lessons.KEYWORD)
-        if lesson is not None and (pupil := lesson.take_pupil()) is not None:
+        loss_context = kwargs.get(indexer_loss.KEYWORD)
+        if loss_context is not None and (indexer_inputs := loss_context.take_indexer_inputs()) is not None:
             if not is_window(sliding):
                 raise ValueError(
                     "indexer training cannot follow a custom mask: pass a 2-D mask or cu_seq_lens_q"
                 )
-            if lesson.dense or lse is None:
+            if loss_context.dense or lse is None:
                 with torch.no_grad():
                     _, lse = sparse_flash_mla(
-                        q, *keys, cmp_sparse_indices=None if lesson.dense else pupil.picks, **options
+                        q,
+                        *keys,
+                        cmp_sparse_indices=None if loss_context.dense else indexer_inputs.picks,
+                        **options,
                     )
-            out = lesson.grade(self, pupil, q, keys[1], lse, out, backend)
+            out = loss_context.add_kl_loss(self, indexer_inputs, q, keys[1], lse, out, backend)
 
-        # Keys are their own values, so the result is turned too, and is turned back.
+        # Keys are their own values, so the result is rotated too, and is rotated back.
         grouped = pair_rotary(out, *tables, inverse=True, backend=backend).view(
             *q.shape[:2], self.config.o_groups, -1
         )

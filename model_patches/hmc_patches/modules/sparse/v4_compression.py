@@ -1,23 +1,27 @@
 """DeepSeek-V4's compressor and indexer."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 from transformers.masking_utils import build_selection_mask
 
 from hmc_kernels import Layout, lightning_indexer
 from hmc_kernels._ops.pair_rotary import pair_rotary
 from hmc_kernels._shared_spans import spans_follow_from
-from hmc_patches.core.children import can_skip, child_obstacle
+from hmc_patches.core.children import can_fuse, child_unsupported_reason
+from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.forwards import globals_of, restating
-from hmc_patches.core.state import Patch, patch_of, process_obstacle, warn_stock
+from hmc_patches.core.state import Forward, Patch, global_unsupported_reason, patch_of, warn_stock
 from hmc_patches.core.swap import is_hooked
-from hmc_patches.modules.sparse import indexer_loss as lessons
-from hmc_patches.modules.sparse import v4_packing
+from hmc_patches.modules.sparse import indexer_loss, v4_packing
 from hmc_patches.modules.sparse.common import has_our_keywords, same_dtype, tokens_up_to
+
+if TYPE_CHECKING:
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Compressor, DeepseekV4Indexer
 
 #: Asks a compressor for its picks, or None where all visible entries count, in place of a mask.
 WANTS_PICKS = "hmc_wants_picks"
@@ -39,7 +43,7 @@ def entry_mask(layout: Any, picks: Tensor | None, entries: int) -> Tensor:
     return seen if layout.first is None else seen & (numbers >= layout.first[..., None])
 
 
-def _is_decoding(x: Tensor, cache: Any) -> bool:
+def _is_decoding(x: Tensor, cache: Cache | None) -> bool:
     """Whether this is one token for a cache, in a call that may choose its work by its values."""
     plain = not torch.compiler.is_compiling() and not torch.is_grad_enabled() and type(x) is Tensor
     return plain and cache is not None and x.is_cpu and x.shape[1] == 1
@@ -51,14 +55,14 @@ def _ends_a_group(counts: Tensor, ratio: int) -> bool:
 
 
 def _entries(
-    module: Any,
+    module: "DeepseekV4Compressor | DeepseekV4Indexer",
     stream: str,
-    stock: dict[str, Any],
+    stock: Mapping[str, Forward],
     backend: str,
     x: Tensor,
     position_ids: Tensor,
     counts: Tensor,
-    cache: Any,
+    cache: Cache | None,
     kwargs: dict[str, Any],
 ) -> Tensor:
     """The compressed keys [B, Sc, d], after those that the cache holds under the name `stream`."""
@@ -89,21 +93,21 @@ def _entries(
     return cache.update_compressed_states(kv, module.layer_idx, counts, x.shape[1], **history)
 
 
-def build_indexer(stock: Any, patch: Patch) -> Callable[..., Any]:
+def build_indexer(stock: ModuleClass, patch: Patch) -> Forward:
     namespace, backend = globals_of(stock), patch.backend
 
     def forward(
-        self: Any,
+        self: "DeepseekV4Indexer",
         hidden_states: Tensor,
         q_residual: Tensor,
         position_ids: Tensor,
         attention_mask: Tensor,
-        cache: Any = None,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        x, lesson, scorer = hidden_states.detach(), kwargs.get(lessons.KEYWORD), self.scorer
+        x, loss_context, scorer = hidden_states.detach(), kwargs.get(indexer_loss.KEYWORD), self.scorer
         layout = visible_entries(attention_mask, x.shape[1], self.compress_rate, kwargs)
-        with torch.set_grad_enabled(lesson is not None and torch.is_grad_enabled()):
+        with torch.set_grad_enabled(loss_context is not None and torch.is_grad_enabled()):
             k = _entries(self, "indexer", namespace, backend, x, position_ids, attention_mask, cache, kwargs)
             q = self.q_b_proj(q_residual.detach()).unflatten(2, (-1, self.head_dim))
             q = pair_rotary(
@@ -113,7 +117,7 @@ def build_indexer(stock: Any, patch: Patch) -> Callable[..., Any]:
                 *same_dtype(q, k),
                 scorer.weights_proj(x).float() * (scorer.weights_scaling * scorer.softmax_scale),
             )
-        if reason := child_obstacle("scorer", scorer) or process_obstacle():
+        if reason := child_unsupported_reason("scorer", scorer) or global_unsupported_reason():
             warn_stock(scorer, reason)
             scores = scorer(q, k, x).detach().masked_fill(~entry_mask(layout, None, k.shape[1]), -math.inf)
             picks = namespace["select_topk_indices"](scores, self.index_topk)
@@ -123,30 +127,36 @@ def build_indexer(stock: Any, patch: Patch) -> Callable[..., Any]:
                 attention_mask if packing is None else packing.offsets, self.compress_rate
             ):
                 picks = lightning_indexer(*operands, top_k, layout=layout, backend=backend)
-        if lesson is not None:
-            lesson.pupil = lessons.Pupil(*operands, picks, layout)
+        if loss_context is not None:
+            loss_context.indexer_inputs = indexer_loss.IndexerInputs(*operands, picks, layout)
         return picks.long()
 
     return restating(stock, forward, has_our_keywords)
 
 
-def _picks_all(indexer: Any, x: Tensor, entries: Tensor, cache: Any, kwargs: dict[str, Any]) -> bool:
+def _picks_all(
+    indexer: "DeepseekV4Indexer | None",
+    x: Tensor,
+    entries: Tensor,
+    cache: Cache | None,
+    kwargs: dict[str, Any],
+) -> bool:
     """Whether the indexer has room for every entry, so that it need only keep its keys for later tokens."""
-    if indexer is None or not _is_decoding(x, cache) or lessons.KEYWORD in kwargs:
+    if indexer is None or not _is_decoding(x, cache) or indexer_loss.KEYWORD in kwargs:
         return False
-    return entries.shape[1] <= indexer.index_topk and patch_of(indexer) is not None and can_skip(indexer, x)
+    return entries.shape[1] <= indexer.index_topk and patch_of(indexer) is not None and can_fuse(indexer, x)
 
 
-def build_compressor(stock: Any, patch: Patch) -> Callable[..., Any]:
+def build_compressor(stock: ModuleClass, patch: Patch) -> Forward:
     namespace = globals_of(stock)
 
     def forward(
-        self: Any,
+        self: "DeepseekV4Compressor",
         hidden_states: Tensor,
         q_residual: Tensor,
         position_ids: Tensor,
         attention_mask: Tensor,
-        cache: Any = None,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         place, picks = (position_ids, attention_mask, cache), None

@@ -1,23 +1,27 @@
 """DeepSeek-V4's model: a window of indices in place of its mask of tokens by tokens, and packed examples."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import masking_utils
+from transformers import PreTrainedConfig, masking_utils
 
-from hmc_patches.core.forwards import by_name, globals_of, parameters_of, with_names
-from hmc_patches.core.state import Patch, needs_stock, patch_of, warn_stock
-from hmc_patches.core.swap import is_foreign, unwrapped
+from hmc_patches.compat.transformers import mask_arguments
+from hmc_patches.core.copies import ModuleClass
+from hmc_patches.core.forwards import by_name, globals_of, parameters_of, with_globals
+from hmc_patches.core.state import Forward, Patch, needs_stock, patch_of, warn_stock
+from hmc_patches.core.swap import has_forward_override, unwrapped
 from hmc_patches.modules.sparse.common import checked_offsets, has_our_keywords, other_implementation
-from hmc_patches.modules.sparse.v4_packing import KEYWORD, Packing
+from hmc_patches.modules.sparse.v4_packing import KEYWORD, PackedExamples
+
+if TYPE_CHECKING:
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Model
 
 MASK_FUNCTION = "create_sliding_window_causal_mask"
 
 
-def is_window(mask: Any) -> bool:
+def is_window(mask: object) -> bool:
     return isinstance(mask, Tensor) and mask.ndim == 3 and mask.dtype == torch.int32
 
 
@@ -26,15 +30,13 @@ def _window(positions: Tensor, size: int) -> Tensor:
     return positions[:, None] + torch.arange(1 - size, 1, device=positions.device)
 
 
-def sliding_window(stock: Callable[..., Any], config: Any, **call: Any) -> Any:
+def sliding_window(stock: Forward, config: PreTrainedConfig, **call: Any) -> Any:
     """The keys that stock's mask would show each query: [B, S, window] int32, with -1 for none."""
     if other_implementation(config) or not getattr(config, "is_causal", True):
         return stock(config=config, **call)
     sliding = getattr(call["cache"], "is_sliding", ())
-    custom, real, examples, queries, keys, query_offset, key_offset = (
-        masking_utils._preprocess_mask_arguments(
-            config, **call, layer_idx=sliding.index(True) if True in sliding else 0
-        )
+    custom, real, examples, queries, keys, query_offset, key_offset = mask_arguments(
+        config, **call, layer_idx=sliding.index(True) if True in sliding else 0
     )
     if custom:
         return stock(config=config, **call)
@@ -51,7 +53,7 @@ def sliding_window(stock: Callable[..., Any], config: Any, **call: Any) -> Any:
     return torch.where(seen, window - key_offset, -1).int()
 
 
-def _packed_call(model: Any, call: dict[str, Any]) -> dict[str, Any]:
+def _packed_call(model: "DeepseekV4Model", call: dict[str, Any]) -> dict[str, Any]:
     """The arguments with which each packed example gets what it gets alone."""
     tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
     if tokens is None:
@@ -70,7 +72,7 @@ def _packed_call(model: Any, call: dict[str, Any]) -> dict[str, Any]:
             "cu_seq_lens_q cannot go with a mask that hides tokens: make any padding an example of its own"
         )
     length = tokens.shape[1]
-    packing = Packing.of(checked_offsets(call["cu_seq_lens_q"].to(tokens.device), length), length)
+    packing = PackedExamples.of(checked_offsets(call["cu_seq_lens_q"].to(tokens.device), length), length)
     numbers = torch.arange(length, device=tokens.device)
     window = _window(numbers, min(model.config.sliding_window, length))
     window = window.masked_fill(window < (numbers - packing.position)[:, None], -1).int()[None]
@@ -85,10 +87,10 @@ def _is_patched(module: nn.Module | None) -> bool:
         return True
     if (inner := unwrapped(module)) is not module:
         return _is_patched(inner)
-    return patch_of(module) is not None and not is_foreign(module)
+    return patch_of(module) is not None and not has_forward_override(module)
 
 
-def _all_patched(model: Any) -> bool:
+def _all_patched(model: "DeepseekV4Model") -> bool:
     for layer in model.layers:
         compressor = getattr(layer.self_attn, "compressor", None)
         if not all(
@@ -98,12 +100,12 @@ def _all_patched(model: Any) -> bool:
     return True
 
 
-def build(stock: Any, patch: Patch) -> Callable[..., Any]:
+def build(stock: ModuleClass, patch: Patch) -> Forward:
     window = functools.partial(sliding_window, globals_of(stock)[MASK_FUNCTION])
-    windowed, names = with_names(stock.forward, {MASK_FUNCTION: window}), parameters_of(stock.forward)
+    windowed, names = with_globals(stock.forward, {MASK_FUNCTION: window}), parameters_of(stock.forward)
 
     @functools.wraps(stock.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: "DeepseekV4Model", *args: Any, **kwargs: Any) -> Any:
         packed = kwargs.get("cu_seq_lens_q") is not None
         if not _all_patched(self):
             leak = ", and packed examples see each other" if packed else ""

@@ -12,13 +12,13 @@ from hmc_kernels import Layout
 KEYWORD = "hmc_packing"
 
 
-class Packing(NamedTuple):
+class PackedExamples(NamedTuple):
     offsets: Tensor  # [examples + 1]
     example: Tensor  # [T]
     position: Tensor  # [T], within the example
 
     @classmethod
-    def of(cls, offsets: Tensor, tokens: int) -> "Packing":
+    def of(cls, offsets: Tensor, tokens: int) -> "PackedExamples":
         numbers = torch.arange(tokens, device=offsets.device)
         example = torch.searchsorted(offsets[1:], numbers, right=True)
         return cls(offsets, example, numbers - offsets[example])

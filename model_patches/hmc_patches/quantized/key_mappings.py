@@ -7,14 +7,16 @@ a scale's key for its weight's key with an ending, and do to it what they do to 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightTransform
 
+from hmc_patches.compat.transformers import CONVERSIONS, as_saved, patterns_of
 from hmc_patches.core.weights import SCALE
 
 _JOINING = {"MergeModulelist", "Concatenate", "ErnieFuseAndSplitTextVisionExperts"}
@@ -46,8 +48,8 @@ class Aliases(loading.WeightRenaming):
         return Aliases({new: old for old, new in self.names.items()})
 
 
-class _Renaming(loading.WeightRenaming):
-    def __init__(self, inner: Any) -> None:
+class ScaleRenaming(loading.WeightRenaming):
+    def __init__(self, inner: WeightTransform) -> None:
         super().__init__("hmc_scales", "hmc_scales")
         self.inner = inner
 
@@ -57,36 +59,36 @@ class _Renaming(loading.WeightRenaming):
     def was_used(self) -> bool:
         return self.inner.was_used()
 
-    def reverse_transform(self) -> "_Renaming":
-        return _Renaming(self.inner.reverse_transform())
+    def reverse_transform(self) -> "ScaleRenaming":
+        return ScaleRenaming(self.inner.reverse_transform())
 
 
-class _Converter(loading.WeightConverter):
+class ScaleConverter(loading.WeightConverter):
     """
     Attributes:
-        turns: Whether weights are transposed on loading, where the family's converter decides that by their
-            shape. The scales' shape could decide otherwise.
+        transposes: Whether weights are transposed on loading, where the family's converter decides that by
+            their shape. The scales' shape could decide otherwise.
         spread: The height of blocks that joining would leave ragged. Each row then gets its own copy of its
             scales.
     """
 
-    turns: bool | None = None
+    transposes: bool | None = None
     spread = 0
     saving = False
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
         return _rename(super().rename_source_key, source_key)
 
-    def reverse_transform(self) -> "_Converter":
+    def reverse_transform(self) -> "ScaleConverter":
         reverse = super().reverse_transform()
         reverse.spread, reverse.saving = self.spread, not self.saving
         return reverse
 
-    def convert(self, layer_name: str, model: Any = None, **kwargs: Any) -> dict[str, Any]:
+    def convert(self, layer_name: str, model: PreTrainedModel = None, **kwargs: Any) -> dict[str, Any]:
         if not layer_name.endswith(SCALE):
             return super().convert(layer_name, model=model, **kwargs)
-        if self.turns is not None:
-            self.operations = [loading.Transpose(-2, -1 if self.turns else -2)]
+        if self.transposes is not None:
+            self.operations = [loading.Transpose(-2, -1 if self.transposes else -2)]
         if self.spread and not self.saving:
             rows = model.get_parameter(layer_name).shape[-2] // len(self.source_patterns)
             for pattern, tensors in self.materialize_tensors().items():
@@ -101,56 +103,50 @@ def _spread(scales: Tensor, height: int, rows: int) -> Tensor:
     return scales.index_select(-2, torch.arange(rows, device=scales.device) // height)
 
 
-def with_scales(transforms: Iterable[Any]) -> list[Any]:
-    def wrap(one: Any) -> Any:
-        if isinstance(one, Aliases | _Renaming | _Converter):
+def with_scales(transforms: Iterable[WeightTransform]) -> list[WeightTransform]:
+    def wrap(one: WeightTransform) -> Any:
+        if isinstance(one, Aliases | ScaleRenaming | ScaleConverter):
             return one
         if not isinstance(one, loading.WeightConverter):
-            return _Renaming(one)
-        patterns = (one._original_source_patterns.copy(), one._original_target_patterns.copy())
-        converter = _Converter(*patterns, one.operations, one.force_cpu)
+            return ScaleRenaming(one)
+        converter = ScaleConverter(*patterns_of(one), one.operations, one.force_cpu)
         converter.scope_prefix, converter.base_model_prefix = one.scope_prefix, one.base_model_prefix
         return converter
 
     return [wrap(one) for one in transforms]
 
 
-def _steps(transform: Any) -> set[str]:
+def _steps(transform: WeightTransform) -> set[str]:
     return {type(operation).__name__ for operation in getattr(transform, "operations", ())}
 
 
-def family_transforms(model: nn.Module, key_mapping: dict[str, str] | None = None) -> list[Any]:
+def family_transforms(model: nn.Module, key_mapping: dict[str, str] | None = None) -> list[WeightTransform]:
     return get_model_conversion_mapping(model, key_mapping)
 
 
-def saving_transforms(model: Any) -> list[Any]:
+def saving_transforms(model: PreTrainedModel) -> list[WeightTransform]:
     """Those that the model was loaded with, unless that would save stacked what its family saves split."""
     usual = [
         one
         for one in get_model_conversion_mapping(model, add_legacy=False)
         if not isinstance(one, loading.PrefixChange)
     ]
-    used = getattr(model, "_weight_conversions", None)
+    used = getattr(model, CONVERSIONS, None)
 
-    def splits(transforms: list[Any]) -> bool:
+    def splits(transforms: list[WeightTransform]) -> bool:
         return any("MergeModulelist" in _steps(one) for one in transforms)
 
     return with_scales(usual if used is None or (splits(usual) and not splits(used)) else used)
 
 
-def saved_shapes(model: Any, transforms: list[Any]) -> dict[str, tuple[int, ...]]:
+def saved_shapes(model: PreTrainedModel, transforms: list[WeightTransform]) -> dict[str, tuple[int, ...]]:
     """The keys that `save_pretrained` would write with these transforms, tied weights included."""
-    shell = SimpleNamespace(
-        _weight_conversions=transforms, config=model.config, get_parameter=model.get_parameter
-    )
     tensors = {name: torch.empty(tensor.shape, device="meta") for name, tensor in model.state_dict().items()}
-    return {
-        key: tuple(tensor.shape) for key, tensor in loading.revert_weight_conversion(shell, tensors).items()
-    }
+    return {key: tuple(tensor.shape) for key, tensor in as_saved(model, transforms, tensors).items()}
 
 
 @dataclass
-class Route:
+class KeyMapping:
     """Keys that become one parameter, or several together.
 
     Attributes:
@@ -159,10 +155,12 @@ class Route:
     """
 
     target: str
-    converter: Any
+    converter: WeightTransform
     sources: dict[str, str | None] = field(default_factory=dict)
 
-    def convert(self, model: Any, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
+    def convert(
+        self, model: PreTrainedModel, shapes: Mapping[str, Sequence[int]]
+    ) -> dict[str, tuple[int, ...]]:
         """The parameters' shapes, if the keys have these."""
         if self.converter is None:
             return {self.target: tuple(shapes[next(iter(self.sources))])}
@@ -176,7 +174,7 @@ class Route:
     def keeps_rows(self) -> bool:
         return _steps(self.converter) <= _BY_ROW
 
-    def turns(self, source: Sequence[int], target: Sequence[int]) -> bool:
+    def transposes(self, source: Sequence[int], target: Sequence[int]) -> bool:
         """Whether the last two axes change places."""
         operations = getattr(self.converter, "operations", ())
         return any(
@@ -195,8 +193,8 @@ class Route:
         if not self.keeps_rows:
             return None
         if "Transpose" in steps:
-            self.converter.turns = self.turns(source, targets[0])
-            return block[::-1] if self.converter.turns else block
+            self.converter.transposes = self.transposes(source, targets[0])
+            return block[::-1] if self.converter.transposes else block
         if height == 1 or steps <= {"MergeModulelist"}:
             return block
         if steps <= _JOINING:
@@ -206,37 +204,39 @@ class Route:
         return block if steps <= _CUTTING and not any(shape[-2] % height for shape in targets) else None
 
 
-def trace(model: Any, transforms: Sequence[Any], keys: Iterable[str]) -> tuple[list[Route], dict[str, str]]:
-    """The routes of these keys, and the new names of those that lead to nothing in the model."""
+def trace(
+    model: PreTrainedModel, transforms: Sequence[WeightTransform], keys: Iterable[str]
+) -> tuple[list[KeyMapping], dict[str, str]]:
+    """The mappings of these keys, and the new names of those that lead to nothing in the model."""
     renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
     by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
     known, prefix = model.state_dict(), model.base_model_prefix
-    routes: dict[str, Route] = {}
-    strays = {}
+    mappings: dict[str, KeyMapping] = {}
+    unexpected_keys = {}
     for key in sorted(keys, key=loading.dot_natural_key):
         target, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
         if target not in known and key in known:
             target, pattern = key, None
         if target in known:
-            routes.setdefault(target, Route(target, by_pattern.get(pattern))).sources[key] = pattern
+            mappings.setdefault(target, KeyMapping(target, by_pattern.get(pattern))).sources[key] = pattern
         else:
-            strays[key] = target
-    return list(routes.values()), strays
+            unexpected_keys[key] = target
+    return list(mappings.values()), unexpected_keys
 
 
-def lost_by_stock(model: Any, shapes: Mapping[str, Sequence[int]]) -> set[str]:
+def lost_by_stock(model: PreTrainedModel, shapes: Mapping[str, Sequence[int]]) -> set[str]:
     """The keys whose scales transformers by itself would not find.
 
     It would only warn, and load them unscaled.
     """
     transforms, lost = family_transforms(model), set()
     renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
-    for route in trace(model, transforms, shapes)[0]:
-        patterns = getattr(route.converter, "_original_source_patterns", ())
-        joined = _steps(route.converter) <= {"MergeModulelist", "Concatenate"}
+    for mapping in trace(model, transforms, shapes)[0]:
+        patterns = patterns_of(mapping.converter)[0] if mapping.converter else []
+        joined = _steps(mapping.converter) <= {"MergeModulelist", "Concatenate"}
         followed = joined and all(pattern.endswith(".weight") for pattern in patterns)
-        for key in route.sources:
+        for key in mapping.sources:
             weight, scale = (loading.apply_renamings(name, renamings) for name in (key, key + SCALE))
             if not (
                 followed and len(shapes[key]) == 2 and weight.endswith(".weight") and scale == weight + SCALE
@@ -245,7 +245,9 @@ def lost_by_stock(model: Any, shapes: Mapping[str, Sequence[int]]) -> set[str]:
     return lost
 
 
-def opens_in_stock(model: Any, shapes: Mapping[str, Sequence[int]], quantized: Iterable[str]) -> bool:
+def opens_in_stock(
+    model: PreTrainedModel, shapes: Mapping[str, Sequence[int]], quantized: Iterable[str]
+) -> bool:
     """Whether transformers by itself restores a file with these keys.
 
     It takes any `.scale` for a weight's.

@@ -1,0 +1,53 @@
+"""Private names of torch's modules. Their public iterators cost a decoding step more than some kernels do."""
+
+import pkgutil
+from collections.abc import Callable
+
+from torch import nn
+from torch.nn.modules import module as shared
+
+from hmc_patches import compat
+
+PARAMETERS, BUFFERS, CHILDREN, APPLY = "_parameters", "_buffers", "_modules", "_apply"
+COMPILED_CALL = "_compiled_call_impl"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MODULES = (
+    *(f"torch.nn:Module().{name}" for name in (PARAMETERS, BUFFERS, CHILDREN, APPLY, *_HOOKS)),
+    *(f"torch.nn.modules.module:_global{name}" for name in _HOOKS),
+)
+_FAKE = "torch._subclasses:FakeTensor"
+#: Without it, a module that is traced on fake tensors runs stock's code.
+FAKE_TENSORS = () if compat.missing([_FAKE]) else (pkgutil.resolve_name(_FAKE),)
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The module's own table, in which an absent bias is None."""
+    return module._parameters  # type: ignore[return-value]
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module]:
+    """The module's own table, in which a removed child is None."""
+    return module._modules  # type: ignore[return-value]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
+    forward = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return [*forward, *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
