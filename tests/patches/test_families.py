@@ -1,5 +1,7 @@
 """Every family, against stock transformers."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -19,8 +21,11 @@ def is_patched(classes):
 
 def test_the_table_covers_the_families():
     assert sorted(TABLE) == sorted(tiny_models.MODEL_TYPES)
-    assert sum(is_patched(family.experts) for family in FAMILIES) >= 71
-    assert sum(is_patched(family.gates) for family in FAMILIES) >= 66
+    experts = sum(is_patched(family.experts) for family in FAMILIES)
+    gates = sum(is_patched(family.gates) for family in FAMILIES)
+    assert (len(TABLE), experts, gates) == (77, 71, 69)
+    readme = " ".join((Path(__file__).parents[2] / "README.md").read_text().split())
+    assert f"the experts of {experts} and the gates of {gates} are fused" in readme
 
 
 @every_family
@@ -60,7 +65,8 @@ def test_each_bf16_module_gives_stocks_result_on_stocks_input(model_type):
             )
     with torch.no_grad():
         stock.eval()(input_ids=tokens(), use_cache=False)
-        assert bool(calls) == is_patched(TABLE[model_type].experts) or is_patched(TABLE[model_type].gates)
+        kinds = {"gate": TABLE[model_type].gates, "experts": TABLE[model_type].experts}
+        assert {row.kind for row, *_ in calls} == {kind for kind in kinds if is_patched(kinds[kind])}
         for row, args, kwargs, want in calls:
             got = patched.eval().get_submodule(row.module)(*args, **kwargs)
             if row.kind == "experts":

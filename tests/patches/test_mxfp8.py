@@ -95,7 +95,7 @@ def test_checkpointing_and_compiling_change_nothing():
     want = train_step(model)
     other = copy.deepcopy(model)
     other.compile(backend="aot_eager", fullgraph=True)
-    assert_same(train_step(other), want, 0.01)
+    assert_same(train_step(other), want)
     model.gradient_checkpointing_enable()
     assert_same(train_step(model), want)
 
