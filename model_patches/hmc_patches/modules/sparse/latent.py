@@ -55,6 +55,8 @@ class _Unexpanded:
         self.module = module
 
     def __getattr__(self, name: str) -> object:
+        if name == "module":  # torch.compile looks into an instance before `__init__` has run
+            raise AttributeError(name)
         return getattr(self.module, name)
 
     def expand_kv(self, latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
