@@ -6,6 +6,7 @@ tells us whenever a module is given a `base_layer`, and likewise when a tuner is
 Wrappers of modules that are not ours stay as they are.
 """
 
+import functools
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from hmc_kernels._versions import VersionError, shortfall
 from hmc_patches import compat
 from hmc_patches.compat.peft import WRAPPERS, adapts_a_stack, check_forward_args
 from hmc_patches.compat.torch import own_children
+from hmc_patches.core import marks
 from hmc_patches.core.copies import Members, make_subclass
 from hmc_patches.core.state import patch_of, tensor_unsupported_reason, warn
 from hmc_patches.core.swap import base_layer_of, set_class
@@ -150,8 +152,14 @@ def _on_registration(module: nn.Module, name: str, child: nn.Module | None) -> N
             tuners.check_from_now_on(module)
 
 
-def register() -> None:
+@functools.cache
+def _watch_wrappers() -> None:
+    """PEFT has no hook of its own, and torch's is for the whole process."""
     register_module_module_registration_hook(_on_registration)
+
+
+def register() -> None:
+    marks.SETUP.append(_watch_wrappers)
 
 
 def refresh(model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,9 @@ import pytest
 import torch
 
 import hmc_hf
+from hmc_patches.core import marks
+from hmc_patches.core.state import Patch
+from hmc_patches.core.weights import Quantization
 from tests.model_parity import TOLERANCE
 from tests.parity import assert_near
 from tests.quantized_models import load, logits, read_json
@@ -63,6 +67,29 @@ def test_the_modules_of_hmc_kernels():
         assert_near(got.detach(), want, TOLERANCE)
 
 
-def test_a_process_that_has_not_imported_us_finds_an_earlier_module():
-    script = "import pickle; pickle.loads(b'chmc_patches.packed.weights\\nPacking\\n.')"
-    subprocess.run([sys.executable, "-c", script], check=True)
+IN_A_NEW_PROCESS = """
+import io, lzma, pickle, sys
+import peft, torch
+from torch.nn.modules.module import _global_module_registration_hooks as hooks
+
+pickle.loads(b"chmc_patches.packed.weights\\nPacking\\n.")
+import hmc_hf
+
+assert not hooks
+model = torch.load(io.BytesIO(lzma.open(sys.argv[1]).read()), weights_only=False)["model"]
+assert len(hooks) == 1
+peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], use_dora=True))
+"""
+
+
+def test_a_new_process_finds_earlier_modules_and_watches_peft_only_once_it_has_a_model():
+    command = [sys.executable, "-c", IN_A_NEW_PROCESS, HERE / "v1/mxfp8.pt.xz"]
+    errors = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    assert "ValueError: LoraConfig(use_dora=True) needs the values of" in errors, errors
+
+
+@pytest.mark.parametrize("mark", [Patch("cpu"), Quantization({}, None)], ids=["patched", "quantized"])
+def test_unpickling_either_mark_sets_the_process_up(mark, monkeypatch):
+    calls = []
+    monkeypatch.setattr(marks, "SETUP", [lambda: calls.append(1)])
+    assert pickle.loads(pickle.dumps(mark)) == mark and calls == [1]

@@ -14,6 +14,7 @@ from hmc_kernels._fallback import warn_once
 from hmc_kernels._observers import PLAIN_TENSORS, interception
 from hmc_kernels._ops.checks import FLOATS
 from hmc_patches.compat.torch import FAKE_TENSORS, has_global_hooks
+from hmc_patches.core.marks import Mark
 from hmc_patches.core.weights import Quantization
 
 PATCH = "_hmc_patch"
@@ -32,7 +33,7 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True)
-class Patch(Generic[Detail]):
+class Patch(Mark, Generic[Detail]):
     """It is pickled with its module, so it names a row of the table and does not hold one."""
 
     backend: str

@@ -12,6 +12,7 @@ from hmc_kernels._packed import BLOCK, FP4, Packed
 from hmc_patches.compat.accelerate import WRAPPING
 from hmc_patches.compat.torch import PARAMETERS, own_parameters
 from hmc_patches.core.copies import shallow_clone
+from hmc_patches.core.marks import Mark
 
 #: A weight's name, followed by this, is that of its scales. Despite the name, they multiply.
 SCALE = "_scale_inv"
@@ -20,7 +21,7 @@ UNQUANTIZED = "_hmc_unquantized"  # why `quantize_model` left a module as it was
 
 
 @dataclass(frozen=True)
-class Quantization:
+class Quantization(Mark):
     """
     Attributes:
         blocks: For each quantized weight, the rows and columns that share a scale.
