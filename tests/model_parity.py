@@ -7,7 +7,7 @@ import torch
 
 import hmc_hf
 from tests import tiny_models
-from tests.parity import assert_near
+from tests.parity import assert_near, relative_error
 
 #: For float32 models. Rounding differences grow from layer to layer; a wrong formula is far above this.
 TOLERANCE = 2e-4
@@ -68,6 +68,17 @@ def assert_same(got, want, tolerance=TOLERANCE):
     for name in want:
         assert got[name].dtype == want[name].dtype, name
         assert_near(got[name], want[name], tolerance, name, floor=1e-4)
+
+
+def assert_rounds_as_stock(model, stock):
+    """Under autocast. Each token must take all experts, or rounding would pick others."""
+    exact = train_step(stock)
+    with torch.autocast("cpu", torch.bfloat16):
+        got, stocks = train_step(model), train_step(stock)
+    assert got.keys() | {"logits"} == exact.keys()
+    assert_near(got.pop("loss"), exact["loss"], 2e-3)
+    for name in got:
+        assert relative_error(got[name], exact[name]) < 2 * relative_error(stocks[name], exact[name]), name
 
 
 def generate(model, ids, steps=5, **kwargs):

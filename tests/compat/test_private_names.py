@@ -14,7 +14,7 @@ import pytest
 
 import hmc_hf
 from hmc_patches import compat
-from hmc_patches.compat import fsdp
+from hmc_patches.compat import fsdp, trainer
 from hmc_patches.compat import peft as of_peft
 from hmc_patches.compat import transformers as of_transformers
 from tests import tiny_models
@@ -24,19 +24,12 @@ from tests.patches.test_lora import adapt
 ROOT = Path(__file__).parents[2]
 LIBRARIES = ("torch", "transformers", "peft", "accelerate")
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
-#: A named tuple's, and the endings of keys, fields and spans.
 HARMLESS = {
-    "_replace",
-    "_fields",
-    "_asdict",
-    "_backward",
-    "_bias",
-    "_blocks",
-    "_scale",
-    "_scales",
-    "_scale_inv",
-    "_file",
-    "_token_id",
+    *("_replace", "_fields", "_asdict"),  # a named tuple's
+    *("_backward", "_bias", "_blocks", "_proj", "_scale", "_scales", "_scale_inv"),  # endings of names
+    *("_file", "_steps", "_strategy", "_token_id", "_url"),  # endings of flags and fields
+    *("_core", "_data_files", "_from_model_config", "_name_or_path"),  # in saved files, so they cannot go
+    *("_rebuild", "_Renaming", "_generation", "_made", "_written"),  # ours, in pickles and in templates
 }
 NEEDED = (*of_transformers.QUANTIZING, *of_transformers.LOADING, *of_transformers.WINDOWS)
 NEEDED += (*of_peft.TUNERS, *of_peft.WRAPPERS, *fsdp.STRIDED)
@@ -46,11 +39,7 @@ def sources(*folders):
     files = [
         file for folder in folders for file in (ROOT / folder).rglob("*.py") if "compat" not in file.parts
     ]
-    return {
-        file: ast.parse(file.read_text())
-        for file in files
-        if "_finetune" not in file.parts and file.name != "routing.py"
-    }
+    return {file: ast.parse(file.read_text()) for file in files}
 
 
 def defined_by_us():
@@ -107,7 +96,7 @@ def test_the_search_finds_each_form(line):
 
 
 def test_none_is_used_outside_compat():
-    allowed = HARMLESS | {"_rebuild", "_Renaming"} | set(defined_by_us())  # those two are ours, in pickles
+    allowed = HARMLESS | set(defined_by_us()) | set(trainer.CALLED)  # our subclass calls those on itself
     trees = sources("hmc_hf", "model_patches").items()
     assert {
         (file.name, name) for file, tree in trees for name in private_names(tree) if name not in allowed
@@ -124,7 +113,7 @@ def test_every_private_method_that_we_override_is_listed():
                 bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] in LIBRARIES]
                 own = [name for name, member in vars(cls).items() if inspect.isfunction(member)]
                 overridden |= {n for n in own if PRIVATE.fullmatch(n) and any(n in vars(b) for b in bases)}
-    assert overridden == set(of_transformers.OVERRIDDEN)
+    assert overridden == {*of_transformers.OVERRIDDEN, *trainer.OVERRIDDEN}
 
 
 def test_all_that_features_ask_for_are_here():

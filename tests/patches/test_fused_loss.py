@@ -9,7 +9,7 @@ import torch
 
 import hmc_hf
 from tests import tiny_models
-from tests.model_parity import assert_same, patch, rows, tokens, train_step
+from tests.model_parity import assert_rounds_as_stock, assert_same, patch, rows, tokens, train_step
 from tests.parity import assert_near
 
 
@@ -107,11 +107,10 @@ def test_a_frozen_head_under_lora_and_autocast(launches):
         torch.manual_seed(0)
         return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
 
-    stock, model = map(adapt, twins())
+    stock, model = map(adapt, twins(num_experts_per_tok=8))
     assert_same_step(model, stock)
     assert launches["cross_entropy"] == 1
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_near(train_step(model)["loss"], train_step(stock)["loss"], 0.01)
+    assert_rounds_as_stock(model, stock)
 
 
 @pytest.mark.parametrize(

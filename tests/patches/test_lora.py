@@ -12,7 +12,16 @@ from peft.tuners.lora.layer import ParamWrapper
 
 import hmc_hf
 from tests import tiny_models
-from tests.model_parity import TOLERANCE, assert_same, generate, patch, rows, tokens, train_step
+from tests.model_parity import (
+    TOLERANCE,
+    assert_rounds_as_stock,
+    assert_same,
+    generate,
+    patch,
+    rows,
+    tokens,
+    train_step,
+)
 from tests.parity import assert_near
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -122,14 +131,18 @@ def test_disabled_merged_and_several_adapters(whole_updates):
     assert_same(got, visit(stock))
 
 
-def test_decoding_checkpointing_and_autocast():
+def test_decoding_and_checkpointing():
     stock, model = twins()
     assert_same(generate(model, tokens(1, 5)), generate(stock, tokens(1, 5)))
     want = train_step(stock.train())
     model.train().activation_checkpointing_enable()
     assert_same(train_step(model), want)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_near(train_step(model)["loss"], want["loss"], 0.02)
+
+
+def test_autocast():
+    stock = tiny_models.build("qwen3_moe", num_experts_per_tok=8)
+    model = adapt(patch(copy.deepcopy(stock), backend="cpu"))
+    assert_rounds_as_stock(model, adapt(stock))
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
