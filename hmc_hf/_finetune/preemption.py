@@ -7,7 +7,13 @@ from collections.abc import Iterator
 import torch
 from transformers import TrainerCallback
 
-from hmc_hf._finetune.ranks import all_reduce
+from hmc_hf._finetune.ranks import all_reduce, say
+
+_DEADLINES = (
+    "After SIGTERM this run ends its step and saves. A launcher may kill it first: accelerate launch waits "
+    "5 seconds for one process, and 30 for several. For more time, start one process with hmc-hf finetune, "
+    "and for several set TORCH_ELASTIC_SHUTDOWN_TIMEOUT."
+)
 
 
 class PreemptedError(Exception):
@@ -26,6 +32,7 @@ class Preemption(TrainerCallback):
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        say(_DEADLINES)
         previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
         try:
             yield

@@ -138,6 +138,11 @@ def check_given(given: dict[str, Any]) -> None:
         raise ValueError(f"{'--num-train-epochs' if steps else '--max-steps'} 0 would train nothing")
     if given.get("dataloader_persistent_workers") and not given.get("dataloader_num_workers"):
         raise ValueError("--dataloader-persistent-workers needs --dataloader-num-workers")
+    if given.get("enable_jit_checkpoint") and given.get("dataloader_num_workers"):
+        raise ValueError(
+            "with --enable-jit-checkpoint, a launcher's SIGTERM would kill the data loader's workers, and "
+            "the run before it saves: remove --dataloader-num-workers. The examples are tokenized beforehand"
+        )
 
 
 def _optimizer_options(training: TrainingArguments, **changes: Any) -> Any:

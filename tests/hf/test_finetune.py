@@ -199,6 +199,7 @@ def test_an_adapter_generates_from_the_command_line(run, capsys):
         ({"accelerator_config": '{"split_batches": true}'}, "it splits the batches itself"),
         ({"activation_checkpointing_kwargs": '{"every_n_layers": 0}'}, "positive integer for every_n_layers"),
         (REENTRANT, "the balancing loss has no gradient"),
+        ({"enable_jit_checkpoint": True, "dataloader_num_workers": 1}, "remove --dataloader-num-workers"),
         ({"learning_rate": "nan"}, "--learning-rate must be at least 0 and finite"),
         ({"max_steps": 0}, "--max-steps 0 would train nothing"),
         ({"output_dir": "chats.jsonl/out"}, "could not make chats.jsonl/out"),

@@ -91,6 +91,7 @@ def test_sigterm_saves_the_step_when_asked(unbroken, tmp_path):
     options = unbroken[0] | {"output_dir": tmp_path, "enable_jit_checkpoint": True}
     codes, output = launch(prepare=(terminate_in_step, 5), **options)
     assert codes == [128 + signal.SIGTERM] and "checkpoint-5 has it" in output
+    assert output.index("A launcher may kill it first") < output.index("'loss'")
     assert "checkpoint-5" in finetune(**options)
     assert_same_run(tmp_path, unbroken[1])
 
