@@ -24,8 +24,12 @@ FSDP = {
     "FSDP_CPU_RAM_EFFICIENT_LOADING": "true",
     "FSDP_STATE_DICT_TYPE": "FULL_STATE_DICT",
 }
-#: One layer with each kind of attention, and both kinds of gate.
-SMALL_V4 = {
+#: A run's time grows with the layers. These keep one of each kind of attention and of gate.
+FEW_LAYERS = {
+    name: {"num_hidden_layers": 2}
+    for name in ("qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v32", "jamba", "jetmoe")
+}
+FEW_LAYERS["deepseek_v4"] = {
     "num_hidden_layers": 3,
     "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
     "mlp_layer_types": ["hash_moe", "moe", "moe"],
@@ -33,7 +37,7 @@ SMALL_V4 = {
 
 
 def save_model(folder, model_type="qwen3_moe", dtype=torch.float32, **overrides):
-    tiny_models.build(model_type, dtype, **overrides).save_pretrained(folder)
+    tiny_models.build(model_type, dtype, **FEW_LAYERS.get(model_type, {}) | overrides).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
 

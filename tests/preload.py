@@ -7,6 +7,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 for name in (
     *("pytest", "tests.finetuning", "tests.model_parity", "tests.quantized_models", "matplotlib"),
+    "hmc_hf._finetune.run",
     *(f"transformers.models.{one}.modeling_{one}" for one in ("qwen3_moe", "granitemoe", "deepseek_v4")),
 ):
     importlib.import_module(name)

@@ -3,7 +3,8 @@
 Of each test function, the quick run takes:
 
 - no case that is marked `sweep`;
-- a few families, if it has more than `MANY`;
+- only its first case on each backend, if it is marked `slow`;
+- two of its families, or `FAMILIES` if it has more than `MANY`;
 - enough cases for each value of each parameter to run, on `reference` and again on the best C++ build;
 - one case on another C++ build, one on an Ascend chip and one on Triton.
 """
@@ -36,11 +37,14 @@ def _backend(case):
     return next((_parameters(case)[name] for name in BACKEND if name in _parameters(case)), None)
 
 
-def _few_families(cases):
-    families = [_parameters(case).get("model_type") for case in cases]
-    if len(set(families)) <= MANY:
-        return cases
-    chosen = set(FAMILIES).intersection(families) or families[:1]
+def _few_families(cases, turn):
+    if not cases or all(mark.args[0] != "model_type" for mark in cases[0].iter_markers("parametrize")):
+        return cases  # in a table of cases, each family is there for a feature
+    families = [_parameters(case)["model_type"] for case in cases]
+    first, *others = dict.fromkeys(families)
+    chosen = {first, others[turn % len(others)]} if others else {first}
+    if len(others) >= MANY:
+        chosen = set(FAMILIES).intersection(families) or chosen
     return [case for case, family in zip(cases, families, strict=True) if family in chosen]
 
 
@@ -54,14 +58,15 @@ def _cover(cases):
 
 
 def _quick(cases, turn, other_builds):
-    """`turn` counts the functions, so that each build and chip has its share of them."""
-    cases = _few_families([case for case in cases if not case.get_closest_marker("sweep")])
-    # Or the first value of each parameter, which is often the empty input, would fill most cases.
-    cases.sort(key=lambda case: zlib.crc32(case.name.encode()))
+    """`turn` counts the functions, so that each family, build and chip has its share of them."""
+    cases = _few_families([case for case in cases if not case.get_closest_marker("sweep")], turn)
     by_backend, sliced = collections.defaultdict(list), collections.defaultdict(list)
     for case in cases:
-        by_backend[_backend(case)].append(case)
+        if not (by_backend[_backend(case)] and case.get_closest_marker("slow")):
+            by_backend[_backend(case)].append(case)
     for backend in sorted(by_backend, key=str):
+        # Or the first value of each parameter, which is often the empty input, would fill most cases.
+        by_backend[backend].sort(key=lambda case: zlib.crc32(case.name.encode()))
         kind = "build" if backend in other_builds else str(backend).partition("_")[0]
         if kind in ("build", "ascend", "triton"):
             sliced[kind].append(by_backend[backend][0])

@@ -126,6 +126,7 @@ def test_bench_counts_packed_bytes(config_folder, tmp_path, in_this_process, cap
     assert "--quantize freezes the weights" in capsys.readouterr().err
 
 
+@pytest.mark.sweep
 def test_bench_gives_each_sides_error(config_folder, capsys):
     """The folder has no weights."""
     assert main(["bench", config_folder, "--workloads", "prefill", "--stock", "eager"]) == 1

@@ -60,7 +60,7 @@ def test_it_takes_the_steps_of_a_plain_loop_on_stock(run, tmp_path, method):
         "router_aux_loss_coef": 0.3,
         "eval_data": tmp_path / "chats.jsonl",
     }
-    out = run(method=method, **settings)
+    out = run(model=save_model(tmp_path / "qwen3_moe", num_hidden_layers=4), method=method, **settings)
     stock = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "qwen3_moe", router_aux_loss_coef=0.3
     )
@@ -99,13 +99,13 @@ def test_an_adapter_loads_whole_where_peft_would_rename_its_weights_away(run, tm
 
 def test_it_logs_speed_memory_and_load_and_leaves_a_plot(run, tmp_path, launches, capsys):
     out = run(max_steps=5, eval_fraction=0, activation_checkpointing=True, disable_tqdm=False)
-    assert launches["cross_entropy"] == 5 and launches["moe_backward"] == 20
+    assert launches["cross_entropy"] == 5 and launches["moe_backward"] == 10
     assert "5/5" in capsys.readouterr().err
     assert all(len(history(out, key)) == 5 for key in ("tokens_per_second", "peak_memory_gib", "aux_loss"))
     assert history(out, "expert_load").min() > 1
     tokens = sum(len(row["input_ids"]) for row in examples(tmp_path / "chats.jsonl"))
     load = torch.tensor(json.loads((out / "expert_load.json").read_text()))
-    assert load.sum(1).tolist() == [2 * tokens] * 4  # neither padding nor a second forward pass counts
+    assert load.sum(1).tolist() == [2 * tokens] * 2  # neither padding nor a second forward pass counts
     assert (out / "training.png").read_bytes().startswith(b"\x89PNG")
 
 

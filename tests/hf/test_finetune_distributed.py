@@ -88,7 +88,7 @@ def compare(tmp_path, mode, accumulates=1, **options):
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("mode", MODES)
 def test_it_equals_one_process(tmp_path, mode, method):
-    sizes = {"num_hidden_layers": 2, "num_local_experts": 64, "tie_word_embeddings": True}
+    sizes = {"num_local_experts": 64, "tie_word_embeddings": True}
     model = save_model(tmp_path / "model", "granitemoe", **sizes)
     result = compare(tmp_path, mode, model=model, method=method, router_aux_loss_coef=0.1)
     assert history(result, "idle_experts").max() > 0.25
@@ -98,7 +98,7 @@ def test_it_equals_one_process(tmp_path, mode, method):
 
 
 @pytest.mark.parametrize(
-    ("mode", "method"), [("ddp", "indexer"), ("fsdp", "lora"), ("experts", "full"), ("experts", "indexer")]
+    ("mode", "method"), [("experts", "full"), ("experts", "indexer"), ("ddp", "indexer"), ("fsdp", "lora")]
 )
 def test_deepseek_v4_with_its_indexers_packing_and_checkpointing(tmp_path, mode, method):
     options = {
@@ -119,9 +119,7 @@ def test_accumulated_batches(tmp_path, mode, method):
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp", "experts"])
 def test_lora_on_a_quantized_checkpoint(tmp_path, mode):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        save_model(tmp_path / "plain", num_hidden_layers=2)
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "plain"))
     quietly(hmc_hf.quantize_model, model).save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")
     compare(tmp_path, mode, model=tmp_path / "model")
@@ -133,7 +131,7 @@ def test_lora_on_a_quantized_checkpoint(tmp_path, mode):
 )
 def test_when_one_process_dies_the_others_fail_and_the_run_resumes(tmp_path, mode, method):
     processes, environment, more, _ = MODES[mode]
-    model = save_model(tmp_path / "model", num_hidden_layers=2, attention_dropout=0.1)
+    model = save_model(tmp_path / "model", attention_dropout=0.1)
     options = {"model": model, "data": save_chats(tmp_path / "chats.jsonl"), "method": method, **more}
     options |= {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 1}
     finetune(processes, environment, output_dir=tmp_path / "whole", **options)
@@ -182,11 +180,12 @@ def test_a_write_that_fails_in_one_process_is_a_message_in_all(tmp_path):
 
 def test_a_death_in_the_middle_of_a_transfer_ends_the_others(tmp_path):
     options = {"model": save_model(tmp_path / "model"), "data": save_chats(tmp_path / "chats.jsonl")}
-    death = (die_in, Transfer, "launch", 45, 1)
+    death = (die_in, Transfer, "launch", 23, 1)
     codes, _ = launch(2, None, death, output_dir=tmp_path / "out", expert_parallel=2, **options)
     assert codes == [1, -signal.SIGKILL]
 
 
+@pytest.mark.sweep
 def test_deepseek_v4_in_bfloat16_stays_fused_where_its_float32_modules_are_sharded_apart(tmp_path):
     options = {"model": save_model(tmp_path / "model", "deepseek_v4", torch.bfloat16), "max_steps": 2}
     options["data"] = save_chats(tmp_path / "chats.jsonl")

@@ -39,7 +39,7 @@ def example(page, language, containing):
 def home(tmp_path, monkeypatch):
     """A folder in which the docs' names lead to a tiny model and a few chats."""
     monkeypatch.chdir(tmp_path)
-    save_model(tmp_path / GRANITE, "granitemoe", num_hidden_layers=2)
+    save_model(tmp_path / GRANITE, "granitemoe")
     save_chats(tmp_path / "chats.jsonl")
     (tmp_path / "hmc_hf").mkdir()
     (tmp_path / "hmc_hf" / "configs").symlink_to(ROOT / "hmc_hf" / "configs")
@@ -91,6 +91,7 @@ def test_the_yaml_example(home):
     assert len(history(home / "granite-tuned", "eval_loss")) == 2
 
 
+@pytest.mark.sweep
 def test_the_configs_for_fsdp2_and_for_several_nodes(home):
     fsdp = example("docs/distributed.md", "sh", "fsdp2.yaml").replace("granite-tuned", "sharded")
     nodes = example("docs/distributed.md", "sh", "several_nodes.yaml").replace("parallel 8", "parallel 2")
@@ -206,6 +207,7 @@ def count_bytes(result):
     FineTuner.training_step, FineTuner.finish = training_step, finishing
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("devices", "group", "method"), [(2, 2, "full"), (2, 2, "lora"), (4, 2, "full"), (4, 2, "lora")]
 )

@@ -12,20 +12,20 @@ import hmc_hf
 from hmc_hf._cli import main
 from hmc_hf._finetune.data import load_examples, pack
 from hmc_hf._from_pretrained import load_unpatched
-from tests.finetuning import SMALL_V4, flags, history, save_chats, save_model
+from tests.finetuning import flags, history, save_chats, save_model
 from tests.parity import assert_near
 from tests.tiny_tokenizer import tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate", "no_plot")
 
 LENGTH, BALANCING, INDEXING = 128, 0.7, 0.3
-#: Whether the family has a balancing loss, whether it has indexers, and what makes it small.
+#: Whether the family has a balancing loss, and whether it has indexers.
 FAMILIES = {
-    "qwen3_moe": (True, False, {"num_hidden_layers": 2}),
-    "deepseek_v4": (True, True, SMALL_V4),
-    "deepseek_v32": (False, True, {"num_hidden_layers": 2}),
-    "qwen3_vl_moe": (True, False, {}),
-    "jetmoe": (True, False, {"num_hidden_layers": 2}),
+    "qwen3_moe": (True, False),
+    "deepseek_v4": (True, True),
+    "deepseek_v32": (False, True),
+    "qwen3_vl_moe": (True, False),
+    "jetmoe": (True, False),
 }
 
 
@@ -34,9 +34,7 @@ def saved(tmp_path_factory):
     @functools.cache
     def save(model_type):
         home = tmp_path_factory.mktemp(model_type)
-        return save_model(home / "model", model_type, **FAMILIES[model_type][2]), save_chats(
-            home / "c.jsonl", 6
-        )
+        return save_model(home / "model", model_type), save_chats(home / "c.jsonl", 6)
 
     return save
 
@@ -84,7 +82,7 @@ def written_out(stock, batches, smoothing, balances, teacher):
 @functools.lru_cache(1)
 def expected_step(model, data, model_type, smoothing, packing, size):
     """Stock with its gradients, and its loss."""
-    stock, teacher, (balances, indexes, _) = load_unpatched(model)[0].train(), None, FAMILIES[model_type]
+    stock, teacher, (balances, indexes) = load_unpatched(model)[0].train(), None, FAMILIES[model_type]
     if indexes:
         twin = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
         teacher = hmc_hf.patch_model(twin, train_indexer="sparse")
@@ -112,7 +110,7 @@ EVERY = list(itertools.product((0, 0.2), (False, True), (1, 2), (False, True)))
 def test_a_step_is_the_sum_written_out(
     saved, tmp_path, launches, model_type, smoothing, packing, accumulates, fused
 ):
-    (model, data), (balances, indexes, _) = saved(model_type), FAMILIES[model_type]
+    (model, data), (balances, indexes) = saved(model_type), FAMILIES[model_type]
     rows = list(rows_of(data, packing))
     size = -(-len(rows) // accumulates)
     assert len({sum(len(ids) for ids, _ in row) for row in rows[:size]}) > 1  # or nothing would be padded

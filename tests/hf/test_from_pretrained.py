@@ -52,6 +52,7 @@ def test_a_sample_loads_packed_and_gives_its_logits(sample, name, launches):
     )
 
 
+@pytest.mark.slow
 @samples
 @pytest.mark.filterwarnings("error::hmc_hf.FallbackWarning")
 def test_a_sample_generates_in_bfloat16_and_saves_what_it_loaded(sample, tmp_path, monkeypatch):
@@ -78,6 +79,7 @@ def test_a_sample_generates_in_bfloat16_and_saves_what_it_loaded(sample, tmp_pat
         )
 
 
+@pytest.mark.slow
 @samples
 def test_disk_offload(sample, tmp_path):
     size = sum(tensor.nbytes for tensor in load(SAMPLES / sample).parameters())

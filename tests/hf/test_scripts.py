@@ -11,6 +11,7 @@ def test_the_support_table_is_up_to_date():
     assert script["PAGE"].read_text() == script["page"](), "run scripts/support_table.py"
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_a_trained_indexer_covers_more_of_the_dense_attention():
     results = runpy.run_path(str(SCRIPTS / "indexer_demo.py"))["run"](language_steps=30, indexer_steps=20)

@@ -179,14 +179,20 @@ for words in json.loads(sys.argv[1]):
 """
 
 
+def hide(packages, folder):
+    """From each process that has the folder on its path, and those that it starts."""
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({packages}))"
+    (folder / "sitecustomize.py").write_text((ROOT / "tests/startup/sitecustomize.py").read_text() + hiding)
+
+
 def run_without(packages, folder, *commands):
-    """The packages are absent from the processes that the commands start too."""
-    (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({packages}))")
+    hide(packages, folder)
     ended = python("-c", COMMANDS, json.dumps(commands, default=str), path=[folder])
     assert ended.returncode == 0, ended.stderr
     return ended
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_all_but_fine_tuning_works_without_datasets_and_matplotlib(tmp_path):
     model, small = save_model(tmp_path / "model", num_hidden_layers=1), ["--tokens=16", "--dtype=float32"]
@@ -205,6 +211,7 @@ def test_all_but_fine_tuning_works_without_datasets_and_matplotlib(tmp_path):
     assert {path.name for path in (tmp_path / "profile").iterdir()} == {"trace.json", "profile.txt"}
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_fine_tuning_without_matplotlib_skips_the_picture(tmp_path):
     model, out = save_model(tmp_path / "model", num_hidden_layers=1), tmp_path / "out"
@@ -214,9 +221,10 @@ def test_fine_tuning_without_matplotlib_skips_the_picture(tmp_path):
     assert (out / "adapter_model.safetensors").exists() and not (out / "training.png").exists()
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_the_tests_of_operators_are_collected_without_datasets_and_trl(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(datasets=None, trl=None)")
+    hide(["datasets", "trl"], tmp_path)
     folders = (ROOT / "tests/gpu", ROOT / "tests/kernels")
     ended = python("-m", "pytest", "--collect-only", "-qq", *folders, path=[tmp_path])
     assert ended.returncode == 0, ended.stdout

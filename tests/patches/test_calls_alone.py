@@ -118,6 +118,7 @@ def test_a_checkpoint_recomputes_on_another_thread():
     assert_same(got, {name: grad for name, grad in train_step(stock).items() if "lora" in name})
 
 
+@pytest.mark.sweep
 def test_a_graph_break_between_the_adapter_and_the_experts():
     stock, model, experts = adapted()
     experts.register_forward_pre_hook(torch.compiler.disable(lambda *_: None))

@@ -10,9 +10,11 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["granitemoe", "deepseek_v3", "gpt_oss"])
 def test_training_at_three_lengths_and_then_generating(model_type, launches):
-    stock, patched = twins(model_type, num_hidden_layers=2)
+    no_dense_layer = {"first_k_dense_replace": 0} if model_type == "deepseek_v3" else {}
+    stock, patched = twins(model_type, num_hidden_layers=1, **no_dense_layer)
     counter = CompileCounterWithBackend("aot_eager")
     patched.compile(backend=counter, fullgraph=True)
     for length in (50, 57, 64):
@@ -25,10 +27,12 @@ def test_training_at_three_lengths_and_then_generating(model_type, launches):
     assert_same(generate(patched, tokens(1, 9), 3), generate(stock, tokens(1, 9), 3))
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_the_default_compiler(launches, monkeypatch):
     # Inductor would spend half of this test on finding out which vector instructions it can use.
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)  # a worker would import torch again
     stock, patched = twins("granitemoe", backend="auto", num_hidden_layers=1)
     patched.compile(fullgraph=True)
     assert_same(train_step(patched, tokens(1, 50)), train_step(stock, tokens(1, 50)))

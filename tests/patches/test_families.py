@@ -42,15 +42,11 @@ def test_it_is_patched_as_the_table_says_and_stays_the_same_model(model_type, la
             assert row.patched or row.reason
         assert bool(launches[kernel]) == bool(launches[f"{kernel}_backward"]) == is_patched(classes)
 
-    got = train_step(patch(patched, backend="cpu", fused_loss=True))
+    assert_same(generate(patched, tokens(1, 9)), generate(stock, tokens(1, 9)))
+
+    got = train_step(patch(patched.train(), backend="cpu", fused_loss=True))
     assert_same({"logits": want["logits"]} | got, want)
     assert bool(launches["cross_entropy"]) == (model_type != "ergo")  # its head is no plain Linear
-
-
-@every_family
-def test_it_generates_stocks_text(model_type):
-    stock, patched = twins(model_type)
-    assert_same(generate(patched, tokens(1, 9)), generate(stock, tokens(1, 9)))
 
 
 @every_family

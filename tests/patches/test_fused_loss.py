@@ -158,8 +158,9 @@ def test_a_model_without_a_loss_is_reported():
         hmc_hf.patch_model(tiny_models.build("granitemoe").model, fused_loss=True)
 
 
+@pytest.mark.sweep
 def test_it_compiles():
-    stock, model = twins(logits_scaling=2.0)
+    stock, model = twins(logits_scaling=2.0, num_hidden_layers=1)
     model.compile(backend="aot_eager")
     with warnings.catch_warnings():
         warnings.simplefilter("error", hmc_hf.FallbackWarning)

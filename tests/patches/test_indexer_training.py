@@ -245,6 +245,7 @@ def test_peft_can_train_the_indexers_beside_adapters(model_type, patch_first):
     assert_same(of_indexers(got), of_indexers(train_step(student(model_type, "sparse"))))
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_it_compiles():
     torch.compiler.reset()

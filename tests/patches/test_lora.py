@@ -200,7 +200,9 @@ def test_adapters_on_bfloat16_linear_layers_keep_no_float32_input(options):
         assert_near(ours, stocks, 0.02)
 
 
+@pytest.mark.sweep
 def test_it_compiles_whole():
-    stock, model = twins()
+    stock = tiny_models.build("qwen3_moe", num_hidden_layers=1)
+    model, stock = adapt(patch(copy.deepcopy(stock), backend="cpu")), adapt(stock)
     model.compile(backend="aot_eager", fullgraph=True)
     assert_same(train_step(model), train_step(stock))

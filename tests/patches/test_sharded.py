@@ -16,7 +16,7 @@ from hmc_hf._finetune.ranks import shard_on_cpus_too
 from hmc_kernels import _cpu
 from hmc_patches.modules.expert_parallel import Transfer
 from tests import ranks, tiny_models
-from tests.finetuning import FSDP
+from tests.finetuning import FSDP, save_model
 from tests.model_parity import assert_same, rows, tokens, train_step
 
 pytestmark = pytest.mark.slow
@@ -34,13 +34,19 @@ def whole(results):
     return {name: t.full_tensor() if is_dtensor(t) else t for name, t in results.items()}
 
 
-def compare(model, stock):
+def batches():
     """The second process has one token to learn from, so most experts are idle there."""
-    batches = [tokens(), tokens(1, 2, seed=1)]
-    wants = [train_step(stock.train(), ids) for ids in batches]
+    return tokens(), tokens(1, 2, seed=1)
+
+
+def steps_of(stock):
+    return [train_step(stock.train(), ids) for ids in batches()]
+
+
+def compare(model, wants):
     with warnings.catch_warnings():
         warnings.simplefilter("error", hmc_hf.FallbackWarning)
-        got = whole(train_step(model.train(), batches[dist.get_rank()]))
+        got = whole(train_step(model.train(), batches()[dist.get_rank()]))
     own = wants[dist.get_rank()]
     want = {
         name: own[name] if name in ("loss", "logits") else (wants[0][name] + wants[1][name]) / 2
@@ -51,26 +57,29 @@ def compare(model, stock):
 
 
 def load_expert_parallel(path):
+    stock = Auto.from_pretrained(path)
+    with torch.no_grad():
+        logits = stock(tokens()).logits
+    plain, adapted = steps_of(stock), steps_of(adapt(stock))
     for implementation in ("auto", "hmc_hf"):
         sharding = DistributedConfig(fsdp_size=2, ep_size=2, ep_implementation=implementation)
         model = hmc_hf.patch_model(Auto.from_pretrained(path, distributed_config=sharding), strict=True)
-        compare(model, Auto.from_pretrained(path))
+        compare(model, plain)
         for patch_first in (False, True):
             model = Auto.from_pretrained(path, distributed_config=sharding)
             model = adapt(hmc_hf.patch_model(model)) if patch_first else hmc_hf.patch_model(adapt(model))
-            compare(model, adapt(Auto.from_pretrained(path)))
+            compare(model, adapted)
             factors = [weight for weight in model.parameters() if weight.requires_grad]
             assert all(2 * factor.to_local().numel() == factor.numel() for factor in factors)
     model = hmc_hf.unpatch_model(hmc_hf.from_pretrained(path, distributed_config=sharding))
     with pytest.warns(hmc_hf.FallbackWarning, match="do not overlap its products: they are not patched"):
         got = model.eval()(tokens()).logits
-    assert_same({"logits": got}, {"logits": Auto.from_pretrained(path)(tokens()).logits})
+    assert_same({"logits": got}, {"logits": logits})
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v4"])
 def test_a_model_loaded_with_expert_parallelism_patches(model_type, tmp_path):
-    tiny_models.build(model_type).save_pretrained(tmp_path)
-    ranks.run(2, load_expert_parallel, tmp_path)
+    ranks.run(2, load_expert_parallel, save_model(tmp_path, model_type))
 
 
 def exchange(path):
@@ -130,7 +139,7 @@ def prepare_with_accelerate(path, sharded):
     torch.testing.assert_close(
         dict(accelerator.unwrap_model(model).named_buffers()), dict(stock.named_buffers())
     )
-    compare(model, stock if sharded else Wrapped(stock))
+    compare(model, steps_of(stock if sharded else Wrapped(stock)))
 
 
 class Wrapped(torch.nn.Module):

@@ -52,6 +52,7 @@ def test_it_is_patched_as_the_table_says(model_type, launches):
     assert bool(launches["indexer"]) == fused(SPARSE_ATTENTION, model_type, "Indexer")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", [*MAIN, "axk2", "dots3_note_text", "hy_v4", "mistral_large4"])
 def test_the_probes_pass_at_the_published_size(model_type):
     config = transformers.CONFIG_MAPPING[model_type]()
@@ -282,6 +283,7 @@ def test_nothing_grows_with_the_square_of_the_length(model_type, packed):
     assert largest.values <= 4000 * 600  # its widest rows
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "deepseek_v32"])
 def test_it_compiles_whole(model_type):
     torch.compiler.reset()

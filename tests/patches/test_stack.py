@@ -123,6 +123,7 @@ def test_a_copy_is_patched_and_independent(model_type, clone, launches):
     assert torch.equal(logits(twin), logits(stock))
 
 
+@pytest.mark.sweep
 def test_a_pickle_opens_in_a_process_that_has_not_imported_us(tmp_path):
     stock, patched = twins("granitemoe")
     torch.save((patched.eval(), tokens(), logits(stock)), tmp_path / "model.pt")
