@@ -1,7 +1,7 @@
 """Makes Hugging Face mixture-of-experts models train and run faster: `hmc_hf.patch_model(model)`."""
 
 from hmc_hf import _npu_import, _versions  # noqa: F401  # in this order, before anything imports torch
-from hmc_hf._dump import NonFiniteError, dump, watch_non_finite
+from hmc_hf._dump import dump, watch_non_finite
 from hmc_hf._from_pretrained import from_pretrained
 from hmc_hf._patch import patch_model, unpatch_model
 from hmc_hf._profile import profile
@@ -9,7 +9,8 @@ from hmc_hf._quantize import export_vllm, quantize_model
 from hmc_hf._quantized.files import CheckpointError
 from hmc_hf._report import PatchReport, patch_report
 from hmc_kernels import FallbackWarning
-from hmc_kernels._ascend.capability import LowPrecisionCapabilityError
+from hmc_kernels._backends.ascend.capability import LowPrecisionCapabilityError
+from hmc_kernels._diagnostics.dumps.watch import NonFiniteError
 
 __all__ = [
     "CheckpointError",

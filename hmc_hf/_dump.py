@@ -11,13 +11,10 @@ from typing import Literal
 from torch import nn
 
 from hmc_hf._report import check_model
-from hmc_kernels._dumps.dumper import Dumper
-from hmc_kernels._dumps.folder import Folder
-from hmc_kernels._dumps.forms import DIRECTIONS
-from hmc_kernels._dumps.selection import Selection, as_choices, require_known
-from hmc_kernels._dumps.watch import NonFiniteError, Watch
-
-__all__ = ["NonFiniteError", "dump", "watch_non_finite"]
+from hmc_kernels._diagnostics.dumps.dumper import Dumper
+from hmc_kernels._diagnostics.dumps.folder import Folder
+from hmc_kernels._diagnostics.dumps.selection import DIRECTIONS, Selection, as_choices, require_known
+from hmc_kernels._diagnostics.dumps.watch import Watch
 
 MAX_BYTES = 4 << 30
 _Names = str | Collection[str] | None
@@ -73,7 +70,8 @@ def dump(
     modules = [] if model is None else [name for name, _ in model.named_modules()]
     places = {"layer": layer, "kernel": kernel, "direction": direction, "invocation": invocation}
     selection = Selection(level, modules, **places, stage=stage, operand=operand, task=task)
-    with Dumper(model, Folder(folder, max_bytes), selection) as dumper:
+    dumper = Dumper(model, Folder(folder, max_bytes), selection)
+    with dumper.recording():
         dumped = Dumped(dumper.folder.paths)
         try:
             yield dumped
@@ -102,7 +100,8 @@ def watch_non_finite(
         check_model(model)
     directions = as_choices("direction", direction, str) or DIRECTIONS
     require_known("direction", directions, DIRECTIONS)
-    with Watch(model, Folder(folder, max_bytes), directions) as watch:
+    watch = Watch(model, Folder(folder, max_bytes), directions)
+    with watch.recording():
         yield
     if not any(seen in directions for _, _, seen in watch.counts):
         why = (

@@ -26,7 +26,7 @@ _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _NUMBERS = re.compile(r"temperature|top_[kp]|\w+_(penalty|length|size)|(min|max)_new_tokens|num_\w+")
 
 
-def _integers(content: Any, name: str = "") -> Iterator[tuple[str, int]]:
+def _integers(content: object, name: str = "") -> Iterator[tuple[str, int]]:
     """Each with the name of its field, at any depth."""
     if isinstance(content, dict) and name not in ("label2id", "quantization_config"):
         for key, value in content.items():
@@ -106,7 +106,7 @@ def check_tokenizer(source: Source) -> list[str]:
     return [*settings, *vocabularies]
 
 
-def read_generation_config(source: Source) -> Any:
+def read_generation_config(source: Source) -> transformers.GenerationConfig | None:
     """None if there is no such file."""
     if (path := source.find("generation_config.json")) is None:
         return None

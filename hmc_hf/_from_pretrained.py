@@ -33,7 +33,7 @@ _PATCH_OPTIONS = tuple(inspect.signature(patch_model).parameters)[1:]
 _NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config", "trust_remote_code")
 
 
-def _read_config(source: Source, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _read_config(source: Source, options: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The config with the options that are its fields, and the other options."""
     config = options.pop("config", None)
     if isinstance(config, transformers.PreTrainedConfig):
@@ -96,7 +96,7 @@ def check_files(source: Source, config: PreTrainedConfig, options: Mapping[str, 
     return read_headers(path for path in paths if not (trusted and is_pickled(path)))
 
 
-def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, Any]:
+def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, and transformers' loading info."""
     source = Source(path, kwargs)
     generation_config = kwargs.pop("generation_config", None)

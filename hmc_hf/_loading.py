@@ -61,7 +61,7 @@ def check_adapted(source: Source, base: str) -> None:
     _file_checks.check_adapter(source)
 
 
-def read_tokenizer(name: str) -> Any:
+def read_tokenizer(name: str) -> "transformers.PreTrainedTokenizerBase":
     source = Source(name, {})
     _file_checks.check_config(source)  # transformers reads that too
     found = ", ".join(Path(path).name for path in _file_checks.check_tokenizer(source))
@@ -73,7 +73,7 @@ def read_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_config(name: str | os.PathLike[str], **options: Any) -> tuple[Any, dict[str, Any]]:
+def load_config(name: str | os.PathLike[str], **options: Any) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The config with the options that are its fields, and the other options."""
     path = _file_checks.check_config(Source(name, options))
     # Without a file, transformers says whether the folder, the repository or the network is missing.
@@ -84,7 +84,7 @@ def load_config(name: str | os.PathLike[str], **options: Any) -> tuple[Any, dict
     return config, unused
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str) -> PreTrainedConfig:
     """The config of a hub name, a folder or a JSON file. Code that comes with a model is never run."""
     return load_config(name, trust_remote_code=False)[0]
 
@@ -125,7 +125,7 @@ class _TensorLimit(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def meta_model(config: PreTrainedConfig, tensors: int = 0, loader: Any = None) -> Any:
+def meta_model(config: PreTrainedConfig, tensors: int = 0, loader: Any = None) -> PreTrainedModel:
     """The stock model without weights, by default of the class that `from_pretrained` would build.
 
     `tensors` is how many its files hold.

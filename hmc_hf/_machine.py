@@ -3,19 +3,20 @@
 import platform
 import resource
 import sys
+import time
+from collections.abc import Callable
 
 import torch
 
-from hmc_hf._npu_import import version_of
-from hmc_kernels._older_torch import cpu_capabilities
+from hmc_kernels._compat import cpu_capabilities
+from hmc_kernels._versions import installed
 
 
 def versions() -> dict[str, str]:
     found = {
-        name: version_of(name) or "not installed"
-        for name in ("hmc_hf", "torch", "transformers", "accelerate")
+        name: installed(name) or "not installed" for name in ("hmc_hf", "torch", "transformers", "accelerate")
     }
-    found |= {name: version for name in ("triton", "torch_npu") if (version := version_of(name))}
+    found |= {name: version for name in ("triton", "torch_npu") if (version := installed(name))}
     return found | {"python": platform.python_version()}
 
 
@@ -33,6 +34,15 @@ def peak_bytes(device: torch.device) -> int:
     if device.type != "cpu":
         return torch.accelerator.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """Until the device has finished it."""
+    start = time.perf_counter()
+    work()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - start
 
 
 def device_name(device: torch.device) -> str:

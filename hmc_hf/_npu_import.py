@@ -14,12 +14,12 @@ _OPERATOR_PATH = "ASCEND_CUSTOM_OPP_PATH"
 _CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl", "libge_runner", "libgraph", "libopapi")
 
 
-def version_of(package: str) -> str | None:
-    """Without importing it."""
+def _version_of(package: str) -> str:
+    """Importing hmc_kernels, which has `installed`, would import the torch that has just failed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return None
+        return "of an unknown version"
 
 
 def _release(version: str) -> str:
@@ -30,7 +30,7 @@ def _release(version: str) -> str:
 def explain(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    own, torch = (version_of(package) or "of an unknown version" for package in ("torch_npu", "torch"))
+    own, torch = map(_version_of, ("torch_npu", "torch"))
     if "Two accelerators" in str(error):
         problem = (
             f"does not load beside PyPI's torch {torch}, which is built for CUDA: pip install "
@@ -88,6 +88,6 @@ def _import_early() -> None:
 _activated = _activate_multicore()
 _import_early()
 if _activated:
-    importlib.import_module("hmc_kernels._multicore.library").paths_set_in_time.add(
+    importlib.import_module("hmc_kernels._backends.multicore.library").paths_set_in_time.add(
         os.environ[_OPERATOR_PATH]
     )

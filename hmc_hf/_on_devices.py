@@ -1,14 +1,14 @@
 """What a backend for an accelerator does for a patched module, as far as is known."""
 
-from hmc_kernels._backends import Choice
-from hmc_kernels._device.backend import DeviceBackend
-from hmc_kernels._multicore import library as multicore
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._backends.multicore import library as multicore
+from hmc_kernels._core.dispatch import Choice
 from hmc_patches.core.state import Patch
 from hmc_patches.core.weights import quantization_of
 from hmc_patches.patcher import Step
 
-#: The functions of a backend that each kind of module calls. The first does most of its work.
-_FUNCTIONS = {
+#: The kernels that each kind of module calls. The first does most of its work.
+_KERNELS = {
     "gate": ("route", "route_backward"),
     "experts": ("moe_ffn", "moe_ffn_backward"),
     "hyper_connection": ("mhc", "mhc_backward"),
@@ -19,9 +19,9 @@ _MEGAKERNELS = {"gate": "MegaGate", "experts": "MegaMoeExperts"}
 ONLY_ON_CPUS = "only the CPU has fused kernels for this kind of layer, so torch's own run"
 
 
-def _functions(step: Step) -> tuple[str, ...]:
+def _kernels(step: Step) -> tuple[str, ...]:
     if step.kind.name != "linear":
-        return _FUNCTIONS.get(step.kind.name, ())
+        return _KERNELS.get(step.kind.name, ())
     if quantization_of(step.module):
         return ("packed_linear",)
     trains = isinstance(step.outcome, Patch) and step.outcome.mxfp8
@@ -35,16 +35,16 @@ def _megakernel(backend: DeviceBackend, kind: str) -> dict[str | None, None]:
 
 def choice_on(backend: DeviceBackend, step: Step) -> Choice:
     """Limits show only in a call. They are noted for the process, so all modules of a kind share them."""
-    if not (functions := _functions(step)):
+    if not (names := _kernels(step)):
         return Choice("reference", ONLY_ON_CPUS)
-    if isinstance(kernel := backend.kernel(functions[0]), str):
+    if isinstance(kernel := backend.kernel(names[0]), str):
         return Choice("reference", kernel)
     notes = [
-        f"{'some calls of ' if function in backend.ran else ''}{function} ran on reference: {reason}"
-        for function in functions
-        for reason in backend.fallbacks.get(function, ())
+        f"{'some calls of ' if name in backend.ran else ''}{name} ran on reference: {reason}"
+        for name in names
+        for reason in backend.fallbacks.get(name, ())
     ]
     outcomes = _megakernel(backend, step.kind.name)
     notes += [f"hyper_multicore was not used: {why}" if why else "on hyper_multicore" for why in outcomes]
-    ran = None in outcomes or functions[0] in backend.ran or not backend.fallbacks.get(functions[0])
+    ran = None in outcomes or names[0] in backend.ran or not backend.fallbacks.get(names[0])
     return Choice(backend.name if ran else "reference", "; ".join(notes) or None)

@@ -12,8 +12,9 @@ from hmc_hf import _machine
 from hmc_hf._on_devices import ONLY_ON_CPUS
 from hmc_hf._report import TRAINING, backend_for, check_model, placement, summarise, to_row
 from hmc_kernels import FallbackWarning
-from hmc_kernels._ascend.capability import LowPrecisionCapabilityError, require_mxfp8
-from hmc_kernels._backends import BACKENDS, FOR_DEVICE, check_backend, choose
+from hmc_kernels._backends.ascend.capability import LowPrecisionCapabilityError, require_mxfp8
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._core.dispatch import BACKENDS, check_backend, choose
 from hmc_patches import adapters, patcher
 from hmc_patches.compat.fsdp import mend_experts
 from hmc_patches.core.sharded import gathered
@@ -80,8 +81,8 @@ def patch_model(
     adapters.check(model)
     if backend == "cpu":
         choose(backend, "cpu", torch.float32)  # raises now, and not in the first forward, if it is not built
-    elif backend in FOR_DEVICE.values() and isinstance(reason := BACKENDS[backend].toolkit, str):
-        raise ValueError(f"backend {backend!r} cannot run here: {reason}. Use backend='auto'.")
+    elif isinstance(found := BACKENDS.get(backend), DeviceBackend) and isinstance(found.toolkit, str):
+        raise ValueError(f"backend {backend!r} cannot run here: {found.toolkit}. Use backend='auto'.")
 
     losses = Losses(fused_loss, _training(train_indexer, indexer_loss_coef))
     options["loss"] = any(losses)
@@ -135,11 +136,8 @@ def _review(model: nn.Module, steps: list[patcher.Step], options: dict[str, bool
 def _training(mode: str | None, coefficient: float) -> Training | None:
     if mode is not None and mode not in MODES:
         raise ValueError(f"train_indexer must be None or one of {MODES}, not {mode!r}")
-    if (
-        isinstance(coefficient, bool)
-        or not isinstance(coefficient, int | float)
-        or not 0 <= coefficient < math.inf
-    ):
+    is_number = isinstance(coefficient, int | float) and not isinstance(coefficient, bool)
+    if not (is_number and 0 <= coefficient < math.inf):
         raise ValueError(f"indexer_loss_coef must be a finite number of at least 0, not {coefficient!r}")
     if mode is None and coefficient != 1:
         raise ValueError(f"indexer_loss_coef has no effect by itself: set train_indexer to one of {MODES}")

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from hmc_hf import _machine
 from hmc_hf._profiling import files, routing, stages, trace
 from hmc_hf._report import check_model
-from hmc_kernels._cpu import library
-from hmc_kernels._options import require_count
-from hmc_kernels._profile.session import Session
-from hmc_kernels._profile.spans import Span, now
+from hmc_kernels._backends.cpu import library
+from hmc_kernels._diagnostics.profile.session import Session
+from hmc_kernels._diagnostics.profile.spans import Span, now
+from hmc_kernels._options import require_counts
 
 MAX_RECORDS = 1 << 18
 
@@ -158,7 +158,7 @@ def profile(model: nn.Module | None = None, *, max_records: int = MAX_RECORDS) -
     """
     if model is not None:
         check_model(model)
-    require_count("max_records", max_records)
+    require_counts(max_records=max_records)
     result, session = Profile(), Session(max_records)
     with contextlib.nullcontext() if model is None else routing.counting(model) as tallies:
         try:

@@ -16,8 +16,8 @@ from hmc_hf._quantized import carried, formats
 from hmc_hf._quantized.quantizer import Quantizer, quantized_modules
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
-from hmc_kernels._ops.quantize import quantize
-from hmc_kernels._packed import BLOCK, Packed
+from hmc_kernels._core.quantized import BLOCK, QuantizedWeight
+from hmc_kernels._ops.quantize import Quantize
 from hmc_patches import patcher
 from hmc_patches.compat.torch import own_children
 from hmc_patches.compat.transformers import CONVERSIONS, HAS_ADAPTERS, require_quantizing
@@ -29,9 +29,11 @@ Model = TypeVar("Model", bound=PreTrainedModel)
 VLLM_SCALE = "_scale"
 
 
-def quantize_weight(weight: Tensor, columnwise: bool) -> Packed:
-    by_row, by_column = quantize(weight, rowwise=not columnwise, columnwise=columnwise)
-    return by_column if columnwise else by_row
+def quantize_weight(weight: Tensor, columnwise: bool) -> QuantizedWeight:
+    out = Quantize(x=weight, rowwise=not columnwise, columnwise=columnwise).apply()
+    quantized = out.by_row or out.by_column
+    assert quantized is not None
+    return quantized
 
 
 def check_finite(name: str, weight: Tensor) -> None:
@@ -43,7 +45,7 @@ def check_finite(name: str, weight: Tensor) -> None:
 
 def announce(choice: targets.Choice) -> None:
     if not choice.weights:
-        reasons = "; ".join(dict.fromkeys((choice.refused | choice.kept).values()))
+        reasons = "; ".join(dict.fromkeys((choice.refused | choice.high_precision).values()))
         raise ValueError(f"this model has no linear layer or expert block that can be quantized ({reasons})")
     if choice.refused:
         lines = dict.fromkeys(f"{pattern_of(name)}: {reason}" for name, reason in choice.refused.items())
@@ -116,7 +118,7 @@ def quantize_model(model: Model, *, skip: Sequence[str] = ()) -> Model:
         if any(quantized_modules(model)):
             Quantizer.adopt(model, unloaded)
             patcher.refresh(model)
-    for name, reason in (choice.kept | choice.refused).items():
+    for name, reason in (choice.high_precision | choice.refused).items():
         vars(model.get_submodule(name))[UNQUANTIZED] = reason
     return model
 
@@ -132,22 +134,16 @@ def export_vllm(
         raise TypeError("export_vllm takes a transformers PreTrainedModel without adapters")
     found = {format_of(module) for _, module in quantized_modules(model)}
     if found != {"mxfp8"} or model.config.quantization_config["quant_method"] != "mxfp8":
-        state = (
-            f"is {' and '.join(sorted(map(str, found)))}"
-            if found
-            else "is not quantized: call quantize_model"
-        )
-        raise ValueError(f"export_vllm needs an MXFP8 model, and this one {state}")
+        state = " and ".join(sorted(map(str, found))) or "not quantized: call quantize_model"
+        raise ValueError(f"export_vllm needs an MXFP8 model, and this one is {state}")
     own = vars(model)[CONVERSIONS]
     shapes = key_mappings.saved_shapes(model, own) | model.hf_quantizer.carried.shapes
     quantized = [key for key in shapes if key + SCALE in shapes]
     check_for_vllm({key: (shapes[key], shapes[key][-2] != shapes[key + SCALE][-2]) for key in quantized})
     excluded = formats.vllm_exclusions(shapes, quantized, ())
+    aliases = key_mappings.Aliases({key + VLLM_SCALE: key + SCALE for key in quantized})
     with new_folder(Path(folder)) as stage:
-        vars(model)[CONVERSIONS] = [
-            key_mappings.Aliases({key + VLLM_SCALE: key + SCALE for key in quantized}),
-            *own,
-        ]
+        vars(model)[CONVERSIONS] = [aliases, *own]
         try:
             model.save_pretrained(stage, max_shard_size=max_shard_size)
         finally:

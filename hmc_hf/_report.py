@@ -10,8 +10,8 @@ from torch import nn
 
 from hmc_hf._on_devices import choice_on
 from hmc_hf._table import format_table
-from hmc_kernels._backends import BACKENDS, choose
-from hmc_kernels._device.backend import DeviceBackend
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._core.dispatch import BACKENDS, choose
 from hmc_patches import compat, patcher
 from hmc_patches.compat.accelerate import hook_setting
 from hmc_patches.compat.torch import own_parameters
@@ -107,7 +107,7 @@ def backend_for(step: patcher.Step) -> tuple[str, str | None]:
 
 def to_row(step: patcher.Step) -> Row:
     name, module, kind, outcome = step
-    packed, kept = format_of(module), vars(module).get(UNQUANTIZED)
+    format, high_precision = format_of(module), vars(module).get(UNQUANTIZED)
     reason: str | None
     if not isinstance(outcome, Patch):
         backend, reason = None, outcome or "patch_model has not been called on it"
@@ -116,11 +116,11 @@ def to_row(step: patcher.Step) -> Row:
     else:
         backend, slower = backend_for(step)
         reason = "; ".join(filter(None, (slower, kind.remark(module, outcome)))) or None
-        kept = kept or outcome.high_precision
-    if kept and not packed and kept != reason:
-        reason = "; ".join(filter(None, (reason, f"in high precision: {kept}")))
+        high_precision = high_precision or outcome.high_precision
+    if high_precision and not format and high_precision != reason:
+        reason = "; ".join(filter(None, (reason, f"in high precision: {high_precision}")))
     training = backend is not None and isinstance(outcome, Patch) and outcome.mxfp8
-    return Row(name, kind.name, backend is not None, backend, reason, TRAINING if training else packed)
+    return Row(name, kind.name, backend is not None, backend, reason, TRAINING if training else format)
 
 
 def check_model(model: object) -> None:

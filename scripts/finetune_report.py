@@ -50,10 +50,11 @@ def column(log: list[dict[str, float]], key: str) -> list[float]:
     return [entry[key] for entry in log if key in entry]
 
 
-def summary(title: str, log: list[dict[str, float]]) -> float:
-    """Prints a line, and returns the median speed after the first step."""
+def summary(args: Any, title: str, log: list[dict[str, float]]) -> float:
+    """Prints and records a line, and returns the median speed after the first step."""
     speed, losses = statistics.median(column(log, "tokens_per_second")[1:]), column(log, "loss")
     peak = max(column(log, "peak_memory_gib"))
+    args.runs[title] = speed, peak, losses[-1]
     print(
         f"{title}: {speed:.1f} tokens/s, {peak:.2f} GiB, losses {' '.join(f'{x:.4f}' for x in losses)}",
         flush=True,
@@ -101,26 +102,32 @@ def trl_run(args: Any) -> None:
 
 
 def beside_trl(args: Any) -> None:
-    ours = summary(f"hmc_hf in {args.stock_dtype}", command(args, "same", "--dtype", args.stock_dtype))
+    ours = summary(
+        args, f"The command in {args.stock_dtype}", command(args, "same", "--dtype", args.stock_dtype)
+    )
     process = torch.multiprocessing.get_context("spawn").Process(target=trl_run, args=(args,))
     process.start()
     process.join()
-    stock = summary(f"TRL in {args.stock_dtype}", json.loads((args.folder / "trl.json").read_text()))
+    stock = summary(args, f"TRL in {args.stock_dtype}", json.loads((args.folder / "trl.json").read_text()))
     print(f"{ours / stock:.2f} times TRL's speed")
 
 
 def quantized(args: Any) -> None:
     base = args.folder / "mxfp8"
     subprocess.run([Path(sys.executable).with_name("hmc-hf"), "quantize", args.model, base], check=True)
-    summary("On a quantized base", command(args, "quantized", "--model", base))
+    summary(args, "The command on an MXFP8 checkpoint", command(args, "quantized", "--model", base))
 
 
 def expert_parallel(args: Any) -> None:
     one = summary(
-        "One process on one core", command(args, "one", "--gradient-accumulation-steps", 2, "--threads", 1)
+        args,
+        "One process on one core",
+        command(args, "one", "--gradient-accumulation-steps", 2, "--threads", 1),
     )
     two = summary(
-        "Two, sharing the experts", command(args, "two", "--expert-parallel", 2, "--threads", 1, processes=2)
+        args,
+        "Two, sharing the experts",
+        command(args, "two", "--expert-parallel", 2, "--threads", 1, processes=2),
     )
     print(f"{two / one:.2f} times one process's speed")
 
@@ -130,7 +137,7 @@ def held_out(args: Any) -> None:
 
     flags = ("--eval-data", args.folder / "held.jsonl", "--eval-on-start", "--eval-steps", args.steps)
     log = command(args, "learned", *flags, "--per-device-eval-batch-size", 1)
-    summary("In the checkpoint's dtype", log)
+    summary(args, "In the checkpoint's dtype", log)
     print(f"Held-out loss: {' to '.join(f'{loss:.4f}' for loss in column(log, 'eval_loss'))}")
     tokenizer, answers = transformers.AutoTokenizer.from_pretrained(args.folder / "learned"), []
     for load in (hmc_hf.from_pretrained, transformers.AutoModelForCausalLM.from_pretrained):
@@ -158,7 +165,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        args.folder = Path(folder)
+        args.folder, args.runs = Path(folder), {}
         write_data(args.model, args.folder)
         for part in args.parts:
             PARTS[part](args)

@@ -1,18 +1,16 @@
 import collections
 import gc
 import os
-import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from hmc_kernels import _backends, _fallback
-from hmc_kernels._cpu import library, repeats
-from hmc_kernels._older_torch import cpu_capabilities
-from tests.ascend.backend import ascend_backend
+from hmc_kernels import _fallback
+from hmc_kernels._backends.cpu import library
+from hmc_kernels._compat import cpu_capabilities
+from hmc_kernels._core import binding, dispatch
 from tests.ascend.contract import CHIPS
-from tests.gpu.backend import triton_backend
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it at import
@@ -39,9 +37,9 @@ def pytest_collection_finish():
 
 
 def forget_choices():
-    for cached in (library.active, _backends.choose, _fallback.warn_once):
+    for cached in (library.active, dispatch.choose, _fallback.warn_once):
         cached.cache_clear()
-    repeats.known.clear()
+    binding._bound.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -62,11 +60,11 @@ def _without_amx(monkeypatch):
 
 def _use_build(name, monkeypatch):
     loaded = library.load(name)
-    if loaded.problem and "processor lacks" in loaded.problem:
-        pytest.skip(loaded.problem)
+    if loaded.unsupported_reason and "processor lacks" in loaded.unsupported_reason:
+        pytest.skip(loaded.unsupported_reason)
     monkeypatch.setenv(library.CAP_VARIABLE, name)
     forget_choices()
-    assert library.active().name == name, loaded.problem
+    assert library.active().name == name, loaded.unsupported_reason
     return "cpu"
 
 
@@ -76,17 +74,14 @@ def cpu_build(request, monkeypatch):
     return _use_build(request.param, monkeypatch)
 
 
-#: The modules of tests whose operators have kernels for accelerators.
-_ON_DEVICES = (
-    *("route", "moe_ffn", "low_rank", "mhc", "indexer", "mla"),
-    *("quantize", "packed", "mxfp8_matmul", "mxfp8_training"),
-)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "accelerators: `backend` also takes Triton and the Ascend emulations")
 
 
 def pytest_generate_tests(metafunc):
     own = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "backend" in metafunc.fixturenames and not any("backend" in names for names in own):
-        on_devices = metafunc.module.__name__.removeprefix("tests.kernels.test_") in _ON_DEVICES
+        on_devices = metafunc.definition.get_closest_marker("accelerators")
         devices = ["triton", *(f"ascend_{chip}" for chip in CHIPS)] if on_devices else []
         metafunc.parametrize("backend", ["reference", *library.BUILDS, *devices], indirect=True)
 
@@ -95,9 +90,13 @@ def pytest_generate_tests(metafunc):
 def backend(request, monkeypatch):
     """The `backend` argument for the reference, each C++ build, and the backends for accelerators."""
     if request.param == "triton":
+        from tests.gpu.backend import triton_backend
+
         with triton_backend(monkeypatch):
             yield "triton"
     elif request.param.startswith("ascend"):
+        from tests.ascend.backend import ascend_backend
+
         with ascend_backend(monkeypatch, request.param.removeprefix("ascend_"), checks_itself=False):
             yield "ascend"
     else:
@@ -135,7 +134,5 @@ def launches(monkeypatch):
         counts[kernel.removeprefix("hmc_").removesuffix("_forward")] += 1
         launch(kernel, args)
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith("hmc_kernels._cpu.") and vars(module).get("launch") is launch:
-            monkeypatch.setattr(module, "launch", counting)
+    monkeypatch.setattr(library, "launch", counting)
     return counts

@@ -36,10 +36,12 @@ def with_gradients(function, inputs, widen=False):
     return results | {f"gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
 
-def assert_matches(function, oracle, inputs, dtype, floor=0.0):
+def assert_matches(function, oracle, inputs, dtype, floors=None):
+    """`floors` are for the gradients of the inputs that it names, or for "output"."""
     got, want = with_gradients(function, inputs), with_gradients(oracle, inputs, widen=True)
     assert got.keys() == want.keys()
     for name in want:
+        floor = (floors or {}).get(name.removeprefix("gradient of ").partition(" ")[0], 0.0)
         assert_near(got[name], want[name], TOLERANCE[dtype], name, floor)
     return got
 

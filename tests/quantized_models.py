@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import hmc_hf
 from tests.model_parity import tokens
-from tests.packed_oracle import rounded
+from tests.quantized_oracle import rounded
 
 SAMPLES = Path(__file__).parent / "checkpoints"
 

@@ -79,7 +79,7 @@ def _quick(cases, turn, other_builds):
 def pytest_collection_modifyitems(config, items):
     if config.option.all or config.option.keyword:
         return
-    from hmc_kernels._cpu import library
+    from hmc_kernels._backends.cpu import library
 
     other_builds = [name for name in library.BUILDS if name != library.active().name]
     named = {arg.partition("::")[2].partition("[")[0] for arg in config.args}

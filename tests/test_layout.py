@@ -44,3 +44,19 @@ def test_each_part_of_hmc_patches_imports_only_those_below_it():
 
 def test_the_kernels_folder_does_not_shadow_hugging_faces_package():
     assert not (ROOT / "kernels/__init__.py").exists()
+
+
+def test_hmc_patches_uses_hmc_kernels_only_through_its_interface():
+    names = set(imports(list((ROOT / "model_patches/hmc_patches").rglob("*.py"))))
+    private = {name for name in names if name.startswith("hmc_kernels._")}
+    offered = {name.rpartition(".")[2] for name in imports([ROOT / "kernels/hmc_kernels/_interface.py"])}
+    assert private == {f"hmc_kernels._interface.{name}" for name in offered}
+
+
+def test_each_part_of_hmc_kernels_imports_only_those_below_it():
+    order = ["_core", "_reference", "_ops", "_backends", "_diagnostics"]
+    for place, part in enumerate(order):
+        names = imports(list((ROOT / "kernels/hmc_kernels" / part).rglob("*.py")))
+        assert not {name.split(".")[1] for name in names if name.startswith("hmc_kernels.")} & {
+            *order[place + 1 :]
+        }

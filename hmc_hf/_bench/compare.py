@@ -15,7 +15,7 @@ from hmc_hf import _machine
 from hmc_hf._bench import boundary
 from hmc_hf._bench.measure import PATCHED, Setup, limits, measure
 from hmc_hf._bench.workloads import FIXED_SIZE, NEW_TOKENS
-from hmc_kernels._cpu import library
+from hmc_kernels._backends.cpu import library
 
 STOCK_SIDES = ("grouped_mm", "eager")
 
@@ -50,10 +50,8 @@ def compare(
             sides: dict[str, dict[str, Any]] = {}
             for side in (*(boundary.STOCK_SIDES if workload == boundary.NAME else stock_sides), PATCHED):
                 print(f"{workload}, {tokens} tokens, {side}: ", end="", file=sys.stderr, flush=True)
-                rivals = (
-                    [] if side == PATCHED else [other.get("seconds", math.inf) for other in sides.values()]
-                )
-                rival = min(rivals, default=math.inf)
+                fastest = min((other.get("seconds", math.inf) for other in sides.values()), default=math.inf)
+                rival = math.inf if side == PATCHED else fastest
                 sides[side] = result = _in_a_new_process(measure, setup, workload, tokens, side, rival)
                 print(result.get("error") or f"{result['seconds']:.3g} s", file=sys.stderr)
             seconds = {side: result["seconds"] for side, result in sides.items() if "seconds" in result}

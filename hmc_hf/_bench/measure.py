@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,9 @@ from torch import Tensor, nn
 from hmc_hf import patch_model, patch_report, quantize_model
 from hmc_hf._bench import boundary, models, peers
 from hmc_hf._bench.workloads import WORKLOADS, Work, expert_losses, modules_of
-from hmc_hf._machine import peak_bytes
-from hmc_kernels._backends import BACKENDS
-from hmc_kernels._device.backend import DeviceBackend
+from hmc_hf._machine import peak_bytes, seconds_of
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._core.dispatch import BACKENDS
 
 PATCHED = "hmc_hf"
 #: Short steps are repeated beyond the count that is asked for, until they fill this many seconds.
@@ -43,13 +42,9 @@ def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Mo
     dtype = getattr(torch, setup.dtype)
     if workload == boundary.NAME:
         module = boundary.Boundary().to(setup.device)
-        run: Any = (
-            module.fused(setup.backend)
-            if side == PATCHED
-            else torch.compile(module)
-            if side == peers.COMPILED
-            else module
-        )
+        run: Any = module.fused(setup.backend) if side == PATCHED else module
+        if side == peers.COMPILED:
+            run = torch.compile(module)
         return module, boundary.work(module, run, tokens, dtype)
     model, text = models.load(setup.model, dtype, setup.random_weights, setup.device)
     model.eval()
@@ -70,11 +65,7 @@ def _time(
     """The seconds of each step after a first one, which warms up; or of that alone, if it is `hopeless`."""
     times: list[float] = []
     while len(times) <= steps or (sum(times[1:]) < _LEAST_SECONDS and len(times) <= _MOST_STEPS):
-        start = time.perf_counter()
-        step()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(seconds_of(step, device))
         if times[0] > hopeless:
             return times
     return times[1:]
@@ -100,10 +91,10 @@ def _fallbacks() -> list[str]:
     ]
 
 
-def _kept_for_backward(model: nn.Module, forward: Callable[[], Tensor], by_part: bool) -> dict[str, float]:
+def _saved_for_backward(model: nn.Module, forward: Callable[[], Tensor], by_part: bool) -> dict[str, float]:
     """Megabytes that a forward pass keeps, weights aside: in all, and `by_part` in gates and experts."""
     weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
-    kept: dict[str, dict[int, int]] = {"saved_mb": {}} | ({"moe_saved_mb": {}} if by_part else {})
+    saved: dict[str, dict[int, int]] = {"saved_mb": {}} | ({"moe_saved_mb": {}} if by_part else {})
     inside: list[nn.Module] = []
     for module in modules_of(model, "gate", "experts") if by_part else ():
         module.register_forward_pre_hook(lambda module, args: inside.append(module))
@@ -112,14 +103,14 @@ def _kept_for_backward(model: nn.Module, forward: Callable[[], Tensor], by_part:
     def note(tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in weights:
-            for name in kept if inside else ["saved_mb"]:
-                kept[name][storage.data_ptr()] = storage.nbytes()
+            for name in saved if inside else ["saved_mb"]:
+                saved[name][storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
     model.zero_grad()
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         forward()
-    return {name: sum(sizes.values()) / 1e6 for name, sizes in kept.items()}
+    return {name: sum(sizes.values()) / 1e6 for name, sizes in saved.items()}
 
 
 def measure(setup: Setup, workload: str, tokens: int, side: str, rival: float = math.inf) -> dict[str, Any]:
@@ -147,7 +138,7 @@ def measure(setup: Setup, workload: str, tokens: int, side: str, rival: float = 
     if work.bytes_moved:
         result["gb_s"] = work.bytes_moved / seconds / 1e9
     if work.forward:  # compiled code calls no hook that is added later
-        result |= _kept_for_backward(model, work.forward, by_part=side != peers.COMPILED)
+        result |= _saved_for_backward(model, work.forward, by_part=side != peers.COMPILED)
     return result
 
 

@@ -1,13 +1,12 @@
 """The model that a benchmark runs, and the text that it gets."""
 
 from pydoc_data.topics import topics
-from typing import Any
 
 import psutil
 import torch
 import transformers
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hmc_hf._from_pretrained import check_files
 from hmc_hf._loading import auto_class, check_size, config_file, meta_model, read_config, read_tokenizer
@@ -41,12 +40,12 @@ _V4_MINI_FIELDS = {
 }
 
 
-def manual_tokens(tokenizer: Any) -> Tensor:
+def manual_tokens(tokenizer: "transformers.PreTrainedTokenizerBase") -> Tensor:
     """Python's own manual: real text that needs no download."""
     return torch.tensor(tokenizer("\n".join(topics[key] for key in sorted(topics))).input_ids)
 
 
-def config_of(name: str) -> Any:
+def config_of(name: str) -> PreTrainedConfig:
     return transformers.DeepseekV4Config(**_V4_MINI_FIELDS) if name == V4_MINI else read_config(name)
 
 
@@ -67,7 +66,7 @@ def check(name: str, dtype: torch.dtype, random_weights: bool, device: str = "cp
         )
 
 
-def _random_model(config: PreTrainedConfig, dtype: torch.dtype, device: str) -> Any:
+def _random_model(config: PreTrainedConfig, dtype: torch.dtype, device: str) -> PreTrainedModel:
     with torch.device(device):
         drawn = auto_class(config).from_config(config, dtype=dtype)
     weights = drawn.state_dict()
@@ -80,7 +79,9 @@ def _random_model(config: PreTrainedConfig, dtype: torch.dtype, device: str) -> 
     return drawn.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, **placed)
 
 
-def load(name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu") -> tuple[Any, Tensor]:
+def load(
+    name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu"
+) -> tuple[PreTrainedModel, Tensor]:
     """The model on `device`, and token ids for it: Python's own manual, or noise for random weights."""
     config = config_of(name)
     if random_weights:

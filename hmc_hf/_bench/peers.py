@@ -7,8 +7,11 @@ from transformers import PreTrainedModel
 COMPILED, LIGER = PEERS = ("compiled", "liger")
 
 
-def _apply_liger(model: PreTrainedModel) -> None:
-    """Liger-Kernel's own entry does nothing for a family that it lacks, and that would pass for its speed."""
+def apply(peer: str, model: PreTrainedModel) -> None:
+    if peer == COMPILED:
+        model.compile()
+        return
+    # Liger-Kernel's own entry does nothing for a family that it lacks, and that would pass for its speed.
     try:
         patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
     except ImportError as error:
@@ -16,10 +19,3 @@ def _apply_liger(model: PreTrainedModel) -> None:
     if (patch := patches.MODEL_TYPE_TO_APPLY_LIGER_FN.get(model.config.model_type)) is None:
         raise ValueError(f"Liger-Kernel has no patch for {model.config.model_type}")
     patch(model=model)
-
-
-def apply(peer: str, model: PreTrainedModel) -> None:
-    if peer == COMPILED:
-        model.compile()
-    else:
-        _apply_liger(model)

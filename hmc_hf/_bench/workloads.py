@@ -112,10 +112,10 @@ def experts_train(model: PreTrainedModel, text: Tensor, tokens: int) -> Work:
     """One expert block a step, forward and backward, going through the layers."""
     rows = torch.arange(tokens, device=text.device) % _RECORDED_TOKENS
     calls = _expert_calls(model, text)
-    turns = itertools.cycle(calls)
+    blocks = itertools.cycle(calls)
 
     def forward() -> Tensor:
-        block, (x, indices, weights) = next(turns)
+        block, (x, indices, weights) = next(blocks)
         return block(x[rows].requires_grad_(), indices[rows], weights[rows].requires_grad_())
 
     def step() -> None:

@@ -1,9 +1,37 @@
-"""Argument types that several commands share."""
+"""Arguments that several commands share."""
 
 import argparse
+
+import torch
+
+from hmc_hf import _machine
+from hmc_hf._bench.models import GRANITE, V4_MINI
+from hmc_kernels._core.dispatch import BACKENDS, choose
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """What `bench` and `profile` run, and on what."""
+    add = parser.add_argument
+    kinds = f"a hub name, a folder, or {V4_MINI}, a small random DeepSeek-V4 (default: %(default)s)"
+    add("model", metavar="MODEL", nargs="?", default=GRANITE, help=kinds)
+    add("--random-weights", action="store_true", help="load no weights; MODEL may then be a config.json")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: bfloat16)")
+    add("--device", help="(default: the accelerator if there is one, or else the CPU)")
+    add("--backend", choices=("auto", *BACKENDS), default="auto", help="passed to patch_model")
+
+
+def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
+    """From the arguments of `add_model`. It raises if the backend cannot run there."""
+    try:
+        device = torch.empty(0, device=args.device or _machine.accelerator() or "cpu").device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"--device {args.device} is not usable here ({error}): see hmc-hf doctor") from error
+    dtype = getattr(torch, args.dtype)
+    choose(args.backend, device.type, dtype)
+    return device, dtype

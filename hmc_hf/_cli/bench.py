@@ -4,31 +4,21 @@ import argparse
 import json
 from pathlib import Path
 
-import torch
-
-from hmc_hf import _machine
 from hmc_hf._bench import boundary, files, models, peers, present
 from hmc_hf._bench.compare import STOCK_SIDES, compare, describe
 from hmc_hf._bench.measure import Setup
-from hmc_hf._bench.models import GRANITE, V4_MINI
+from hmc_hf._bench.models import V4_MINI
 from hmc_hf._bench.workloads import WORKLOADS
-from hmc_hf._cli.arguments import positive
+from hmc_hf._cli.arguments import add_model, placement, positive
 from hmc_hf._versions import require
-from hmc_kernels._backends import BACKENDS, choose
 
 _WORKLOADS = (*WORKLOADS, boundary.NAME)
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
     add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        nargs="?",
-        default=GRANITE,
-        help=f"a hub name, a folder, or {V4_MINI}, a small random DeepSeek-V4 (default: %(default)s)",
-    )
     add(
         "--workloads",
         nargs="+",
@@ -38,9 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--tokens", nargs="+", type=positive, help=f"tokens in a step (default: 512, or 2048 for {V4_MINI})")
     add("--steps", type=positive, default=3, help="the fewest timed steps, after one to warm up (default: 3)")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: bfloat16)")
-    add("--device", help="(default: the accelerator if there is one, or else the CPU)")
-    add("--backend", choices=("auto", *BACKENDS), default="auto", help="passed to patch_model")
     add(
         "--stock",
         nargs="+",
@@ -54,16 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--quantize", action="store_true", help="our side has frozen MXFP8 weights; stock's stay as they are"
     )
     precision("--mxfp8", action="store_true", help="our side trains in MXFP8")
-    add("--random-weights", action="store_true", help="load no weights; MODEL may then be a config.json")
     add("--json", type=Path, metavar="FILE", help="write every measurement here")
     add("--plot", type=Path, metavar="FILE", help=f"draw the speeds here ({', '.join(_PLOT_SUFFIXES)})")
-
-
-def _device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or _machine.accelerator() or "cpu").device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"--device {name} is not usable here ({error}): see hmc-hf doctor") from error
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -83,10 +62,9 @@ def run(args: argparse.Namespace) -> int:
     if set(args.stock) & set(peers.PEERS) and any(name.startswith("experts") for name in workloads):
         raise ValueError(f"{' and '.join(peers.PEERS)} run whole models: time the experts without them")
     _check_outputs(args)
-    device = _device(args.device)
-    choose(args.backend, device.type, getattr(torch, args.dtype))
+    device, dtype = placement(args)
     built_in = args.model == V4_MINI
-    models.check(args.model, getattr(torch, args.dtype), args.random_weights or built_in, device.type)
+    models.check(args.model, dtype, args.random_weights or built_in, device.type)
     setup = Setup(
         args.model,
         args.dtype,

@@ -9,13 +9,14 @@ import torch
 
 from hmc_hf import _machine, _versions
 from hmc_hf._table import format_table
-from hmc_kernels._ascend import RECIPES
-from hmc_kernels._backends import BACKENDS, FOR_DEVICE, choose
-from hmc_kernels._cpu import library
-from hmc_kernels._multicore import library as multicore
+from hmc_kernels._backends.cpu import library
+from hmc_kernels._backends.multicore import library as multicore
+from hmc_kernels._core.dispatch import BACKENDS, FOR_DEVICE, choose
+from hmc_kernels._core.kernel import Matmul
 from hmc_kernels._versions import installed
 
 _TOKENS = 256
+_WORK: dict[str, Matmul | None] = {"gates": None, "experts": "many", "experts, decoding": "few"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _build_status(name: str) -> str:
     if name == library.active().name:
         return "in use"
-    if problem := library.load(name).problem:
-        return f"unavailable: {problem}"
+    if reason := library.load(name).unsupported_reason:
+        return f"unavailable: {reason}"
     capped = library.BUILDS.index(name) < library.BUILDS.index(library.active().name or "portable")
     return f"above the cap set by {library.CAP_VARIABLE}" if capped else "available"
 
@@ -42,7 +43,7 @@ def _build_status(name: str) -> str:
 def _choices(device_type: str) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        for work, matmul in (("gates", None), ("experts", "many"), ("experts, decoding", "few")):
+        for work, matmul in _WORK.items():
             backend, reason = choose("auto", device_type, dtype, matmul)
             rows.append((device_type, str(dtype).removeprefix("torch."), work, backend, reason or ""))
     return rows
@@ -50,15 +51,14 @@ def _choices(device_type: str) -> list[tuple[str, ...]]:
 
 def _backend_status(name: str) -> str:
     device_type = next((device for device, own in FOR_DEVICE.items() if own == name), "cpu")
-    why = BACKENDS[name].refusal(device_type, torch.float32)
+    why = BACKENDS[name].unsupported_reason(device_type, torch.float32)
     return f"unavailable: {why}" if why else "available"
 
 
 def _ascend() -> list[str]:
-    backend = BACKENDS["ascend"]
-    if isinstance(backend.toolkit, str):
+    if isinstance(toolkit := multicore.ascend_backend().toolkit, str):
         return []
-    npu, megakernels = backend.toolkit.library, multicore.load()
+    npu, megakernels = toolkit.library, multicore.load()
     doubt = multicore.path_problem()
     status = megakernels if isinstance(megakernels, str) else "; ".join(filter(None, ("available", doubt)))
     lines = [
@@ -66,7 +66,7 @@ def _ascend() -> list[str]:
         f"CANN: {npu.cann_version()} in {os.environ.get('ASCEND_HOME_PATH', 'an unknown place')}",
         f"hyper_multicore: {status}",
     ]
-    kernels = ((name, backend.kernel(name)) for name in RECIPES)
+    kernels = toolkit.kernels.items()
     rows = [(name, f"reference: {own}" if isinstance(own, str) else "torch_npu") for name, own in kernels]
     return ["\n".join(lines), format_table(("Ascend function", "runs on"), rows)]
 

@@ -4,7 +4,6 @@ import argparse
 import math
 import sys
 import time
-from typing import Any
 
 import torch
 import transformers
@@ -25,8 +24,10 @@ _TEMPLATE_BYTES, _TEMPLATE_SECONDS = 1 << 28, 5
 
 
 class _TimedStreamer(transformers.TextStreamer):
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    def __init__(self, tokenizer: "transformers.PreTrainedTokenizerBase") -> None:
+        super().__init__(
+            tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         self.times: list[float] = []  # of the prompt, and then of each token
 
     def put(self, value: torch.Tensor) -> None:
@@ -52,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--offload-folder", metavar="DIR", help="for weights that --device-map auto has no room for")
 
 
-def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
+def _encode(
+    tokenizer: "transformers.PreTrainedTokenizerBase", prompt: str, raw: bool
+) -> "transformers.BatchEncoding":
     as_chat = not raw and tokenizer.chat_template is not None
     if as_chat:
         template = f"the chat_template of {tokenizer.name_or_path}"

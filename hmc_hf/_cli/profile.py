@@ -10,27 +10,20 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hmc_hf import _machine, patch_model, quantize_model
 from hmc_hf._bench import models
 from hmc_hf._bench.workloads import NEW_TOKENS, WORKLOADS
-from hmc_hf._cli.arguments import positive
-from hmc_hf._cli.bench import _device
+from hmc_hf._cli.arguments import add_model, placement, positive
 from hmc_hf._loading import join_npus, running
 from hmc_hf._profile import MAX_RECORDS, profile, write
 from hmc_hf._profiling import files
-from hmc_kernels._backends import BACKENDS, choose
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
     add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        nargs="?",
-        default=models.GRANITE,
-        help=f"a hub name, a folder, or {models.V4_MINI}, a small random DeepSeek-V4 (default: %(default)s)",
-    )
     add("--output-dir", type=Path, required=True, metavar="FOLDER", help="where the three files go")
     add(
         "--workload",
@@ -39,13 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--tokens", type=positive, help=f"tokens in a step (default: 512, or 2048 for {models.V4_MINI})")
     add("--steps", type=positive, default=1, help="profiled steps, after one to warm up (default: 1)")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: bfloat16)")
-    add("--device", help="(default: the accelerator if there is one, or else the CPU)")
-    add("--backend", choices=("auto", *BACKENDS), default="auto", help="passed to patch_model")
     precision = parser.add_mutually_exclusive_group().add_argument
     precision("--quantize", action="store_true", help="freeze the weights in MXFP8")
     precision("--mxfp8", action="store_true", help="train in MXFP8")
-    add("--random-weights", action="store_true", help="load no weights; MODEL may then be a config.json")
     add(
         "--max-records",
         type=positive,
@@ -64,7 +53,7 @@ def _check(args: argparse.Namespace, workload: str, ranks: int) -> None:
         raise ValueError("several processes take neither --device nor --quantize")
 
 
-def _spread(model: Any, text: Tensor, ranks: int) -> tuple[Any, Tensor]:
+def _spread(model: PreTrainedModel, text: Tensor, ranks: int) -> tuple[PreTrainedModel, Tensor]:
     """Each process gets its share of the experts, and text of its own."""
     from transformers.distributed import DistributedConfig
 
@@ -81,8 +70,7 @@ def run(args: argparse.Namespace) -> int:
     workload = args.workload or ("prefill" if args.quantize else "train")
     ranks, built_in = int(os.environ.get("WORLD_SIZE", "1")), args.model == models.V4_MINI
     _check(args, workload, ranks)
-    device, dtype = _device(args.device), getattr(torch, args.dtype)
-    choose(args.backend, device.type, dtype)
+    device, dtype = placement(args)
     models.check(args.model, dtype, args.random_weights or built_in)
     paths = files.claim(args.output_dir)  # before the work, not after it
 

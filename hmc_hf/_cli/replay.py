@@ -11,11 +11,14 @@ import torch
 from hmc_hf._cli import budget
 from hmc_hf._errors import OutputError, cause
 from hmc_hf._table import format_table
-from hmc_kernels._backends import BACKENDS, FOR_DEVICE
-from hmc_kernels._dumps import compare, files, replay
-from hmc_kernels._dumps.arguments import Call, Value, dtype_name
-from hmc_kernels._dumps.recorder import Site, describe_device
-from hmc_kernels._dumps.values import non_finite, parts
+from hmc_kernels._core.compare import errors, tolerance_of
+from hmc_kernels._core.dispatch import BACKENDS, FOR_DEVICE, choose
+from hmc_kernels._core.quantized import Weight
+from hmc_kernels._core.records import tensors_in
+from hmc_kernels._diagnostics.calls import NamedCall
+from hmc_kernels._diagnostics.dumps import files, replay
+from hmc_kernels._diagnostics.dumps.non_finite import non_finite
+from hmc_kernels._diagnostics.dumps.recorder import Site, describe_device
 
 AGREES, FAILED, DIFFERS = 0, 1, 3
 _CPU = torch.device("cpu")
@@ -38,10 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _device(name: str | None, backend: str) -> torch.device:
     if name is None:
         own = next((kind for kind, served in FOR_DEVICE.items() if served == backend), "cpu")
-        usable = BACKENDS.get(backend, BACKENDS["reference"]).refusal(own, torch.float32) is None
+        usable = BACKENDS.get(backend, BACKENDS["reference"]).unsupported_reason(own, torch.float32) is None
         name = own if usable and hasattr(torch, own) and getattr(torch, own).is_available() else "cpu"
     if name.startswith("npu"):
-        BACKENDS["ascend"].refusal("npu", torch.float32)  # loading it teaches torch that device
+        BACKENDS["ascend"].unsupported_reason("npu", torch.float32)  # loading it teaches torch that device
     try:
         device = torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -60,8 +63,8 @@ def _paths(given: list[Path]) -> Iterator[Path]:
         yield from found
 
 
-def _read(path: Path) -> tuple[dict[str, Any], Call]:
-    manifest, call = files.read(path)
+def _read(path: Path) -> files.Dump:
+    manifest = (dump := files.read(path)).manifest
     if manifest["level"] != "L0":
         raise files.DumpError(f"{path} holds one task's rows, and replay needs a whole call: use level='L0'")
     if manifest["left_out"]:
@@ -69,17 +72,19 @@ def _read(path: Path) -> tuple[dict[str, Any], Call]:
             f"{path} lacks {', '.join(manifest['left_out'])}, and replay needs a whole call: dump it without "
             "`stage` and `operand`"
         )
-    return manifest, call
+    return dump
 
 
-def _describe(value: Value) -> str:
-    return f"{dtype_name(next(iter(parts(value).values())).dtype)} {list(value.shape)}"
+def _describe(value: Weight) -> str:
+    return f"{files.dtype_name(next(tensors_in(value)).dtype)} {list(value.shape)}"
 
 
-def _replayed(recorded: Call, backend: str, device: torch.device) -> tuple[Call | None, str, bool]:
+def _replayed(
+    recorded: NamedCall[Any], backend: str, device: torch.device
+) -> tuple[NamedCall[Any] | None, str, bool]:
     """The call if there is anything to compare, what happened, and whether that is a failure."""
     try:
-        name, reason = replay.choose(recorded, backend, device)
+        name, reason = choose(backend, device.type, recorded.dtype)  # speed is of no concern here
     except ValueError as refusal:
         return None, f"NOT RUN: {refusal}", True
     if name == "reference" and device == _CPU:
@@ -98,25 +103,27 @@ def _replayed(recorded: Call, backend: str, device: torch.device) -> tuple[Call 
 
 def _replay(path: Path, backend: str, device: torch.device) -> int:
     with budget.memory(_BASE_BYTES + _THREAD_BYTES * torch.get_num_threads() + _FACTOR * path.stat().st_size):
-        manifest, recorded = _read(path)
+        manifest = (dump := _read(path)).manifest
         try:
+            recorded = replay.restore(dump)
             want, _ = replay.rerun(recorded, "reference", _CPU)
         except Exception as error:
             why = f"{type(error).__name__}: {cause(error)}"
             raise files.DumpError(f"the reference cannot run {path}: {why}") from error
     done, outcome, failed = _replayed(recorded, backend, device)
     calls = {"recorded": recorded} | ({"replayed": done} if done else {})
-    columns = [compare.errors(call, want) for call in calls.values()]
+    allowed = tolerance_of(want.call, want.out)
+    columns = [errors(want.call, call.out, want.out, allowed) for call in calls.values()]
     rows = [
         (name, _describe(value), *(c[name].text + " DIFFERS" * c[name].wrong for c in columns))
-        for name, value in want.outputs.items()
+        for name, (_, value) in want.outputs.items()
     ]
     versions = ", ".join(f"{package} {version}" for package, version in manifest["versions"].items())
     fell_back = f"; it fell back to the reference: {manifest['fallback']}" if manifest["fallback"] else ""
     print(path, Site(*(manifest[field] for field in Site._fields)), sep="\n")
     print(f"recorded: {manifest['backend']} backend on {manifest['device']}, {versions}{fell_back}")
     print(f"replayed: {outcome}")
-    print(f"Relative L2 error against the reference on the CPU; {compare.tolerance_of(want):g} is allowed.")
+    print(f"Relative L2 error against the reference on the CPU; {allowed:g} is allowed.")
     print(format_table(("output", "type", *calls), rows))
     sides = {"inputs": recorded.inputs, "reference's outputs": want.outputs}
     for title, operands in sides.items():

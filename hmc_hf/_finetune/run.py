@@ -22,8 +22,8 @@ from hmc_hf._finetune.ranks import on_first, say, set_threads, skip_redundant_al
 from hmc_hf._finetune.record import PLOT, Record
 from hmc_hf._finetune.trainer import FineTuner
 from hmc_hf._loading import adapter_base, read_config
-from hmc_kernels._ascend.capability import require_mxfp8
-from hmc_kernels._backends import BACKENDS
+from hmc_kernels._backends.ascend.capability import require_mxfp8
+from hmc_kernels._core.dispatch import BACKENDS
 from hmc_patches.compat import trainer as compat
 
 

@@ -4,10 +4,11 @@ Nothing here draws from torch's random numbers or depends on autocast, so a run 
 """
 
 import functools
-import time
 from collections.abc import Callable
 
 import torch
+
+from hmc_hf._machine import seconds_of
 
 _SECONDS, _LONG_ENOUGH = 0.4, 0.05
 _READ_BYTES = 1 << 30  # more than any cache holds
@@ -17,11 +18,7 @@ _SIZES = (256, 512, 1024, 2048, 4096, 8192)
 def _best_seconds(work: Callable[[], object], device: torch.device, budget: float) -> float:
     times: list[float] = []
     while len(times) < 2 or sum(times) < budget:
-        start = time.perf_counter()
-        work()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(seconds_of(work, device))
     return min(times)
 
 

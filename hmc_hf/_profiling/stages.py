@@ -9,8 +9,8 @@ import torch
 from hmc_hf import _machine
 from hmc_hf._profiling import limits
 from hmc_hf._table import format_table
-from hmc_kernels._profile.flights import KERNEL as TRANSFER
-from hmc_kernels._profile.spans import Span
+from hmc_kernels._diagnostics.profile.spans import Span
+from hmc_kernels._diagnostics.profile.transfers import KERNEL as TRANSFER
 
 ALL, WHOLE_CALL, ENDS, OUTSIDE = "(all)", "(whole call)", "(start and finish)", "(outside)"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hmc_kernels._profile.spans import Span
+from hmc_kernels._diagnostics.profile.spans import Span
 
 _FIRST_NAMED_TRACK = 10_000  # beyond any worker's number
 

@@ -31,7 +31,7 @@ from hmc_hf._quantized.files import (
 )
 from hmc_hf._quantized.quantizer import unquantized_modules
 from hmc_hf._unloaded import among
-from hmc_kernels._packed import BLOCK
+from hmc_kernels._core.quantized import BLOCK
 from hmc_patches.compat.transformers import require_quantizing
 from hmc_patches.core.weights import SCALE
 from hmc_patches.quantized import key_mappings, targets
@@ -140,9 +140,9 @@ class Conversion:
             yield key, tensor
             return
         check_finite(key, tensor)
-        packed = quantize_weight(tensor, self.columnwise[key])
-        yield key, packed.codes
-        yield key + (VLLM_SCALE if self.for_vllm else SCALE), packed.scales
+        quantized = quantize_weight(tensor, self.columnwise[key])
+        yield key, quantized.qdata
+        yield key + (VLLM_SCALE if self.for_vllm else SCALE), quantized.scale
 
     def write(self, folder: Path, most_bytes: int, progress: Callable[[int], object]) -> int:
         """Returns the bytes of weights written.

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from hmc_hf._errors import reading_file
 from hmc_hf._quantized.files import INDEX, MAX_TABLE_BYTES, CheckpointError, Source, write_json
-from hmc_kernels._packed import BLOCK, ROWWISE
+from hmc_kernels._core.quantized import BLOCK, ROWWISE
 from hmc_patches.core.weights import SCALE
 
 VERSION_KEY, VERSION = "hmc_hf_format_version", 1
@@ -41,7 +41,7 @@ class Format(NamedTuple):
     weights: str | None = None
 
 
-def _expect(where: str, settings: Any, **allowed: Sequence[Any]) -> None:
+def _expect(where: str, settings: object, **allowed: Sequence[object]) -> None:
     for key, values in allowed.items():
         value = settings.get(key) if isinstance(settings, dict) else None
         if value not in values:
@@ -63,15 +63,11 @@ def _from_config(settings: dict[str, Any]) -> Format:
         return Format("mxfp4", config=settings)
     if method == "fp8":
         _expect(where, settings, scale_fmt=(None, "float", "ue8m0"), expert_dtype=(None, "fp8", "fp4"))
-        block = settings.get("weight_block_size")
-        sizes = (
-            isinstance(block, list | tuple)
-            and len(block) == 2
-            and all(type(n) is int and 0 < n <= _LARGEST_BLOCK for n in block)
-        )
-        if not block or not sizes or block[1] % BLOCK:
+        block: Any = settings.get("weight_block_size")
+        is_pair = isinstance(block, list | tuple) and len(block) == 2
+        in_range = is_pair and all(type(n) is int and 0 < n <= _LARGEST_BLOCK for n in block)
+        if not in_range or block[1] % BLOCK:
             _expect(where, settings, weight_block_size=())
-        assert block is not None
         return Format("fp8", (block[0], block[1]), settings)
     if method == "mxfp8":
         _expect(
@@ -101,18 +97,14 @@ def _from_modelslim(source: Source, description: dict[str, Any]) -> Format:
     return Format("mxfp8", weights=next((name for name in names if source.find(name)), None))
 
 
-def quantization_settings(config: PreTrainedConfig) -> Any:
-    text = config.get_text_config(decoder=True)
-    return getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
-
-
 def weight_files(source: Source, config: PreTrainedConfig, format: Format | None) -> list[str]:
     return source.shards(format.weights) if format and format.weights else source.weights(config)
 
 
 def detect(source: Source, config: PreTrainedConfig) -> Format | None:
     """None for a checkpoint that claims no quantization."""
-    if settings := quantization_settings(config):
+    text = config.get_text_config(decoder=True)
+    if settings := getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
         settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
         if not isinstance(settings, dict):
             raise CheckpointError(f"quantization_config in config.json must be an object, not {settings!r}")
@@ -139,11 +131,11 @@ def our_settings(unquantized: Iterable[str], opens_in_stock: bool) -> dict[str, 
 
 def plain_modules(shapes: Mapping[str, Sequence[int]], quantized: Iterable[str]) -> set[str]:
     """The linear layers and stacked experts among these keys that are not quantized."""
-    packed = {key + end for key in quantized for end in ("", SCALE)}
+    taken = {key + end for key in quantized for end in ("", SCALE)}
     return {
         key.rpartition(".")[0]
         for key, shape in shapes.items()
-        if key not in packed and len(shape) > 1 and (key.endswith(".weight") or _STACK.search(key))
+        if key not in taken and len(shape) > 1 and (key.endswith(".weight") or _STACK.search(key))
     }
 
 
@@ -154,12 +146,12 @@ def vllm_exclusions(
 
     A tied head is one, though no file has it.
     """
-    packed = {key.removesuffix(".weight") for key in quantized}
-    plain = (plain_modules(shapes, quantized) | {key.removesuffix(".weight") for key in tied}) - packed
+    in_mxfp8 = {key.removesuffix(".weight") for key in quantized}
+    plain = (plain_modules(shapes, quantized) | {key.removesuffix(".weight") for key in tied}) - in_mxfp8
     for name in plain:
         parent, _, last = name.rpartition(".")
         siblings = {f"{parent}.{other}" for group in _FUSED if last in group for other in group}
-        if mixed := siblings & packed:
+        if mixed := siblings & in_mxfp8:
             raise ValueError(
                 f"vLLM fuses {name} with {min(mixed)}, so both or neither must be quantized: skip both"
             )

@@ -7,7 +7,7 @@ config, so other loads in the process stay as they are.
 import copy
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -49,11 +49,11 @@ class Request(QuantizationConfigMixin):
         self.quant_method, self.format, self.key_mapping = METHOD, list(format), key_mapping
 
 
-def quantized_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def quantized_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name, module) for name, module in model.named_modules() if quantization_of(module))
 
 
-def quantized_parameters(model: nn.Module) -> dict[str, Any]:
+def quantized_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {
         f"{name}.{weight}": own_parameters(module)[weight]
         for name, module in quantized_modules(model)
@@ -61,7 +61,7 @@ def quantized_parameters(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def unquantized_modules(model: nn.Module, quantized: Any) -> list[str]:
+def unquantized_modules(model: nn.Module, quantized: Container[str]) -> list[str]:
     """Those with a matrix of their own."""
     return [
         name
@@ -70,7 +70,7 @@ def unquantized_modules(model: nn.Module, quantized: Any) -> list[str]:
     ]
 
 
-def _shard_scales_with_codes(model: PreTrainedModel) -> None:
+def _shard_scales_with_weights(model: PreTrainedModel) -> None:
     """For expert parallelism, whose plan names only the stock weights."""
     plan = getattr(model, EP_PLAN) or {}
     rules = {pattern_of(name) for name in quantized_parameters(model)} & plan.keys()
@@ -182,7 +182,7 @@ class Quantizer(HfQuantizer):
                 self._exposed.append(name)
             module = model.get_submodule(name)
             modules.set_quantized(module, weights, modules.unsupported_reason(module, probed))
-        _shard_scales_with_codes(model)
+        _shard_scales_with_weights(model)
         _set_saving(model, True)
 
     def update_weight_conversions(
@@ -230,7 +230,7 @@ class Quantizer(HfQuantizer):
             )
             warnings.warn(message, FallbackWarning, stacklevel=2)
 
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> Any:
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         if any(weight.is_meta for weight in quantized_parameters(model).values()):
             raise ValueError("offloaded weights cannot be dequantized: load the model without offloading")
         for _, module in list(quantized_modules(model)):

@@ -1,4 +1,4 @@
-"""Decides from the headers which parameters load packed, and refuses a checkpoint that does not add up.
+"""Decides from the headers which parameters load quantized, and refuses a checkpoint that does not add up.
 
 Skip lists differ from format to format, so they are never read.
 """
@@ -6,8 +6,8 @@ Skip lists differ from format to format, so they are never read.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightTransform
 
 from hmc_hf._quantized.files import FLOATS, CheckpointError, Entry
 from hmc_hf._quantized.formats import Format
-from hmc_kernels._packed import BLOCK, ROWWISE, Packed, scales_shape
+from hmc_kernels._core.quantized import BLOCK, ROWWISE, QuantizedWeight, scales_shape
 from hmc_patches.compat.torch import own_children
 from hmc_patches.compat.transformers import ignored_on_load
 from hmc_patches.core.weights import SCALE
@@ -25,7 +25,9 @@ from hmc_patches.quantized.targets import is_columnwise
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 _FP4 = {"U8": torch.uint8, "I8": torch.int8}
 _E8M0 = {"U8": torch.uint8, "F8_E8M0": torch.float8_e8m0fnu}
-_CODES = _FP8 | _FP4
+_QDATA = _FP8 | _FP4
+#: What the codes are, in the checkpoints that `formats` recognises.
+_ELEMENTS = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"} | dict.fromkeys(_FP4, "e2m1")
 _WIDENED = dict.fromkeys(FLOATS, torch.float32)
 _BLOCKS = "_blocks"  # GPT-OSS's codes
 _SCALE_LIKE = re.compile(r"(scale|amax|zero_point|zeros|offset|g_idx)[^.]*$")
@@ -35,12 +37,12 @@ _AGAIN = "download or export the checkpoint again"
 class Plan(NamedTuple):
     """
     Attributes:
-        weights: For each module, its packed weights on the meta device.
+        weights: For each module, its quantized weights on the meta device.
         transforms: What takes the checkpoint's keys, scales included, to the model's.
         unexpected_keys: The keys that lead nowhere, scales included, with their names in memory.
     """
 
-    weights: dict[str, dict[str, Packed]]
+    weights: dict[str, dict[str, QuantizedWeight]]
     transforms: list[WeightTransform]
     unexpected_keys: dict[str, str]
 
@@ -55,7 +57,7 @@ def check_plain(entries: Mapping[str, Entry]) -> None:
 
 
 def usual_dtype(entries: Mapping[str, Entry]) -> torch.dtype:
-    """That of the largest tensor that is not packed.
+    """That of the largest tensor that is not quantized.
 
     transformers would take the first, which may be a scale.
     """
@@ -79,11 +81,11 @@ def scale_keys(entries: Mapping[str, Entry]) -> dict[str, str | None]:
     return {
         key: next((name for name in _scale_names(key) if name in entries), None)
         for key, entry in entries.items()
-        if entry.dtype in _CODES
+        if entry.dtype in _QDATA
     }
 
 
-def _absent_part(name: str, modules: Mapping[str, Any]) -> str | None:
+def _absent_part(name: str, modules: Mapping[str, torch.nn.Module]) -> str | None:
     """The layer or tower that this name is in, if the model lacks all of it."""
     parts = name.split(".")[:-1]
     for count, part in enumerate(parts, 1):
@@ -133,10 +135,10 @@ def checked_shapes(
 def check_shapes(
     model: PreTrainedModel, entries: Mapping[str, Entry], key_mapping: dict[str, str] | None = None
 ) -> None:
-    """Of the weights that are not packed. transformers would read it all, and then raise a RuntimeError."""
+    """Of the unquantized weights. transformers would read it all, and then raise a RuntimeError."""
     shapes = {key: entry.shape for key, entry in entries.items()}
     for mapping in trace(model, family_transforms(model, key_mapping), shapes)[0]:
-        if mapping.keeps_rows and all(entries[key].dtype not in _CODES for key in mapping.sources):
+        if mapping.keeps_rows and all(entries[key].dtype not in _QDATA for key in mapping.sources):
             checked_shapes(model, mapping, shapes, entries, least_axes=0)
 
 
@@ -157,7 +159,9 @@ class _Reader:
     def where(self, key: str) -> str:
         return f"{key} in {self.entries[key].file}"
 
-    def check_unexpected_keys(self, unexpected_keys: Mapping[str, str], quantized_modules: Any) -> None:
+    def check_unexpected_keys(
+        self, unexpected_keys: Mapping[str, str], quantized_modules: Container[str]
+    ) -> None:
         """transformers itself reports the others. A layer that never runs may hold anything."""
         drafts = ignored_on_load(self.model)
         modules = dict(self.model.named_modules())
@@ -211,7 +215,7 @@ class _Reader:
             shapes[first] = (*shapes[first][:-2], *shapes[first][:-3:-1])
         return checked_shapes(self.model, mapping, shapes, self.entries)
 
-    def read(self, mapping: KeyMapping) -> dict[str, Packed]:
+    def read(self, mapping: KeyMapping) -> dict[str, QuantizedWeight]:
         first = next(key for key in mapping.sources if key in self.scale_keys)
         entry = self.entries[first]
         if odd := [key for key in mapping.sources if self.entries[key].dtype != entry.dtype]:
@@ -237,14 +241,17 @@ class _Reader:
                 "dtypes differ"
             )
 
-        def empty(shape: tuple[int, ...]) -> Packed:
+        scale_dtype = next(iter(scale_dtypes))
+        weight_format = f"{_ELEMENTS[entry.dtype]}_{'float32' if scale_dtype == torch.float32 else 'e8m0'}"
+
+        def empty(shape: tuple[int, ...]) -> QuantizedWeight:
             if first.endswith(_BLOCKS):
-                codes_shape, shape = entry.shape, source
+                qdata_shape, shape = entry.shape, source
             else:
-                codes_shape = (*shape[:-1], shape[-1] // 2) if entry.dtype in _FP4 else shape
-            codes = torch.empty(codes_shape, dtype=_CODES[entry.dtype], device="meta")
-            scales = torch.empty(scales_shape(shape, carried), dtype=next(iter(scale_dtypes)), device="meta")
-            return Packed(codes, scales, carried)
+                qdata_shape = (*shape[:-1], shape[-1] // 2) if entry.dtype in _FP4 else shape
+            qdata = torch.empty(qdata_shape, dtype=_QDATA[entry.dtype], device="meta")
+            scales = torch.empty(scales_shape(shape, carried), dtype=scale_dtype, device="meta")
+            return QuantizedWeight(qdata, scales, weight_format, carried)
 
         return {name: empty(shape) for name, shape in targets.items()}
 
@@ -261,12 +268,12 @@ def plan(
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if parameter.is_floating_point()
     }
-    weights: dict[str, dict[str, Packed]] = defaultdict(dict)
+    weights: dict[str, dict[str, QuantizedWeight]] = defaultdict(dict)
     for mapping in mappings:
         if mapping.target in floats and any(key in reader.scale_keys for key in mapping.sources):
-            for name, packed in reader.read(mapping).items():
+            for name, quantized in reader.read(mapping).items():
                 module, _, last = name.rpartition(".")
-                weights[module][last] = packed
+                weights[module][last] = quantized
     reader.check_unexpected_keys(unexpected_keys, weights)
     if not weights:
         raise CheckpointError(

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 import hmc_kernels as ops
-from hmc_kernels import Activation, Layout, Mixing, Routing, _multicore
-from hmc_kernels._low_rank import LowRank
+from hmc_kernels import Activation, Layout, Mixing, Routing
+from hmc_kernels._backends import multicore
+from hmc_kernels._core.compare import MXFP8_TOLERANCE, TOLERANCE
+from hmc_kernels._core.lora import LoRAWeights
+from hmc_kernels._core.quantized import MXFP4, ROWWISE, QuantizedWeight, Weight, scales_shape
+from hmc_kernels._core.records import tensors_in
+from hmc_kernels._ops.linear import QuantizedLinear
+from hmc_kernels._ops.mhc import Mhc
 from hmc_kernels._ops.mla import latent_attention
-from hmc_kernels._ops.moe_ffn import run_experts
-from hmc_kernels._ops.packed_linear import packed_linear
-from hmc_kernels._ops.quantize import quantize
-from hmc_kernels._packed import ROWWISE, Packed, scales_shape
-from hmc_kernels._streams import Inputs
+from hmc_kernels._ops.moe_ffn import MoeFfn
+from hmc_kernels._ops.quantize import Quantize, quantize
+from hmc_kernels._ops.route import Route
 
 _LIMITED = Activation(limit=2.0)
 _SQUARE = (128, 128)
@@ -40,8 +44,8 @@ class Case(NamedTuple):
     name: str
     run: Callable[..., Sequence[Tensor]]
     trained: Sequence[Tensor]
-    fixed: Sequence[Tensor] = ()
-    tolerance: float = 2e-2
+    fixed: Sequence[Weight] = ()
+    tolerance: float = TOLERANCE[torch.bfloat16]
 
 
 def _draw(*shape: int, size: float = 1.0, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -49,12 +53,13 @@ def _draw(*shape: int, size: float = 1.0, dtype: torch.dtype = torch.bfloat16) -
 
 
 _wide = partial(_draw, dtype=torch.float32)
+_quantize = partial(quantize, backend="reference")
 
 
 def _gate(routing: Routing, backend: str, logits: Tensor, bias: Tensor) -> list[Tensor]:
-    routed = _multicore.gate(logits, bias, routing, logits.dtype, backend)
-    weights, indices = routed or ops.route(logits, routing, bias=bias, backend=backend)
-    return [torch.zeros_like(logits).scatter_add(1, indices, weights)]
+    call = Route(logits=logits, bias=bias, dtype=logits.dtype, routing=routing)
+    out = multicore.gate(call, backend) or call.apply(backend)
+    return [torch.zeros_like(logits).scatter_add(1, out.indices, out.weights)]
 
 
 def _gates(tokens: int, sizes: Sizes) -> list[Case]:
@@ -67,74 +72,70 @@ def _gates(tokens: int, sizes: Sizes) -> list[Case]:
     return [Case(f"gate, {name}", partial(_gate, routing), *operands) for name, routing in routings.items()]
 
 
-def _float_experts(activation: Activation, mxfp8: bool, backend: str, *operands: Any) -> list[Tensor]:
-    x, weights, gate_up, down, *factors, ids = operands
-    first, second = (LowRank(factors[at], factors[at + 1], 2.0) if factors else None for at in (0, 2))
-    plain = not (mxfp8 or factors)
-    y = _multicore.experts(x, ids, weights, (gate_up, down), True, activation, backend) if plain else None
-    settings = (None, None, activation, mxfp8, backend, (first, second))
-    return [run_experts(x, ids, weights, gate_up, down, *settings) if y is None else y]
+def _feed_forward(
+    backend: str, x: Tensor, weights: Tensor, gate_up: Weight, down: Weight, indices: Tensor, **others: Any
+) -> list[Tensor]:
+    call = MoeFfn(x=x, indices=indices, weights=weights, gate_up=gate_up, down=down, **others)
+    plain = isinstance(gate_up, Tensor) and others.keys() <= {"activation"}
+    y = multicore.experts(call, backend) if plain else None
+    return [call.apply(backend).y if y is None else y]
 
 
-def _packed_experts(block: tuple[int, int], backend: str, *operands: Tensor) -> list[Tensor]:
-    x, weights, ids, *parts = operands
-    gate_up, down = Packed(parts[0], parts[1], block), Packed(parts[2], parts[3], block)
-    return [run_experts(x, ids, weights, gate_up, down, None, None, Activation(), False, backend)]
+def _adapted(backend: str, a1: Tensor, b1: Tensor, a2: Tensor, b2: Tensor, *operands: Tensor) -> list[Tensor]:
+    first, second = LoRAWeights(a1, b1, 2.0), LoRAWeights(a2, b2, 2.0)
+    return _feed_forward(backend, *operands, gate_up_adapter=first, down_adapter=second)
 
 
-def _packed(weight: Tensor) -> list[Tensor]:
-    packed = quantize(weight, backend="reference")[0]
-    return [packed.codes, packed.scales]
+def _fp4(like: Tensor) -> QuantizedWeight:
+    qdata = torch.randint(256, (*like.shape[:-1], like.shape[-1] // 2), dtype=torch.uint8)
+    scale = torch.randint(120, 123, scales_shape(like.shape, ROWWISE), dtype=torch.uint8)
+    return QuantizedWeight(qdata, scale, MXFP4, ROWWISE)
 
 
-def _fp4(like: Tensor) -> list[Tensor]:
-    codes = torch.randint(256, (*like.shape[:-1], like.shape[-1] // 2), dtype=torch.uint8)
-    return [codes, torch.randint(120, 123, scales_shape(like.shape, ROWWISE), dtype=torch.uint8)]
-
-
-def _fp8(like: Tensor) -> list[Tensor]:
-    return [(64 * like).to(torch.float8_e4m3fn), (0.5 + torch.rand(scales_shape(like.shape, _SQUARE))) / 64]
+def _fp8(like: Tensor) -> QuantizedWeight:
+    scale = (0.5 + torch.rand(scales_shape(like.shape, _SQUARE))) / 64
+    return QuantizedWeight((64 * like).to(torch.float8_e4m3fn), scale, "e4m3_float32", _SQUARE)
 
 
 def _experts(tokens: int, sizes: Sizes) -> list[Case]:
-    hidden, width, experts, top_k, rank = sizes[:5]
+    hidden, width, experts, top_k, rank = sizes.hidden, sizes.width, sizes.experts, sizes.top_k, sizes.rank
     inputs = [_draw(tokens, hidden), _wide(tokens, top_k)]
     stacks = [
         _draw(experts, *shape, size=shape[1] ** -0.5) for shape in ((2 * width, hidden), (hidden, width))
     ]
     ids = torch.rand(tokens, experts - 1).argsort(1)[:, :top_k].contiguous()  # the last expert is idle
     factors = [_wide(experts, rank, size, size=0.1) for size in (hidden, 2 * width, width, hidden)]
-    plain, operands = partial(_float_experts, Activation()), [*inputs, *stacks]
-    # A value that rounds to the other side of a limit, or to another 8-bit code, moves a whole gradient.
+    operands = [*inputs, *stacks]
+    formats: dict[str, Callable[[Tensor], QuantizedWeight]] = {"packed": _quantize, "FP4": _fp4, "FP8": _fp8}
     return [
-        Case("experts", partial(plain, False), operands, [ids]),
-        Case("experts, with a limit", partial(_float_experts, _LIMITED, False), operands, [ids], 8e-2),
-        Case("experts, with LoRA", partial(plain, False), [*operands, *factors], [ids]),
-        Case("experts, MXFP8 training", partial(plain, True), operands, [ids], 8e-2),
+        Case("experts", _feed_forward, operands, [ids]),
+        # A value that rounds to the other side of the limit moves a whole gradient.
+        Case("experts, with a limit", partial(_feed_forward, activation=_LIMITED), operands, [ids], 8e-2),
+        Case("experts, with LoRA", _adapted, [*factors, *operands], [ids]),
+        Case("experts, MXFP8 training", partial(_feed_forward, mxfp8=True), operands, [ids], MXFP8_TOLERANCE),
         *(
-            Case(
-                f"experts, {name}",
-                partial(_packed_experts, block),
-                inputs,
-                [ids, *pack(stacks[0]), *pack(stacks[1])],
-            )
-            for name, pack, block in (
-                ("packed", _packed, ROWWISE),
-                ("FP4", _fp4, ROWWISE),
-                ("FP8", _fp8, _SQUARE),
-            )
+            Case(f"experts, {name}", _feed_forward, inputs, [to(stacks[0]), to(stacks[1]), ids])
+            for name, to in formats.items()
         ),
     ]
 
 
-def _boundary(mixing: Mixing, shifted: bool, backend: str, *operands: Any) -> list[Any]:
-    x, y, post, comb, *parameters = operands[:8]
-    pre = operands[8] if shifted else None
-    results = _multicore.boundary(Inputs(x, y, pre, post, comb, *parameters), mixing, backend)
-    results = results or ops.mhc_boundary(
-        x, comb, y, post, *parameters, pre=pre, mixing=mixing, backend=backend
+def _boundary(mixing: Mixing, backend: str, *operands: Tensor) -> list[Tensor]:
+    x, y, post, comb, phi, alpha, bias, gain, *pre = operands
+    call = Mhc(
+        x=x,
+        y=y,
+        last_pre=pre[0] if pre else None,
+        last_post=post,
+        last_comb=comb,
+        phi=phi,
+        alpha=alpha,
+        bias=bias,
+        gain=gain,
+        mixing=mixing,
     )
-    return [result for place, result in enumerate(results) if shifted or place != 1]
+    out = multicore.boundary(call, backend) or call.apply(backend)
+    return list(tensors_in((out.x_out, out.pre if pre else None, out.post, out.comb, out.out)))
 
 
 def _streams(tokens: int, sizes: Sizes) -> list[Case]:
@@ -147,18 +148,12 @@ def _streams(tokens: int, sizes: Sizes) -> list[Case]:
         _wide(hidden),
     ]
     operands = [_draw(tokens, 4, hidden), _draw(tokens, hidden), *mixes, *parameters]
-    clamped = Mixing(clamp_min=-2.0, clamp_max=2.0)
+    plain, clamped = partial(_boundary, Mixing()), partial(_boundary, Mixing(clamp_min=-2.0, clamp_max=2.0))
     # The three scales' gradients are sums that nearly cancel.
     return [
-        Case("hyper-connection", partial(_boundary, Mixing(), False), operands, (), 5e-2),
-        Case("hyper-connection, clamped", partial(_boundary, clamped, False), operands, (), 5e-2),
-        Case(
-            "hyper-connection, shifted",
-            partial(_boundary, Mixing(), True),
-            [*operands, _wide(tokens, 4)],
-            (),
-            5e-2,
-        ),
+        Case("hyper-connection", plain, operands, (), 5e-2),
+        Case("hyper-connection, clamped", clamped, operands, (), 5e-2),
+        Case("hyper-connection, shifted", plain, [*operands, _wide(tokens, 4)], (), 5e-2),
     ]
 
 
@@ -194,7 +189,7 @@ def _latent(backend: str, q: Tensor, kv: Tensor, picks: Tensor) -> list[Tensor]:
 
 
 def _attention(tokens: int, sizes: Sizes) -> list[Case]:
-    heads, index_heads, slots = sizes[5:]
+    heads, index_heads, slots = sizes.heads, sizes.index_heads, sizes.picks
     index = [
         _draw(1, tokens, index_heads, 128),
         _draw(1, tokens, 128, size=0.1),
@@ -219,9 +214,9 @@ def _attention(tokens: int, sizes: Sizes) -> list[Case]:
 
 
 def _quantized(backend: str, x: Tensor, counts: Tensor) -> list[Tensor]:
-    both = quantize(x, columnwise=True, backend=backend)
-    grouped = quantize(x, rowwise=False, columnwise=True, ends=counts.cumsum(0), backend=backend)[1]
-    return [t.view(torch.uint8) for packed in (*both, grouped) for t in (packed.codes, packed.scales)]
+    both = Quantize(x=x, columnwise=True).apply(backend)
+    grouped = Quantize(x=x, ends=counts.cumsum(0), rowwise=False, columnwise=True).apply(backend)
+    return [tensor.view(torch.uint8) for tensor in tensors_in((both, grouped))]
 
 
 def _products(backend: str, x: Tensor, stack: Tensor, counts: Tensor) -> list[Tensor]:
@@ -238,18 +233,17 @@ def _products(backend: str, x: Tensor, stack: Tensor, counts: Tensor) -> list[Te
 
 
 def _mxfp8(tokens: int, sizes: Sizes) -> list[Case]:
-    hidden, width = sizes[:2]
-    x, stack = _draw(tokens, hidden), _draw(3, width, hidden)
+    x, stack = _draw(tokens, sizes.hidden), _draw(3, sizes.width, sizes.hidden)
     counts = torch.tensor([tokens // 3, 0, tokens - tokens // 3])
 
-    def frozen(backend: str, x: Tensor, codes: Tensor, scales: Tensor) -> list[Tensor]:
-        return [packed_linear(x, Packed(codes, scales, ROWWISE), None, backend=backend)]
+    def frozen(backend: str, x: Tensor, weight: QuantizedWeight) -> list[Tensor]:
+        return [QuantizedLinear(x=x, weight=weight).apply(backend).y]
 
     return [
         Case("MXFP8 quantization", _quantized, (), [x, counts], 0),
         Case("MXFP8 products", _products, (), [x, stack, counts]),
         Case("linear, MXFP8 training", lambda b, *t: [ops.mxfp8_linear(*t, backend=b)], [x, stack[0]]),
-        Case("linear, packed", frozen, [x], _packed(stack[0])),
+        Case("linear, packed", frozen, [x], [_quantize(stack[0])]),
     ]
 
 

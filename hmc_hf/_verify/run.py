@@ -1,7 +1,7 @@
 """Runs one case: its error against the reference, what ran it, and its time."""
 
+import math
 import statistics
-import time
 import traceback
 import warnings
 from typing import NamedTuple
@@ -9,14 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hmc_hf._machine import seconds_of
 from hmc_hf._verify.cases import Case
 from hmc_kernels import FallbackWarning
-from hmc_kernels._device.self_check import relative_error
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._core.compare import SAMPLE_FLOOR, measure
+from hmc_kernels._core.dispatch import BACKENDS
+from hmc_kernels._core.records import map_tensors
 from hmc_kernels._fallback import warn_once
 
 _LEAST_SECONDS, _MOST_REPEATS = 0.2, 20
-#: In the reason for a fallback, these say that a kernel is broken here, and not just absent.
-_FAULTS = ("failed the self-check", "failed with")
 
 
 class Outcome(NamedTuple):
@@ -33,7 +35,7 @@ class _Call:
     def __init__(self, case: Case, device: torch.device) -> None:
         self._run, self._device = case.run, device
         self._trained = [tensor.to(device, copy=True).requires_grad_() for tensor in case.trained]
-        self._fixed = [tensor.to(device) for tensor in case.fixed]
+        self._fixed = map_tensors(lambda tensor: tensor.to(device), case.fixed)
         self._seeds: list[Tensor] = []
 
     def __call__(self, backend: str) -> list[Tensor]:
@@ -48,17 +50,25 @@ class _Call:
     def seconds(self, backend: str) -> float:
         times: list[float] = []
         while len(times) < _MOST_REPEATS and sum(times) < _LEAST_SECONDS:
-            start = time.perf_counter()
-            self(backend)
-            if self._device.type != "cpu":
-                torch.accelerator.synchronize(self._device)
-            times.append(time.perf_counter() - start)
+            times.append(seconds_of(lambda: self(backend), self._device))
         return statistics.median(times)
 
 
 def _error(got: list[Tensor], want: list[Tensor]) -> float:
-    pairs = zip(got, want, strict=True)
-    return max(relative_error(one.detach().to(other.device), other.detach()) for one, other in pairs)
+    """Only the norm counts: among thousands of tokens, a near tie rightly moves a few whole values.
+
+    The operands are finite, so NaN is wrong even where the reference has it too.
+    """
+    if any(tensor.isnan().any() for tensor in want):
+        return math.inf
+    return max(
+        measure([one], [other], 0, SAMPLE_FLOOR).relative for one, other in zip(got, want, strict=True)
+    )
+
+
+def _faults() -> int:
+    """The calls so far that fell back because a kernel is broken here, and not just absent."""
+    return sum(backend.faults for backend in BACKENDS.values() if isinstance(backend, DeviceBackend))
 
 
 def verify(case: Case, device: torch.device, backend: str, oracle: torch.device | None = None) -> Outcome:
@@ -68,6 +78,7 @@ def verify(case: Case, device: torch.device, backend: str, oracle: torch.device 
     """
     try:
         want, call = _Call(case, oracle or torch.device("cpu"))("reference"), _Call(case, device)
+        earlier_faults = _faults()
         warn_once.cache_clear()
         with warnings.catch_warnings(record=True, action="always") as caught:
             error = _error(call(backend), want)
@@ -81,7 +92,7 @@ def verify(case: Case, device: torch.device, backend: str, oracle: torch.device 
         status, notes = "WRONG", (*notes, f"The reference is off by {reference_error:.2g} on {device}.")
     elif error > case.tolerance:
         status = "WRONG"
-    elif any(fault in note for note in notes for fault in _FAULTS):
+    elif _faults() > earlier_faults:
         status = "KERNEL FAILED, fell back"
     else:
         status = "ok, with a fallback" if fell_back else "ok"

@@ -5,7 +5,7 @@ project(hmc_cpu LANGUAGES NONE)
 
 option(HMC_SANITIZE "Build the libraries with AddressSanitizer" OFF)
 option(HMC_PORTABLE_ONLY "Build only the portable library, to check packaging quickly" OFF)
-set(destination hmc_kernels/_cpu)
+set(destination hmc_kernels/_backends/cpu)
 
 # Without a usable compiler the package still installs. The note tells `hmc-hf doctor` why.
 macro(install_without_kernels reason)
@@ -37,6 +37,8 @@ endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+configure_file(api.h api.h COPYONLY)
+install(FILES api.h DESTINATION ${destination})
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp)
 
 set(builds portable)

@@ -1,5 +1,5 @@
-// The C interface of the CPU kernels. `hmc_kernels/_cpu/abi.py` mirrors these structs field by field.
-// Every field is eight bytes wide, so neither side has padding to agree on.
+// The C interface of the CPU kernels. It is installed beside them, and `hmc_kernels/_backends/cpu/api.py` reads
+// its enums, structs, constants and entry points. Every field is eight bytes wide, so there is no padding.
 //
 // Python checks shapes and dtypes. The kernels check what only the data can tell, such as expert ids.
 #pragma once
@@ -27,7 +27,7 @@ enum class Coding : i64 { plain, rounded, e4m3, e5m2, e2m1 };
 
 // Goes with a View, whose strides then count codes. Along the contiguous axis a block is 1 or a multiple of 32
 // long. E2M1 has two codes to a byte, the first in the low half, and rows of whole blocks.
-struct Packing {
+struct Quantization {
   Coding coding;
   const void* scales;
   i64 float_scales;  // otherwise E8M0 bytes
@@ -53,7 +53,7 @@ struct QuantizeArgs {
   std::uint8_t *row_codes, *row_scales, *column_codes, *column_scales;
   // hmc_dequantize only.
   View codes;
-  Packing packing;
+  Quantization quantization;
 };
 
 enum class Score : i64 { softmax, sigmoid, sqrtsoftplus };
@@ -91,13 +91,13 @@ struct ActivationArgs {
   double gate_cap, up_cap;  // 0 for none
 };
 
-// Adds scale * outward[e]^T inward[e] to each matrix. In a factor, either the columns or the experts are contiguous.
-struct LowRankArgs {
+// Adds scale * lora_b[e]^T lora_a[e] to each matrix. In a factor, either the columns or the experts are contiguous.
+struct LoraArgs {
   i64 rank;  // 0 for none
   double scale;
-  View inward, outward;  // [E, rank, inputs] and [E, rank, outputs]
-  View narrow;           // contiguous floats [T * K, rank] in expert order: forward writes them, backward reads them
-  View grad_inward, grad_outward;  // backward only, each optional
+  View lora_a, lora_b;  // [E, rank, inputs] and [E, rank, outputs]
+  View lora_hidden;     // contiguous floats [T * K, rank] in expert order: forward writes them, backward reads them
+  View grad_lora_a, grad_lora_b;  // backward only, each optional
 };
 
 struct MoeArgs {
@@ -112,9 +112,9 @@ struct MoeArgs {
   View y;          // [T, H]: written by forward; backward reads its gradient here
   // Backward only, each optional.
   View grad_x, grad_weights, grad_gate_up, grad_down, grad_gate_up_bias, grad_down_bias;
-  Packing gate_up_packing, down_packing;
+  Quantization gate_up_quantization, down_quantization;
   std::uint8_t *projected_codes, *projected_scales;  // `projected` as row-wise MXFP8, in its place
-  LowRankArgs gate_up_update, down_update;
+  LoraArgs gate_up_adapter, down_adapter;
 };
 
 // The scores are scale * logits, under the soft cap unless that is 0.
@@ -132,7 +132,7 @@ struct LinearArgs {
   View x, weight, bias;
   View y;                    // written by forward; backward reads its gradient here
   View grad_x, grad_weight;  // backward only, each optional
-  Packing packing;
+  Quantization quantization;
   Groups groups;  // each has its own weight, row of bias and weight gradient
 };
 
@@ -260,9 +260,9 @@ constexpr i64 kCountStride = 8;  // a cache line for each worker's count
 
 struct Recording {
   i64 workers, capacity;
-  Record* records;      // [workers, capacity]
-  i64* counts;          // [workers, kCountStride]: a count goes on beyond the capacity, though its records are dropped
-  i64 calls, homeless;  // the second counts the records of workers that have no buffer
+  Record* records;     // [workers, capacity]
+  i64* counts;         // [workers, kCountStride]: a count goes on beyond the capacity, though its records are dropped
+  i64 calls, dropped;  // `dropped` counts the records of workers that have no buffer
 };
 
 }  // namespace hmc

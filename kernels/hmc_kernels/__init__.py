@@ -4,6 +4,9 @@ Shapes use these letters: T tokens, H hidden size, I expert width, E experts, K 
 """
 
 from hmc_kernels import _versions  # noqa: F401  # before anything uses torch
+
+# isort: split
+from hmc_kernels import _backends  # noqa: F401
 from hmc_kernels._fallback import FallbackWarning
 from hmc_kernels._modules import Experts, Gate, HyperBoundary
 from hmc_kernels._mxfp8_tensor import MXFP8Tensor, mxfp8_quantize

@@ -3,18 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from hmc_kernels import _multicore
-from hmc_kernels._backends import check_backend
-from hmc_kernels._ops.mhc import MIXING, mhc_boundary
-from hmc_kernels._ops.moe_ffn import SWIGLU, moe_ffn
-from hmc_kernels._ops.route import route
-from hmc_kernels._options import Activation, Mixing, Routing, require
-from hmc_kernels._streams import Inputs
-
-
-def _require_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        require(isinstance(size, int) and size > 0, f"{name} must be a positive integer, not {size!r}")
+from hmc_kernels._backends import multicore
+from hmc_kernels._core.checks import check_rank
+from hmc_kernels._core.dispatch import check_backend
+from hmc_kernels._core.operator import compute_dtype
+from hmc_kernels._ops.mhc import MIXING, Mhc
+from hmc_kernels._ops.moe_ffn import SWIGLU, MoeFfn
+from hmc_kernels._ops.route import Route
+from hmc_kernels._options import Activation, Mixing, Routing, require, require_counts
 
 
 class Gate(nn.Module):
@@ -42,7 +38,7 @@ class Gate(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _require_sizes(hidden_size=hidden_size, num_experts=num_experts)
+        require_counts(hidden_size=hidden_size, num_experts=num_experts)
         check_backend(backend)
         routing._check_fits(num_experts)
         self.routing, self.backend = routing, backend
@@ -52,7 +48,7 @@ class Gate(nn.Module):
             self.register_buffer(name, buffer)
         table = None
         if hash_vocab_size is not None:
-            _require_sizes(hash_vocab_size=hash_vocab_size)
+            require_counts(hash_vocab_size=hash_vocab_size)
             require(not (selection_bias or vision_bias), "a gate that routes by hash takes no bias")
             table = torch.empty(hash_vocab_size, routing.top_k, device=device, dtype=torch.int64)
         self.register_buffer("hash_table", table)
@@ -75,22 +71,18 @@ class Gate(nn.Module):
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(f"x has shape {list(x.shape)}, but the gate needs [..., {self.weight.shape[1]}]")
         logits = nn.functional.linear(x.reshape(-1, x.shape[-1]), self.weight)
-        vision = self.vision_bias, None if vision_mask is None else vision_mask.reshape(-1)
-        if self.hash_table is None and token_ids is None:
-            routed = _multicore.gate(logits, self.bias, self.routing, logits.dtype, self.backend, *vision)
-            if routed is not None:
-                return logits, *routed
-        weights, indices = route(
-            logits,
-            self.routing,
+        call = Route(
+            logits=logits,
             bias=self.bias,
-            vision_bias=vision[0],
-            vision_mask=vision[1],
+            vision_bias=self.vision_bias,
+            vision_mask=None if vision_mask is None else vision_mask.reshape(-1),
             hash_table=self.hash_table,
             token_ids=None if token_ids is None else token_ids.reshape(-1),
-            backend=self.backend,
+            dtype=logits.dtype,
+            routing=self.routing,
         )
-        return logits, weights, indices
+        out = multicore.gate(call, self.backend) or call.apply(self.backend)
+        return logits, out.weights, out.indices
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]} -> {self.weight.shape[0]} experts, top_k={self.routing.top_k}"
@@ -115,7 +107,7 @@ class Experts(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _require_sizes(hidden_size=hidden_size, intermediate_size=intermediate_size, num_experts=num_experts)
+        require_counts(hidden_size=hidden_size, intermediate_size=intermediate_size, num_experts=num_experts)
         check_backend(backend)
         self.activation, self.backend = activation, backend
 
@@ -137,19 +129,19 @@ class Experts(nn.Module):
                 nn.init.zeros_(bias)
 
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        inputs, stacks = (x.reshape(-1, x.shape[-1]), indices, weights), (self.gate_up_proj, self.down_proj)
-        plain = self.gate_up_proj_bias is None and self.down_proj_bias is None
-        y = _multicore.experts(*inputs, stacks, plain, self.activation, self.backend)
-        if y is None:
-            y = moe_ffn(
-                *inputs,
-                *stacks,
-                gate_up_bias=self.gate_up_proj_bias,
-                down_bias=self.down_proj_bias,
-                activation=self.activation,
-                backend=self.backend,
-            )
-        return y.view(x.shape)
+        rows = check_rank("x", x.reshape(-1, x.shape[-1]), "T, H")
+        call = MoeFfn(
+            x=rows.to(compute_dtype(rows, self.gate_up_proj)),
+            indices=indices,
+            weights=weights,
+            gate_up=self.gate_up_proj,
+            down=self.down_proj,
+            gate_up_bias=self.gate_up_proj_bias,
+            down_bias=self.down_proj_bias,
+            activation=self.activation,
+        )
+        y = multicore.experts(call, self.backend)
+        return (call.apply(self.backend).y if y is None else y).to(x.dtype).view(x.shape)
 
     def extra_repr(self) -> str:
         num_experts, hidden_size, intermediate_size = self.down_proj.shape
@@ -175,7 +167,7 @@ class HyperBoundary(nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        _require_sizes(hidden_size=hidden_size, streams=streams)
+        require_counts(hidden_size=hidden_size, streams=streams)
         check_backend(backend)
         self.streams, self.mixing, self.shifted, self.backend = streams, mixing, shifted, backend
 
@@ -183,11 +175,9 @@ class HyperBoundary(nn.Module):
             return nn.Parameter(torch.empty(shape, device=device, dtype=torch.float32))
 
         mixes = (2 + streams) * streams
-        self.fn, self.scale, self.base = (
-            parameter(mixes, streams * hidden_size),
-            parameter(3),
-            parameter(mixes),
-        )
+        self.fn = parameter(mixes, streams * hidden_size)
+        self.scale = parameter(3)
+        self.base = parameter(mixes)
         self.weight = parameter(hidden_size)
         self.reset_parameters()
 
@@ -211,12 +201,20 @@ class HyperBoundary(nn.Module):
             pre = post + (torch.arange(x.shape[-2], device=x.device) == 0)
         elif post is None or comb is None or (self.shifted and pre is None):
             raise ValueError("y needs the last block's post and comb, and if shifted its pre")
-        parameters = (self.fn, self.scale, self.base, self.weight)
-        last_pre = pre if self.shifted else None
-        inputs = Inputs(x, y, last_pre, post, comb, *parameters)
-        return _multicore.boundary(inputs, self.mixing, self.backend) or mhc_boundary(
-            x, comb, y, post, *parameters, pre=last_pre, mixing=self.mixing, backend=self.backend
+        call = Mhc(
+            x=x,
+            y=y,
+            last_pre=pre if self.shifted else None,
+            last_post=post,
+            last_comb=comb,
+            phi=self.fn,
+            alpha=self.scale,
+            bias=self.base,
+            gain=self.weight,
+            mixing=self.mixing,
         )
+        out = multicore.boundary(call, self.backend) or call.mix((3, 2), True, self.backend)
+        return out.x_out, out.pre, out.post, out.comb, out.out  # type: ignore[return-value]
 
     def extra_repr(self) -> str:
         return f"{self.streams} x {len(self.weight)}, shifted={self.shifted}"

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hmc_kernels._backends import check_backend
-from hmc_kernels._ops.checks import FLOATS, QUANTIZABLE, check_dtype, check_tensor, group_ends
-from hmc_kernels._ops.quantize import dequantize, quantize
+from hmc_kernels._core.checks import FLOATS, QUANTIZABLE, check_dtype, check_tensor, group_ends
+from hmc_kernels._core.quantized import COLUMNWISE, FP8, ROWWISE, QuantizedWeight, fp8_format
+from hmc_kernels._ops.quantize import Quantize, dequantize
 from hmc_kernels._options import require
-from hmc_kernels._packed import COLUMNWISE, FP8, ROWWISE, Packed
 
 _ROUNDINGS = ("ceil", "floor")
 
@@ -75,19 +74,18 @@ class MXFP8Tensor:
         direction = direction or ("columnwise" if self.rowwise_data is None else "rowwise")
         ends = self.group_ends if direction == "columnwise" else None
         return dequantize(
-            self._packed("the tensor", direction), dtype or self.dtype, ends=ends, backend=backend
+            self._quantized("the tensor", direction), dtype or self.dtype, ends=ends, backend=backend
         )
 
-    def _packed(self, name: str, direction: str) -> Packed:
+    def _quantized(self, name: str, direction: str) -> QuantizedWeight:
         require(
             direction in ("rowwise", "columnwise"),
             f"direction must be 'rowwise' or 'columnwise', not {direction!r}",
         )
         data = getattr(self, f"{direction}_data")
         require(data is not None, f"{name} has no {direction} data: quantize it with {direction}=True")
-        return Packed(
-            data, getattr(self, f"{direction}_scale"), ROWWISE if direction == "rowwise" else COLUMNWISE
-        )
+        scale, block = getattr(self, f"{direction}_scale"), ROWWISE if direction == "rowwise" else COLUMNWISE
+        return QuantizedWeight(data, scale, fp8_format(data.dtype, scale.dtype), block)
 
 
 def mxfp8_quantize(
@@ -113,7 +111,6 @@ def mxfp8_quantize(
         group_list: Column-wise blocks restart at each of these groups of a matrix's rows.
         group_list_type: 0 if `group_list` holds cumulative ends, 1 if it holds counts.
     """
-    check_backend(backend)
     check_tensor("x", x, QUANTIZABLE)
     check_dtype("element_dtype", element_dtype, FP8)
     require(x.ndim >= 2, f"x has shape {list(x.shape)}, but must be [..., M, K]")
@@ -125,20 +122,19 @@ def mxfp8_quantize(
     if group_list is not None:
         require(columnwise and x.ndim == 2, "group_list needs columnwise=True, and an x of two axes")
         ends = group_ends(group_list, group_list_type, x)
-    by_row, by_column = quantize(
-        x,
+    out = Quantize(
+        x=x,
         rowwise=bool(rowwise),
         columnwise=bool(columnwise),
         ends=ends,
-        element=element_dtype,
+        format=fp8_format(element_dtype),
         ceil=scale_rounding == "ceil",
-        backend=backend,
-    )
+    ).apply(backend)
     return MXFP8Tensor(
         dtype=x.dtype,
-        rowwise_data=by_row.codes if rowwise else None,
-        rowwise_scale=by_row.scales if rowwise else None,
-        columnwise_data=by_column.codes if columnwise else None,
-        columnwise_scale=by_column.scales if columnwise else None,
+        rowwise_data=None if out.by_row is None else out.by_row.qdata,
+        rowwise_scale=None if out.by_row is None else out.by_row.scale,
+        columnwise_data=None if out.by_column is None else out.by_column.qdata,
+        columnwise_scale=None if out.by_column is None else out.by_column.scale,
         group_ends=ends,
     )

@@ -14,14 +14,10 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def require_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
-
-
-def _require_counts(options: object, *names: str) -> None:
-    for name in names:
-        require_count(name, getattr(options, name))
+def require_counts(**counts: object) -> None:
+    for name, value in counts.items():
+        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+            raise ValueError(f"{name} must be a positive integer, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +51,9 @@ class Routing:
     round_scores: bool = False
 
     def __post_init__(self) -> None:
-        _require_counts(self, "top_k", "groups", "group_top")
+        require_counts(top_k=self.top_k, groups=self.groups, group_top=self.group_top)
         if self.top_groups is not None:
-            _require_counts(self, "top_groups")
+            require_counts(top_groups=self.top_groups)
             require(
                 self.top_groups <= self.groups, f"top_groups {self.top_groups} exceeds groups {self.groups}"
             )
@@ -184,7 +180,7 @@ class Mixing:
     round_before_gain: bool = False
 
     def __post_init__(self) -> None:
-        _require_counts(self, "iterations")
+        require_counts(iterations=self.iterations)
         for name in ("epsilon", "norm_epsilon", "post_scale", "post_epsilon"):
             value = getattr(self, name)
             require(0 <= value < math.inf, f"{name} must be finite and not negative, not {value}")
@@ -226,7 +222,7 @@ class Layout:
     first: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        _require_counts(self, "ratio")
+        require_counts(ratio=self.ratio)
         if self.cu_seq_lens_q is None:
             keys_packed = self.cu_seq_lens_k is not None or self.cu_seq_lens_cmp is not None
             require(not keys_packed, "packed keys need packed queries: give cu_seq_lens_q too")

@@ -28,7 +28,10 @@ def installed(package: str) -> str | None:
     beside = list(metadata.distributions(name=package, path=[str(Path(spec.origin).parents[1])]))
     if len(beside) == 1:
         return beside[0].version
-    return str(getattr(importlib.import_module(package), "__version__", "of an unknown version"))
+    editable = next(
+        (found.version for found in metadata.distributions(name=package)), "of an unknown version"
+    )
+    return str(getattr(importlib.import_module(package), "__version__", editable))
 
 
 def shortfall(package: str, floor: str) -> str | None:

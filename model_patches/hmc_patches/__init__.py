@@ -4,12 +4,14 @@ Private: use `hmc_hf`. Importing it registers our implementations with transform
 patched model is enough to run it.
 """
 
-from hmc_patches import adapters as _adapters
-from hmc_patches import pickles as _pickles
-from hmc_patches.modules import expert_parallel as _expert_parallel
-from hmc_patches.modules import experts as _experts
+from transformers.distributed.expert_parallel import EPImplementationInterface
+from transformers.integrations.moe import ExpertsInterface
 
-_experts.register()
-_expert_parallel.register()
-_adapters.register()
-_pickles.register()
+from hmc_patches import adapters, pickles
+from hmc_patches.core import marks
+from hmc_patches.modules import expert_calls, expert_parallel
+
+ExpertsInterface.register(expert_calls.IMPLEMENTATION, expert_calls.forward)
+EPImplementationInterface.register(expert_parallel.IMPLEMENTATION, expert_parallel.Overlapped)
+marks.SETUP.append(adapters.watch_wrappers)
+pickles.register()

@@ -8,23 +8,22 @@ Wrappers of modules that are not ours stay as they are.
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from hmc_kernels._low_rank import LowRank
-from hmc_kernels._versions import VersionError, shortfall
+from hmc_kernels._interface import LoRAWeights, VersionError, shortfall
 from hmc_patches import compat
 from hmc_patches.compat.peft import WRAPPERS, adapts_a_stack, check_forward_args
 from hmc_patches.compat.torch import own_children
-from hmc_patches.core import marks
 from hmc_patches.core.copies import Members, make_subclass
 from hmc_patches.core.state import patch_of, tensor_unsupported_reason, warn
 from hmc_patches.core.swap import base_layer_of, set_class
 from hmc_patches.core.weights import quantization_of, stored
-from hmc_patches.modules import expert_calls, expert_shards, linear_adapters, updates
+from hmc_patches.modules import expert_calls, expert_shards, linear_adapters, pending_lora
 from hmc_patches.quantized import tuners
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def check(model: nn.Module) -> None:
         _require_peft()
 
 
-def _update(wrapper: "LoraLayer", adapters: list[str]) -> LowRank | str:
+def _lora_weights(wrapper: "LoraLayer", adapters: list[str]) -> LoRAWeights | str:
     """The sum of these adapters, or why the kernel cannot take it."""
     base, count = wrapper.get_base_layer(), wrapper.num_experts
     if not expert_calls.reaches_kernel(base):
@@ -64,19 +63,21 @@ def _update(wrapper: "LoraLayer", adapters: list[str]) -> LowRank | str:
         lora_b.append(b.unflatten(1, (rank, -1)))
     scales = [wrapper.scaling[adapter] for adapter in adapters]
     if len(adapters) == 1:
-        return LowRank(lora_a[0], lora_b[0].permute(2, 1, 0), scales[0])
+        return LoRAWeights(lora_a[0], lora_b[0].permute(2, 1, 0), scales[0])
     scaled = [scale * factor for scale, factor in zip(scales, lora_a, strict=True)]
-    return LowRank(torch.cat(scaled, 1), torch.cat(lora_b, 1).permute(2, 1, 0), 1.0)
+    return LoRAWeights(torch.cat(scaled, 1), torch.cat(lora_b, 1).permute(2, 1, 0), 1.0)
 
 
 def _parameter_members(stock: type["LoraLayer"]) -> Members:
     def get_param(self: "LoraLayer") -> Tensor:
-        """PEFT takes an adapter's shape and dtype from this, so it stands for the values, not the codes."""
+        """PEFT takes an adapter's shape and dtype from this, so it stands for the values, not `qdata`."""
         base = self.get_base_layer()
         if self.parameter_name not in getattr(quantization_of(base), "blocks", ()):
             return stock.get_param(self)
-        packed = stored(base, self.parameter_name)
-        return torch.zeros((), dtype=base.compute_dtype, device=packed.codes.device).expand(packed.shape)
+        quantized = stored(base, self.parameter_name)
+        return torch.zeros((), dtype=base.compute_dtype, device=quantized.qdata.device).expand(
+            quantized.shape
+        )
 
     def update_layer(self: "LoraLayer", *args: object, **kwargs: object) -> None:
         stock.update_layer(self, *args, **kwargs)
@@ -86,14 +87,14 @@ def _parameter_members(stock: type["LoraLayer"]) -> Members:
         base, name = self.get_base_layer(), self.parameter_name
         adapters = [adapter for adapter in self.active_adapters if adapter in self.lora_A]
         if self.disable_adapters or self.merged or not adapters:
-            return updates.call_with(base, name, None, lambda: stock.forward(self, x, *args, **kwargs))
-        update = _update(self, adapters) if adapts_a_stack(self) else None
-        if isinstance(update, LowRank):
+            return pending_lora.call_with(base, name, None, lambda: stock.forward(self, x, *args, **kwargs))
+        lora = _lora_weights(self, adapters) if adapts_a_stack(self) else None
+        if isinstance(lora, LoRAWeights):
             check_forward_args(self, x, *args, **kwargs)
             kwargs.pop("adapter_names", None)
-            return updates.call_with(base, name, update, lambda: self.base_layer(x, *args, **kwargs))
-        if update is not None:
-            warn(f"PEFT builds the whole updated {name} of {type(base).__name__}: {update}")
+            return pending_lora.call_with(base, name, lora, lambda: self.base_layer(x, *args, **kwargs))
+        if lora is not None:
+            warn(f"PEFT builds the whole updated {name} of {type(base).__name__}: {lora}")
         with _PARAMETRIZING:
             return stock.forward(self, x, *args, **kwargs)
 
@@ -108,7 +109,7 @@ def _linear_members(stock: type["LoraLayer"]) -> Members:
     return {"forward": forward}
 
 
-def _lora_members(stock: type) -> Any:
+def _lora_members(stock: type) -> Callable[[type["LoraLayer"]], Members] | None:
     kinds = {"ParamWrapper": _parameter_members, "Linear": _linear_members}
     return kinds.get(stock.__name__) if stock.__module__ == "peft.tuners.lora.layer" else None
 
@@ -153,13 +154,9 @@ def _on_registration(module: nn.Module, name: str, child: nn.Module | None) -> N
 
 
 @functools.cache
-def _watch_wrappers() -> None:
+def watch_wrappers() -> None:
     """PEFT has no hook of its own, and torch's is for the whole process."""
     register_module_module_registration_hook(_on_registration)
-
-
-def register() -> None:
-    marks.SETUP.append(_watch_wrappers)
 
 
 def refresh(model: nn.Module) -> None:

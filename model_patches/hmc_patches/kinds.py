@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from hmc_kernels._backends import Matmul
+from hmc_kernels._interface import Matmul
 from hmc_patches.core.state import KIND, Patch, Probed, tensor_unsupported_reason
 from hmc_patches.core.swap import has_forward_override, swap, unswap
 from hmc_patches.core.weights import quantization_of
@@ -30,7 +31,7 @@ class Kind:
         plan: Checks a module without changing it, or raises `UnsupportedError`. It is given the backend,
             and a dictionary in which to remember its probes.
         unsupported_reason: Why a patched module would run stock's code if it were called now.
-        matmul: The most rows for which it multiplies matrices, as `hmc_kernels._backends.choose` takes them.
+        matmul: The most rows for which it multiplies matrices, as `choose` in `hmc_kernels` takes them.
         remark: What part of a patched module stays stock.
     """
 
@@ -48,16 +49,14 @@ class Kind:
 def _swapped(
     name: str,
     option: str,
-    source: Any,
+    source: ModuleType,
     matmul: Matmul | None = None,
     own_reason: Callable[[Any], str | None] = lambda module: None,
 ) -> Kind:
     def unsupported_reason(module: nn.Module) -> str | None:
-        return (
-            "another library has replaced or wrapped its forward"
-            if has_forward_override(module)
-            else own_reason(module)
-        )
+        if has_forward_override(module):
+            return "another library has replaced or wrapped its forward"
+        return own_reason(module)
 
     def install(module: nn.Module, patch: Patch) -> None:
         if not quantization_of(module):

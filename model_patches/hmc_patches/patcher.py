@@ -34,12 +34,12 @@ def plan(
 ) -> list[Step]:
     """`mxfp8_skip` is None without MXFP8."""
     probed: Probed = {}
-    kept = None if mxfp8_skip is None else precision.not_for_training(model, mxfp8_skip)
+    excluded = None if mxfp8_skip is None else precision.not_for_training(model, mxfp8_skip)
 
     def outcome(name: str, module: nn.Module, kind: Kind) -> Patch | str | None:
         if kind is LOSS and loss.wanted(module, losses) is None:
             return None
-        in_mxfp8 = kept is not None and name not in kept and precision.is_eligible(module)
+        in_mxfp8 = excluded is not None and name not in excluded and precision.is_eligible(module)
         if not (options[kind.option] or (in_mxfp8 and kind is LINEAR)):
             return f"{kind.option}=False"
         if is_subclassed(module):
@@ -51,7 +51,9 @@ def plan(
         if kind is LOSS:
             patch = replace(patch, detail=loss.wanted(module, losses))
             return patch if patch.detail.indexers else loss.head.unsupported_reason(module) or patch
-        return patch if kept is None else replace(patch, mxfp8=in_mxfp8, high_precision=kept.get(name))
+        if excluded is None:
+            return patch
+        return replace(patch, mxfp8=in_mxfp8, high_precision=excluded.get(name))
 
     steps = [Step(name, module, kind, outcome(name, module, kind)) for name, module, kind in find(model)]
     if losses.indexers is not None:

@@ -15,7 +15,7 @@ from hmc_hf._bench import peers
 from hmc_hf._bench.compare import STOCK_SIDES, describe
 from hmc_hf._bench.measure import PATCHED, Setup, measure
 from hmc_hf._bench.models import V4_MINI, config_of
-from hmc_kernels._backends import BACKENDS
+from hmc_kernels._core.dispatch import BACKENDS
 
 SHAPES: dict[str, dict[str, Any]] = {
     # 8 of the 48 layers of Qwen3-30B-A3B.
@@ -119,7 +119,8 @@ def _report_side(model: str, side: str, sides: dict[str, dict[str, Any]]) -> Ite
 
 
 def _measure(*args: Any) -> Iterator[dict[str, Any]]:
-    BACKENDS["triton"].refusal("cpu", torch.float32)  # loading it mends the interpreter, for Liger-Kernel too
+    # Loading the backend mends the interpreter, for Liger-Kernel too.
+    BACKENDS["triton"].unsupported_reason("cpu", torch.float32)
     yield measure(*args)
 
 

@@ -2,17 +2,19 @@
 
 import contextlib
 
-from hmc_kernels import _ascend, _backends
-from hmc_kernels._ascend.runtime import Npu
-from hmc_kernels._device import self_check
-from hmc_kernels._device.backend import DeviceBackend
+from hmc_kernels._backends import ascend
+from hmc_kernels._backends.ascend.runtime import Npu
+from hmc_kernels._backends.device import self_check
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._core import dispatch
+from hmc_kernels._core.kernel import KERNELS
 from tests.ascend.contract import stand_in
 
 
 def install(monkeypatch, torch_npu):
-    backend = DeviceBackend("ascend", lambda: _ascend.toolkit(Npu(torch_npu), ("cpu", "meta")))
-    monkeypatch.setitem(_backends.BACKENDS, "ascend", backend)
-    _backends.choose.cache_clear()
+    backend = DeviceBackend("ascend", lambda: ascend.toolkit(Npu(torch_npu), ("cpu", "meta")))
+    monkeypatch.setitem(dispatch.BACKENDS, "ascend", backend)
+    dispatch.choose.cache_clear()
     return backend
 
 
@@ -23,4 +25,5 @@ def ascend_backend(monkeypatch, chip, checks_itself=True):
     if not checks_itself:
         monkeypatch.setattr(self_check, "fault_of", lambda *args: None)
     yield backend
-    assert not any(backend.verdicts.values()), {key[0]: why for key, why in backend.verdicts.items() if why}
+    faults = {name: fault for (name, _), fault in backend.verdicts.items() if fault and name in KERNELS}
+    assert not faults, faults  # those of hyper_multicore show in its `outcomes`

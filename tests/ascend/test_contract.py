@@ -4,16 +4,32 @@ Meta tensors have no values, so a call that passes here cannot have waited for t
 are read, and meta ones pass for full: `test_unused_slots.py` shows which calls read them.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hmc_kernels import Activation, Layout, Mixing, Routing, _reference
-from hmc_kernels._ascend.runtime import CHIPS as CHIPS_BY_OPERATOR
-from hmc_kernels._keys import MainAttention, Queries
-from hmc_kernels._low_rank import LowRank
-from hmc_kernels._packed import COLUMNWISE, ROWWISE, Packed, empty_mxfp8, grouped_scale_rows
-from hmc_kernels._streams import Inputs, Outputs
+from hmc_kernels import Activation, Layout, Mixing, Routing
+from hmc_kernels._backends.ascend.runtime import CHIPS as CHIPS_BY_OPERATOR
+from hmc_kernels._core import decode
+from hmc_kernels._core.kernel import KERNELS
+from hmc_kernels._core.keys import MainAttention, Queries
+from hmc_kernels._core.lora import LoRAWeights
+from hmc_kernels._core.quantized import COLUMNWISE, FORMATS, MXFP8, ROWWISE
+from hmc_kernels._core.records import by_name
+from hmc_kernels._core.strides import EMPTY
+from hmc_kernels._ops.attention import Attended
+from hmc_kernels._ops.indexer import Indexer, Picks
+from hmc_kernels._ops.indexer_kl import IndexerKl, KlOutputs
+from hmc_kernels._ops.linear import QuantizedLinear
+from hmc_kernels._ops.mhc import Mhc, MhcBackward
+from hmc_kernels._ops.mla import Mla, MlaBackward, MlaGradients
+from hmc_kernels._ops.moe_ffn import MoeFfn, MoeFfnBackward
+from hmc_kernels._ops.mxfp8_linear import Mxfp8Linear, Mxfp8LinearBackward
+from hmc_kernels._ops.mxfp8_matmul import Mxfp8Matmul, Mxfp8Outer, Product, Sums
+from hmc_kernels._ops.quantize import Quantize
+from hmc_kernels._ops.route import Route, RouteBackward
 from tests.ascend.contract import supported_aten
 
 pytestmark = pytest.mark.filterwarnings("ignore::hmc_hf.FallbackWarning")
@@ -32,53 +48,47 @@ def ids(*shape):
     return half(*shape).long()
 
 
-def packed(block, *shape):
-    return Packed(*empty_mxfp8(half(), shape, block), block)
+def quantized(block, *shape, groups=None):
+    return EMPTY.quantized(half(), shape, block, groups=groups)
 
 
-def grouped(*shape):
-    return Packed(
-        packed(COLUMNWISE, *shape).codes, half(grouped_scale_rows(T, E), shape[1]).byte(), COLUMNWISE
-    )
+def trained(call):
+    """The call, with the outputs that it has when all its inputs need a gradient."""
+    call.check()
+    return call, call.outputs(EMPTY, [name for name, value in by_name(call).items() if value is not None])
 
 
 def gates():
     sigmoid = Routing(top_k=8, score="sigmoid", groups=8, top_groups=4)
     for routing in (sigmoid, Routing(top_k=8)):
-        yield "route", (half(T, E), wide(E), None, None, None, None, torch.bfloat16, routing)
-    yield "route_backward", (half(T, 8), half(T, E), ids(T, 8), sigmoid)
+        yield trained(Route(logits=half(T, E), bias=wide(E), dtype=torch.bfloat16, routing=routing))
+    yield trained(
+        RouteBackward(logits=half(T, E), indices=ids(T, 8), grad_weights=half(T, 8), routing=sigmoid)
+    )
 
 
 def experts():
-    stacks, routes = (half(E, 2 * I, H), half(E, H, I)), (half(T, H), ids(T, K), wide(T, K))
-    lora = LowRank(wide(E, 16, H), wide(2 * I, 16, E).permute(2, 1, 0), 2.0, wide(T * K, 16))
-    grads = [
-        half(T, H),
-        None,
-        wide(T, K),
-        *stacks,
-        None,
-        None,
-        wide(E, 16, H),
-        wide(E, 16, 2 * I),
-        None,
-        None,
-    ]
+    plain = MoeFfn(
+        x=half(T, H), indices=ids(T, K), weights=wide(T, K), gate_up=half(E, 2 * I, H), down=half(E, H, I)
+    )
+    lora = LoRAWeights(wide(E, 16, H), wide(2 * I, 16, E).permute(2, 1, 0), 2.0)
+    needs = ["x", "weights", "gate_up", "down", "gate_up_adapter_lora_a", "gate_up_adapter_lora_b"]
     for activation, mxfp8 in ((Activation(), False), (Activation(limit=10.0), False), (Activation(), True)):
-        kept = packed(ROWWISE, T * K, 2 * I) if mxfp8 else half(T * K, 2 * I)
-        operands = (*routes, *stacks, None, None, (lora, None), mxfp8)
-        yield "moe_ffn", (*operands, kept, activation)
-        yield "moe_ffn_backward", (half(T, H), kept, *operands, activation, grads)
-    frozen = packed(ROWWISE, E, 2 * I, H), packed((128, 128), E, H, I)
-    yield "moe_ffn", (*routes, *frozen, None, None, (None, None), False, None, Activation())
+        call, out = trained(replace(plain, gate_up_adapter=lora, activation=activation, mxfp8=mxfp8))
+        yield call, out
+        backward = MoeFfnBackward(**vars(call), saved=out.saved, grad_y=out.y)
+        yield backward, backward.outputs(EMPTY, needs)
+    frozen = replace(plain, gate_up=quantized(ROWWISE, E, 2 * I, H), down=quantized((128, 128), E, H, I))
+    yield frozen, frozen.outputs(EMPTY, ())
 
 
 def streams():
-    x, mixes, mixing = half(T, 4, H), (wide(T, 4), wide(T, 4, 4)), Mixing(clamp_max=30.0)
-    inputs = Inputs(x, half(T, H), None, *mixes, wide(24, 4 * H), wide(3), wide(24), wide(H))
-    outputs = Outputs(x, wide(T, 4), *mixes, half(T, H), wide(T, 25))
-    yield "mhc", (x, inputs, mixing, outputs)
-    yield "mhc_backward", (x, outputs.cache, inputs, mixing, outputs._replace(pre=None), inputs)
+    state = {"x": half(T, 4, H), "y": half(T, H), "last_post": wide(T, 4), "last_comb": wide(T, 4, 4)}
+    parameters = {"phi": wide(24, 4 * H), "alpha": wide(3), "bias": wide(24), "gain": wide(H)}
+    call, out = trained(Mhc(**state, **parameters, mixing=Mixing(clamp_max=30.0)))
+    yield call, out
+    grads = {f"grad_{name}": getattr(out, name) for name in ("x_out", "post", "comb", "out")}
+    yield trained(MhcBackward(**vars(call), mixed=out.x_out, cache=out.cache, **grads))
 
 
 def attention():
@@ -93,33 +103,41 @@ def attention():
         half(2, T // 8, 512), "", ids(T, 512)
     )
     window = queries.original(half(2, T // 2, 512), None, 127, 0)
-    for heads, parts, sinks in ((q, (latent, None), None), (half(T, 128, 512), (window, entries), wide(128))):
-        yield "mla", (heads, *parts, sinks, 0.1, heads, sums)
-        of_keys = [keys and keys.rows for keys in parts]
-        yield "mla_backward", (*[heads] * 4, sums, parts, sinks, 0.1, of_keys, (None, None), wide(128))
+    for call in (
+        Mla(q=q, original=latent, scale=0.1),
+        Mla(q=half(T, 128, 512), original=window, compressed=entries, sinks=wide(128), scale=0.1),
+    ):
+        out = Attended(out=call.q, log_sums=sums)
+        yield call, out
+        of_keys = {"grad_original": call.original.rows, "grad_compressed": call.compressed and entries.rows}
+        grads = MlaGradients(grad_q=call.q, **of_keys, grad_sinks=call.sinks)
+        yield MlaBackward(**vars(call), forward=out, grad_out=call.q), grads
 
     index_q, weights, keys = half(T, 64, 128), wide(T, 64), queries.compressed(half(2, T // 2, 128), "", None)
     end_to_end = Queries(index_q, Layout(cu_seq_lens_q=ids(9))).compressed(half(T, 128), "", None)
     for given in (keys, end_to_end):
-        yield "indexer", (index_q, given, weights), {"picks": picks.int(), "scores": picks.float()}
-    yield "indexer", (index_q, keys, weights), {"largest": wide(T), "mass": wide(T)}
+        yield Indexer(q=index_q, keys=given, weights=weights), Picks(picks=picks.int(), scores=picks.float())
+    yield Indexer(q=index_q, keys=keys, weights=weights), Picks(largest=wide(T), mass=wide(T))
     for width, indices in ((576, picks), (576, None), (192, None)):
         main = MainAttention(half(T, 128, width), half(T, width), sums, 0.1, 1)
-        outputs = (index_q, keys.rows, weights, wide(), None)
-        yield "indexer_kl", (index_q, keys._replace(indices=indices), weights, main, None, None, *outputs)
+        out = KlOutputs(grad_q=index_q, grad_keys=keys.rows, grad_weights=weights, loss=wide())
+        yield IndexerKl(q=index_q, keys=keys._replace(indices=indices), weights=weights, main=main), out
 
 
 def mxfp8():
-    x, rows, columns, ends = half(T, H), packed(ROWWISE, T, H), packed(COLUMNWISE, T, H), ids(E)
-    yield "quantize", (x, None, True, rows, columns)
-    yield "quantize", (x, ends, False, rows, grouped(T, H))
-    yield "mxfp8_matmul", (rows, packed(ROWWISE, I, H).mT, None, None, half(T, I))
-    yield "mxfp8_matmul", (rows, packed(COLUMNWISE, E, H, I), ends, wide(E, I), half(T, I))
-    yield "mxfp8_outer", (columns, packed(COLUMNWISE, T, I), None, half(H, I))
-    yield "mxfp8_outer", (grouped(T, H), grouped(T, I), ends, half(E, H, I))
-    yield "mxfp8_linear", (x, half(I, H), half(I), columns, half(T, I))
-    yield "mxfp8_linear_backward", (half(T, I), columns, half(I, H), x, half(I, H))
-    yield "packed_linear", (x, packed(ROWWISE, I, H), None)
+    x, rows, columns, ends = half(T, H), quantized(ROWWISE, T, H), quantized(COLUMNWISE, T, H), ids(E)
+    yield trained(Quantize(x=x, columnwise=True))
+    yield trained(Quantize(x=x, ends=ends, ceil=False, columnwise=True))
+    y = Product(out=half(T, I))
+    yield Mxfp8Matmul(left=rows, right=quantized(ROWWISE, I, H).mT), y
+    yield Mxfp8Matmul(left=rows, right=quantized(COLUMNWISE, E, H, I), ends=ends, bias=wide(E, I)), y
+    yield Mxfp8Outer(left=columns, right=quantized(COLUMNWISE, T, I)), Sums(out=half(H, I))
+    left, right = (quantized(COLUMNWISE, T, width, groups=E) for width in (H, I))
+    yield Mxfp8Outer(left=left, right=right, ends=ends), Sums(out=half(E, H, I))
+    yield trained(Mxfp8Linear(x=x, weight=half(I, H), bias=half(I)))
+    backward = Mxfp8LinearBackward(grad_y=half(T, I), x_by_column=columns, weight=half(I, H))
+    yield backward, backward.outputs(EMPTY, ("x", "weight"))
+    yield trained(QuantizedLinear(x=x, weight=quantized(ROWWISE, I, H)))
 
 
 class Recorder(TorchDispatchMode):
@@ -148,13 +166,13 @@ _COMPOSITE = (torch._C.DispatchKey.CompositeExplicitAutograd, torch._C.DispatchK
 
 
 def test_every_call_passes_the_schemas_and_never_waits(ascend, chip, monkeypatch):
-    for function in _reference.__all__:  # it would read values, and is not under test
-        monkeypatch.setattr(_reference, function, lambda *args, **kwargs: None)
-    _reference.codes._table(torch.float8_e4m3fn, torch.device("meta"))  # made once, on the host
+    for kernel in KERNELS.values():  # the reference would read values, and is not under test
+        monkeypatch.setattr(kernel, "reference", lambda call, out: None)
+    decode._table(FORMATS[MXFP8], torch.device("meta"))  # made once, on the host
     calls = [call for group in (gates, experts, streams, attention, mxfp8) for call in group()]
     with Recorder() as recorder:
-        for function, args, *keywords in calls:
-            getattr(ascend, function)(*args, **keywords[0] if keywords else {})
+        for call, out in calls:
+            ascend.run(call, out)
     assert not any(ascend.verdicts.values())
     wanted = {name for name, chips in CHIPS_BY_OPERATOR.items() if chip in chips and name.startswith("npu_")}
     assert {name for name in recorder.seen if name.startswith("npu_")} == wanted

@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 import hmc_hf
 from hmc_hf import LowPrecisionCapabilityError, _loading, _machine
 from hmc_hf._finetune import options
-from hmc_kernels import Activation, Layout, Routing, _deferred, lightning_indexer, moe_ffn, route
-from hmc_kernels._ascend.runs import runs_of
-from hmc_kernels._ascend.runtime import CHIPS as CHIPS_BY_OPERATOR
-from hmc_kernels._ascend.runtime import Npu
-from hmc_kernels._device.kernels import UnavailableError
-from hmc_kernels._keys import Keys
-from hmc_kernels._ops.checks import checked_ends
-from hmc_kernels._shared_spans import spans_follow_from
+from hmc_kernels import Activation, Layout, Routing, lightning_indexer, moe_ffn, route
+from hmc_kernels._backends.ascend.runs import runs_of
+from hmc_kernels._backends.ascend.runtime import CHIPS as CHIPS_BY_OPERATOR
+from hmc_kernels._backends.ascend.runtime import Npu
+from hmc_kernels._backends.device.toolkit import UnavailableError
+from hmc_kernels._core import deferred
+from hmc_kernels._core.checks import checked_ends
+from hmc_kernels._core.keys import Keys
+from hmc_kernels._core.shared_spans import spans_follow_from
 from tests.ascend.backend import install
 from tests.ascend.contract import stand_in
 from tests.ascend.emulations import ContractError
@@ -166,6 +167,22 @@ def test_packed_sequences_pick_what_the_reference_picks(ascend, causal):
     assert torch.equal(got, want) and not ascend.fallbacks
 
 
+def test_the_indexer_rounds_its_scores_and_on_a5_its_weights(ascend, chip):
+    """The second head's weight is larger by less than bfloat16 can hold. Each key meets one head."""
+    q, weights = torch.eye(2).bfloat16()[None, None], torch.tensor([[[1, 1 + 2.0**-9]]])
+    k = torch.tensor([[[3.0, 0], [0, 3]]]).bfloat16()
+    picks, scores = lightning_indexer(q, k, weights, 2, return_scores=True, backend="reference")
+    assert picks.flatten().tolist() == [1, 0] and scores.flatten().tolist() == [3 + 3 * 2.0**-9, 3]
+    with mock.patch.object(ascend.toolkit.library._module, "npu_lightning_indexer") as operator:
+        operator.side_effect = torch.ops.npu.npu_lightning_indexer
+        own, rounded = lightning_indexer(q, k, weights, 2, return_scores=True, backend="ascend")
+    assert torch.equal(rounded, scores.bfloat16().float()) and not ascend.fallbacks
+    if chip == "A5":
+        assert operator.call_args.args[2].flatten()[:2].tolist() == [1, 1]
+    else:
+        assert torch.equal(own, picks)
+
+
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 6)), min_size=1, max_size=30), st.integers(1, 9))
 def test_runs_give_each_query_exactly_its_keys(spans, most):
     spans = torch.tensor([(3, begin, max(begin, end)) for begin, end in [*sorted(spans), (0, 1)]])
@@ -272,24 +289,24 @@ def test_a_bad_value_on_a_device_is_refused_once_its_answer_has_come(monkeypatch
     arrived = []
     event = types.SimpleNamespace(record=lambda stream: None, query=lambda: bool(arrived))
     monkeypatch.setattr(torch.cpu, "Event", lambda: event)
-    monkeypatch.setattr(_deferred, "_pending", type(_deferred._pending)())
+    monkeypatch.setattr(deferred, "_pending", type(deferred._pending)())
 
     class OnDevice(torch.Tensor):
         is_cpu = False
 
     assert checked_ends(torch.tensor([-1, 9, 3, 4]).as_subclass(OnDevice), 6).tolist() == [0, 6, 6, 6]
-    _deferred.refuse_later(torch.tensor([False]), "nothing")
+    deferred.refuse_later(torch.tensor([False]), "nothing")
     arrived.append(True)
     with pytest.raises(ValueError, match="in an earlier call, group_list must cover the 6 rows"):
-        _deferred.refuse_later(torch.tensor([False]), "nothing")
-    _deferred.refuse_later(torch.tensor([False]), "nothing")
+        deferred.refuse_later(torch.tensor([False]), "nothing")
+    deferred.refuse_later(torch.tensor([False]), "nothing")
 
 
 def test_a_device_without_streams_is_waited_for(monkeypatch):
     monkeypatch.delattr(torch.cpu, "current_stream")
-    _deferred.refuse_later(torch.tensor([False]), "nothing")
+    deferred.refuse_later(torch.tensor([False]), "nothing")
     with pytest.raises(ValueError, match=r"^a bad id"):
-        _deferred.refuse_later(torch.tensor([True]), "a bad id")
+        deferred.refuse_later(torch.tensor([True]), "a bad id")
 
 
 def test_processes_on_npus_join_over_hccl(monkeypatch, on_an_npu_machine):

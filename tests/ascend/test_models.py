@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from itertools import product
 
 import peft
 import pytest
@@ -11,10 +12,10 @@ import transformers
 from transformers.distributed import DistributedConfig
 
 import hmc_hf
-from hmc_kernels._ascend import runs
+from hmc_kernels._backends.ascend import runs
 from tests import ranks
 from tests.ascend.backend import ascend_backend
-from tests.ascend.contract import calls, wheel
+from tests.ascend.contract import CHIPS, calls, wheel
 from tests.ascend.training import MODEL_TYPES, assert_close, build, choosing_alike, train_beside
 from tests.model_parity import patch, rows, tokens, train_step
 from tests.parity import relative_error
@@ -38,7 +39,14 @@ def twins(model_type, dtype=torch.float16, oracle=None, sizes=None, **options):
     return model, patch(stock, backend=oracle, **options) if oracle else stock.float()
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def quick(cases, *chosen):
+    return [pytest.param(*case, marks=() if case in chosen else pytest.mark.sweep) for case in cases]
+
+
+@pytest.mark.parametrize(
+    ("chip", "model_type"),
+    quick(product(CHIPS, MODEL_TYPES), ("A5", "deepseek_v4"), ("A2", "deepseek_v32"), ("A3", "qwen3_moe")),
+)
 def test_three_steps_match_stock(ascend, chip, model_type):
     train_beside(*twins(model_type), 1e-2)
     streams = {"mhc", "mhc_backward"} if (model_type, chip) == ("deepseek_v4", "A5") else set()
@@ -47,7 +55,7 @@ def test_three_steps_match_stock(ascend, chip, model_type):
 
 
 @on_a5
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", quick(product(MODEL_TYPES), ("qwen3_moe",)))
 def test_three_steps_in_mxfp8_match_the_reference(ascend, model_type):
     """Rounding to 8 bits blows any difference up to its own size, so all around it is stock on both sides."""
     pair = twins(model_type, oracle="reference", mxfp8=True, attention=False, hyper_connections=False)
@@ -164,6 +172,7 @@ def expert_parallel(path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep  # that of hyper_multicore ends on these operators too
 def test_expert_parallelism_over_gloo(tmp_path):
     wheel()
     build("qwen3_moe", torch.float32).save_pretrained(tmp_path)

@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 import warnings
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,14 +12,14 @@ import torch.distributed as dist
 
 import hmc_hf
 from hmc_kernels import Activation, Experts, Gate, HyperBoundary, Routing
-from hmc_kernels._multicore import library
+from hmc_kernels._backends.multicore import library
 from tests import ranks
 from tests.ascend import multicore
 from tests.ascend.backend import ascend_backend
 from tests.ascend.contract import calls as npu_calls
 from tests.ascend.contract import wheel
 from tests.ascend.multicore import calls
-from tests.ascend.test_models import compare_across_ranks
+from tests.ascend.test_models import EXPERTS, compare_across_ranks
 from tests.ascend.training import build, choosing_alike
 from tests.model_parity import patch, rows, train_step
 from tests.parity import relative_error
@@ -191,6 +192,32 @@ def test_the_unshifted_boundary_is_another_model(mock):
     assert not calls
 
 
+@pytest.mark.parametrize("make", [gate, experts, boundary])
+def test_off_an_npu_the_library_is_not_looked_for(mock, make):
+    module, *inputs = make()
+    module(*inputs)
+    assert not library.load.cache_info().misses
+
+
+def test_a_boundary_without_a_norm_runs_on_ours(mock):
+    module, *inputs = boundary()
+    module.weight = None
+    with pytest.warns(hmc_hf.FallbackWarning, match="MegaMhc is not used: it always has a comb and a norm"):
+        assert_like_the_reference(module, *inputs)
+
+
+def test_a_failure_after_the_self_check_falls_back_from_then_on(mock, monkeypatch):
+    module, *inputs = experts(backend="ascend")
+    module(*inputs)
+    monkeypatch.setattr(
+        multicore.MegaMoeExperts, "__call__", failing := Mock(side_effect=RuntimeError("no kernel"))
+    )
+    with pytest.warns(hmc_hf.FallbackWarning, match="is not used: it failed with RuntimeError: no kernel"):
+        assert_like_the_reference(module, *inputs)
+    module(*inputs)
+    assert failing.call_count == 1
+
+
 def test_a_wrong_backward_is_caught(mock, monkeypatch):
     right = multicore.MegaMoeExperts.__call__
 
@@ -235,7 +262,7 @@ def test_it_is_off_when_told_or_without_its_operators(mock, monkeypatch, variabl
 
 def expert_parallel(path):
     warnings.simplefilter("ignore")
-    with pytest.MonkeyPatch.context() as monkeypatch, ascend_backend(monkeypatch, "A3"):
+    with pytest.MonkeyPatch.context() as monkeypatch, ascend_backend(monkeypatch, "A3") as backend:
         install(monkeypatch, path)
         compare_across_ranks(path, torch.bfloat16, 5e-2)
         assert library.load().outcomes == {"MegaMoeExperts": {None: None}}
@@ -246,8 +273,10 @@ def expert_parallel(path):
             right = multicore.MegaMoeExperts.__call__
             monkeypatch.setattr(multicore.MegaMoeExperts, "__call__", lambda *a, **k: 2 * right(*a, **k))
         library.load.cache_clear()
+        backend.verdicts.clear()
         compare_across_ranks(path, torch.bfloat16, 5e-2)
         assert None not in library.load().outcomes["MegaMoeExperts"]
+        assert backend.ran >= EXPERTS
 
 
 @pytest.mark.slow

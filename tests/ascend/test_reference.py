@@ -7,38 +7,32 @@ import torch
 
 from hmc_hf._verify.cases import cases
 from hmc_hf._verify.run import _Call
-from hmc_kernels._packed import FP8
-from hmc_kernels._reference import codes
+from hmc_kernels._core import decode
+from hmc_kernels._core.dispatch import BACKENDS
+from hmc_kernels._core.quantized import FORMATS, FP8, fp8_format
 from hmc_kernels._reference.common import argsort_ids
 from tests.ascend.test_contract import Recorder
 
 
 @pytest.fixture
 def without_fp8(monkeypatch):
-    monkeypatch.setattr(codes, "_casts_fp8", lambda tensor: False)
+    monkeypatch.setattr(decode, "_casts_fp8", lambda tensor: False)
 
 
 def test_it_uses_no_float64_no_8_bit_arithmetic_and_no_operator_that_torch_npu_lacks(
     without_fp8, monkeypatch
 ):
-    recorder = Recorder()
+    recorder, reference = Recorder(), BACKENDS["reference"].run
 
-    def select(name, backend):
+    def recorded(call, out):
         """A mode does not see inside our operators unless it is entered there."""
-
-        class Watched:
-            def __getattr__(self, function):
-                def run(*args, **kwargs):
-                    with recorder:
-                        return getattr(backend, function)(*args, **kwargs)
-
-                return run
-
-        return Watched()
+        with recorder:
+            return reference(call, out)
 
     calls = [_Call(case, torch.device("cpu")) for case in cases(32)]
-    codes._table(FP8[0], torch.device("cpu"))  # made once, on the host
-    monkeypatch.setattr("hmc_kernels._backends.interceptors", [select])
+    for spec in FORMATS.values():  # made once, on the host
+        decode._table(spec, torch.device("cpu"))
+    monkeypatch.setattr(BACKENDS["reference"], "run", recorded)
     for call in calls:
         call("reference")
     assert {"mm", "bmm", "embedding", "sort"} <= recorder.seen and not recorder.unfit
@@ -53,11 +47,13 @@ def test_the_recorder_sees_what_is_unfit():
 @pytest.mark.parametrize("element", FP8)
 def test_codes_as_bytes_equal_torchs_casts(without_fp8, element):
     every = torch.arange(256).byte().view(element)
-    torch.testing.assert_close(codes.decode(every), every.float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        decode.decode(every, FORMATS[fp8_format(element)]), every.float(), rtol=0, atol=0, equal_nan=True
+    )
     exact = every.float()[every.float().isfinite()].sort().values
     ties = (exact[1:] + exact[:-1]) / 2
     values = torch.cat((exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1]), torch.randn(999)))
-    assert torch.equal(codes.encode(values, element), values.to(element).view(torch.uint8))
+    assert torch.equal(decode.encode(values, element), values.to(element).view(torch.uint8))
 
 
 def test_ids_are_sorted_as_floats_on_a_device():

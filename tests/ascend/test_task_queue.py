@@ -5,8 +5,7 @@ import torch
 
 import hmc_hf
 from hmc_kernels import Routing, moe_ffn, route
-from hmc_kernels._ascend import task_queue
-from hmc_kernels._device.kernels import Kernel
+from hmc_kernels._backends.ascend import task_queue
 from tests.ascend.backend import install
 from tests.ascend.contract import calls, stand_in
 from tests.ascend.test_guards import failing_after, small_experts
@@ -65,7 +64,9 @@ def test_a_model_trains_on_all_that_is_listed(checked_in_the_queue, ascend):
 def test_the_self_check_makes_no_call_beyond_a_limit(monkeypatch):
     backend = install(monkeypatch, stand_in("A3"))
     kernel = backend.toolkit.kernels["moe_ffn"]
-    backend.toolkit.kernels["moe_ffn"] = Kernel(kernel.run, lambda x, *_: None if len(x) == 5 else "only 5")
+    backend.toolkit.kernels["moe_ffn"] = kernel._replace(
+        unsupported_reason=lambda call, out: None if len(call.x) == 5 else "only 5"
+    )
     with pytest.warns(hmc_hf.FallbackWarning, match="cannot take the self-check's call: only 5"):
         moe_ffn(*small_experts(), backend="ascend")
     assert not calls

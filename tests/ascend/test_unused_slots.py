@@ -9,9 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hmc_hf
-from hmc_kernels import Layout, _reference, indexer_kl_loss, sparse_flash_mla
-from hmc_kernels._ascend import attention, indexer_kl, lists
-from hmc_kernels._keys import Queries
+from hmc_kernels import Layout, indexer_kl_loss, sparse_flash_mla
+from hmc_kernels._backends.ascend import attention, indexer_kl, lists
+from hmc_kernels._core.dispatch import BACKENDS
+from hmc_kernels._core.keys import Queries
+from hmc_kernels._ops.attention import Attended
+from hmc_kernels._ops.mla import Mla, MlaBackward, MlaGradients
 from tests.ascend.backend import install
 from tests.ascend.contract import stand_in
 from tests.kernels.test_mla import pick
@@ -42,12 +45,19 @@ def attend(backend, width=576, queries=20, slots=8, score=0.0, indices=None):
     q[..., 0], rows[..., 0], grad[..., 512:] = score, 8, 0
     indices = picks(2, queries, slots, padding=3) if indices is None else indices
     keys = Queries(q.unflatten(0, (2, -1)), Layout()).original(rows, indices, -1, 0)._replace(values=512)
-    out, grad_q, grad_keys, sums = *map(torch.empty_like, (q, q, keys.rows)), torch.empty(q.shape[:2])
-    backend.mla(q, keys, None, None, 0.125, out, sums)
-    backend.mla_backward(
-        q, out, grad, grad_q, sums, (keys, None), None, 0.125, (grad_keys, None), (None, None), torch.empty(0)
+    call, out = (
+        Mla(q=q, original=keys, scale=0.125),
+        Attended(out=torch.empty_like(q), log_sums=torch.empty(q.shape[:2])),
     )
-    return out[..., :512], sums.nan_to_num(neginf=0), grad_q[..., 1:], grad_keys[:, 1:]
+    grads = MlaGradients(grad_q=torch.empty_like(q), grad_original=torch.empty_like(keys.rows))
+    backend.run(call, out)
+    backend.run(MlaBackward(**vars(call), forward=out, grad_out=grad), grads)
+    return (
+        out.out[..., :512],
+        out.log_sums.nan_to_num(neginf=0),
+        grads.grad_q[..., 1:],
+        grads.grad_original[:, 1:],
+    )
 
 
 @on_a2_and_a5
@@ -58,7 +68,7 @@ def test_attention_with_padding_and_short_lists(ascend, chip, monkeypatch, width
     reads, extents = [], lists._extents
     monkeypatch.setattr(lists, "_extents", lambda *args: reads.append(len(args[0])) or extents(*args))
     options = {"width": width, "slots": slots, "score": score}
-    for got, want in zip(attend(ascend, **options), attend(_reference, **options), strict=True):
+    for got, want in zip(attend(ascend, **options), attend(BACKENDS["reference"], **options), strict=True):
         assert_near(got, want, 4e-3)
     assert ascend.ran == {"mla", "mla_backward"} and not ascend.fallbacks
     assert reads.count(40) == (0 if width < 576 else 2 if chip == "A5" else 1)
@@ -67,7 +77,7 @@ def test_attention_with_padding_and_short_lists(ascend, chip, monkeypatch, width
 @on_a2_and_a5
 def test_lists_that_cannot_be_expressed_are_declined(ascend):
     for indices, reason in ((pick((2, 20), 20, 8), "also skips keys"), (picks(2, 20, 9), "9 do not divide")):
-        results = (attend(backend, indices=indices) for backend in (ascend, _reference))
+        results = (attend(backend, indices=indices) for backend in (ascend, BACKENDS["reference"]))
         for got, want in zip(*results, strict=True):
             assert_near(got, want, 4e-3)
         assert any(reason in said for said in ascend.fallbacks["mla_backward"])
@@ -154,8 +164,11 @@ def test_the_backward_keeps_to_its_lengths(ascend, most):
     for tokens in (most, most + 1):
         q = torch.empty(tokens, 8, 512, dtype=torch.bfloat16, device="meta")
         keys = Queries(q[None], Layout()).original(q[None, :, 0], None, 127, 0)
-        rest = (None, 0.1, (keys.rows, None), (None, None), None)
-        reason = ascend.kernel("mla_backward").limit(q, q, q, q, q[..., 0], (keys, None), *rest)
+        forward = Attended(out=q, log_sums=q[..., 0])
+        call = MlaBackward(q=q, original=keys, scale=0.1, forward=forward, grad_out=q)
+        reason = ascend.kernel(call.name).unsupported_reason(
+            call, MlaGradients(grad_q=q, grad_original=keys.rows)
+        )
         assert reason is None if tokens == most else "at most 131072" in reason
 
 

@@ -1,4 +1,4 @@
-"""Tiny calls that between them reach every function of a backend, with its optional operands."""
+"""Tiny calls that between them reach every kernel, with its optional operands."""
 
 import json
 
@@ -6,25 +6,36 @@ import torch
 from safetensors import safe_open
 
 import hmc_kernels as hk
-from hmc_kernels._low_rank import LowRank
-from hmc_kernels._ops.attention import attention
+from hmc_kernels._core.dispatch import BACKENDS
+from hmc_kernels._core.lora import LoRAWeights
+from hmc_kernels._core.quantized import MXFP4, ROWWISE, QuantizedWeight
+from hmc_kernels._ops.attention import Attention
 from hmc_kernels._ops.head_loss import head_loss
-from hmc_kernels._ops.linear import linear
+from hmc_kernels._ops.linear import Linear, QuantizedLinear
 from hmc_kernels._ops.mla import latent_attention
-from hmc_kernels._ops.moe_ffn import run_experts
-from hmc_kernels._ops.packed_linear import packed_linear
-from hmc_kernels._ops.pair_rotary import pair_rotary
+from hmc_kernels._ops.moe_ffn import MoeFfn
 from hmc_kernels._ops.quantize import quantize
-from hmc_kernels._ops.rms_norm import rms_norm
-from hmc_kernels._ops.rotary import rotary
+from hmc_kernels._ops.rms_norm import RmsNorm
+from hmc_kernels._ops.rotary import PairRotary, Rotary
 from hmc_kernels._options import Norm, Scoring
-from hmc_kernels._packed import Packed
 
 
 def opened(path):
     """A dump's manifest and tensors, read as the docs say and without our code."""
     with safe_open(path, "pt") as file:
         return json.loads(file.metadata()["manifest"]), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+
+
+def replace_kernel(monkeypatch, name, kernel, backend="cpu"):
+    """The backend runs `kernel(call, out, run)` for it, where `run(call, out)` is the real one."""
+    run = BACKENDS[backend].run
+
+    def replaced(call, out):
+        if call.name != name:
+            return run(call, out)
+        kernel(call, out, run)
+
+    monkeypatch.setattr(BACKENDS[backend], "run", replaced)
 
 
 def every_kernel(backend, dtype=torch.float32):
@@ -45,20 +56,22 @@ def every_kernel(backend, dtype=torch.float32):
     table = {"hash_table": torch.tensor([[0, 0], [3, 1]]), "token_ids": torch.tensor([1, 0, 1])}
     results += hk.route(leaf(3, 4), hk.Routing(top_k=2, score="sqrtsoftplus"), **table, **on)
 
-    def experts(gate_up, down, biases=(None, None), mxfp8=False, updates=(None, None)):
+    def experts(gate_up, down, **others):
         indices, activation = torch.tensor([[0, 1], [2, 1], [1, 1]]), hk.Activation(limit=1.0)  # 2 is unused
-        operands = (leaf(3, 32), indices, leaf(3, 2), gate_up, down, *biases)
-        results.append(run_experts(*operands, activation, mxfp8, backend, updates))
+        routed = {"x": leaf(3, 32), "indices": indices, "weights": leaf(3, 2)}
+        results.append(
+            MoeFfn(**routed, gate_up=gate_up, down=down, activation=activation, **others).apply(backend).y
+        )
 
-    experts(leaf(2, 32, 8).mT, leaf(2, 32, 4), (leaf(2, 8), leaf(2, 32)))
+    experts(leaf(2, 32, 8).mT, leaf(2, 32, 4), gate_up_bias=leaf(2, 8), down_bias=leaf(2, 32))
     experts(leaf(2, 8, 32), leaf(2, 32, 4), mxfp8=True)
     four_bits = torch.randint(256, (2, 64, 16), dtype=torch.uint8)
     scales = torch.full((2, 64, 1), 123, dtype=torch.uint8).view(torch.float8_e8m0fnu)
-    updates = (
-        LowRank(leaf(2, 2, 32), leaf(64, 2, 2).permute(2, 1, 0), 0.5),
-        LowRank(leaf(2, 2, 32), leaf(2, 2, 32), 2.0),
-    )
-    experts(Packed(four_bits, scales, (1, 32)), quantize(leaf(2, 32, 32), **on)[0], updates=updates)
+    adapters = {
+        "gate_up_adapter": LoRAWeights(leaf(2, 2, 32), leaf(64, 2, 2).permute(2, 1, 0), 0.5),
+        "down_adapter": LoRAWeights(leaf(2, 2, 32), leaf(2, 2, 32), 2.0),
+    }
+    experts(QuantizedWeight(four_bits, scales, MXFP4, ROWWISE), quantize(leaf(2, 32, 32), **on), **adapters)
 
     mixes = (leaf(3, 2, 4), wide(3, 2, 2), leaf(3, 4), wide(3, 2))
     parameters = (wide(8, 8), wide(3), wide(8), wide(4))
@@ -89,18 +102,21 @@ def every_kernel(backend, dtype=torch.float32):
     results.append(hk.mxfp8_grouped_matmul(rows, rows, "TN", group_type=2, **ends))
     results.append(rows.dequantize(direction="columnwise", **on))
     results.append(hk.mxfp8_linear(leaf(3, 8), leaf(4, 8), leaf(4), **on))
-    results.append(
-        packed_linear(leaf(1, 3, 32), Packed(four_bits[0, :4], scales[0, :4], (1, 32)), leaf(4), **on)
-    )
+    frozen = QuantizedWeight(four_bits[0, :4], scales[0, :4], MXFP4, ROWWISE)
+    results.append(QuantizedLinear(x=leaf(1, 3, 32), weight=frozen, bias=leaf(4)).apply(backend).y)
 
-    results.append(linear(leaf(3, 8), leaf(4, 8), leaf(4), **on))
-    results.append(linear(leaf(3, 8), leaf(4, 8).detach(), None, **on))
-    results.append(rms_norm(leaf(1, 3, 16)[..., :8], leaf(8), Norm(epsilon=1e-6), **on))
-    tables = torch.rand(2, 1, 3, 4).to(dtype)
-    results += rotary(leaf(1, 2, 3, 4), leaf(1, 1, 3, 4), *tables, **on)
-    results.append(pair_rotary(leaf(1, 3, 2, 8), *tables, epsilon=1e-6, **on))
-    heads, mask = (leaf(1, 2, 3, 4), leaf(1, 1, 3, 4), leaf(1, 1, 3, 4)), torch.ones(1, 3, 3).tril(-1).bool()
-    results.append(attention(*heads, mask, causal=False, scale=0.5, **on))
+    results.append(Linear(x=leaf(3, 8), weight=leaf(4, 8), bias=leaf(4)).apply(backend).y)
+    results.append(Linear(x=leaf(3, 8), weight=leaf(4, 8).detach()).apply(backend).y)
+    results.append(
+        RmsNorm(x=leaf(1, 3, 16)[..., :8], weight=leaf(8), norm=Norm(epsilon=1e-6)).apply(backend).y
+    )
+    cos, sin = torch.rand(2, 1, 3, 4).to(dtype)
+    rotated = Rotary(q=leaf(1, 2, 3, 4), k=leaf(1, 1, 3, 4), cos=cos, sin=sin).apply(backend)
+    results += (rotated.q_out, rotated.k_out)
+    results.append(PairRotary(x=leaf(1, 3, 2, 8), cos=cos, sin=sin, epsilon=1e-6).apply(backend).out)
+    heads = {"q": leaf(1, 2, 3, 4), "k": leaf(1, 1, 3, 4), "v": leaf(1, 1, 3, 4)}
+    mask = torch.ones(1, 3, 3).tril(-1).bool()
+    results.append(Attention(**heads, mask=mask, causal=False, scale=0.5).apply(backend).out)
     results.append(
         head_loss(leaf(3, 8), leaf(6, 8), None, torch.tensor([5, -100, 0]), Scoring(cap=3.0), **on)
     )

@@ -1,4 +1,3 @@
-import dataclasses
 import errno
 import functools
 import os
@@ -13,11 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 import hmc_hf
 import hmc_kernels as hk
-from hmc_kernels import _backends, _observers, _reference
-from hmc_kernels._dumps import files
-from hmc_kernels._dumps.arguments import Either, Record, Row
-from hmc_kernels._dumps.forms import FORMS
-from hmc_kernels._dumps.stages import STAGES
+from hmc_kernels._core import callers
+from hmc_kernels._core.kernel import KERNELS
+from hmc_kernels._core.observers import is_observed, observers
+from hmc_kernels._core.records import fields_of
+from hmc_kernels._diagnostics import calls
+from hmc_kernels._diagnostics.dumps import files
+from hmc_kernels._ops.linear import QuantizedLinear
+from hmc_kernels._ops.quantize import quantize
 from tests import tiny_models
 from tests.diagnostics.kernel_calls import blocks, every_kernel, opened, step
 from tests.model_parity import generate, patch, tokens, train_step
@@ -37,24 +39,13 @@ def dump_steps(folder, steps=1, tokens=5, **choices):
     return dumped
 
 
-def test_every_function_of_a_backend_and_every_field_of_its_arguments_has_a_name():
-    def records(argument):
-        if isinstance(argument, Either):
-            yield argument.record
-        elif isinstance(argument, Row):
-            yield from (record for member in argument.members for record in records(member))
-        elif isinstance(argument, Record):
-            yield from (argument, *records(Row(list, *argument.members.values())))
-
-    assert set(FORMS) == set(_reference.__all__) - {"new_empty", "refusal"}
-    for form in FORMS.values():
-        for record in records(Row(list, *form.arguments)):
-            fields = getattr(record.kind, "_fields", None) or [
-                f.name for f in dataclasses.fields(record.kind)
-            ]
-            assert set(record.members) == set(fields), record.kind
-        for name, stage in STAGES.get(form.function, {}).items():
-            assert stage.operands <= set(form.operands), name
+def test_stored_names_are_distinct_and_stages_use_only_those():
+    for kernel in KERNELS.values():
+        for record in (kernel, kernel.Outputs):
+            names = [(name, calls.is_operand(field)) for name, field in calls._stored(fields_of(record))]
+            assert len(set(names)) == len(names), record
+        for name, stage in kernel.stages.items():
+            assert set(stage.split()) - {"|"} <= set(calls.operand_fields(kernel, kernel.Outputs)), name
 
 
 def test_a_dump_holds_what_went_in_and_what_came_out(tmp_path):
@@ -96,10 +87,16 @@ def test_a_stage_keeps_its_own_operands_of_the_calls_that_run_it(tmp_path):
     assert places(dump_steps(tmp_path, layer=0, stage="sinkhorn"), "layer") == [("0.mixer",)]
 
 
+@pytest.mark.sweep
 @given(count=st.integers(0, 150))
-def test_the_tasks_joined_are_the_whole_call(tmp_path_factory, count):
-    model, folder = blocks(1), tmp_path_factory.mktemp("tasks")
-    with hmc_hf.dump(model, folder) as whole, hmc_hf.dump(model, folder, level="L1") as by_task:
+def test_the_tasks_of_any_batch_joined_are_the_whole_call(tmp_path_factory, count):
+    test_the_tasks_joined_are_the_whole_call(tmp_path_factory.mktemp("tasks"), count)
+
+
+@pytest.mark.parametrize("count", [0, 129])
+def test_the_tasks_joined_are_the_whole_call(tmp_path, count):
+    model = blocks(1)
+    with hmc_hf.dump(model, tmp_path) as whole, hmc_hf.dump(model, tmp_path, level="L1") as by_task:
         step(model, count)
     sites = places(by_task)
     for site, path in zip(places(whole), whole.paths, strict=True):
@@ -140,7 +137,7 @@ def test_a_parameter_as_long_as_the_tokens_stays_whole_and_a_task_may_have_no_ro
         ({"kernel": "moe"}, "unknown kernel 'moe'.*moe_ffn"),
         ({"direction": "back"}, "unknown direction"),
         ({"kernel": "route", "stage": "gmm1"}, "unknown stage 'gmm1'.*topk"),
-        ({"kernel": "linear", "stage": "gmm1"}, "only route, moe_ffn and mhc have stages"),
+        ({"kernel": "linear", "stage": "gmm1"}, "only mhc, moe_ffn, route have stages"),
         ({"stage": "sqrt"}, "workspace"),
         ({"direction": "forward", "kernel": "mhc", "operand": "grad_x"}, "unknown operand"),
         ({"layer": 3}, "no layer 3"),
@@ -154,7 +151,7 @@ def test_a_parameter_as_long_as_the_tokens_stays_whole_and_a_task_may_have_no_ro
 def test_a_choice_that_cannot_match_is_refused_before_anything_runs(tmp_path, choices, message):
     with pytest.raises((ValueError, TypeError), match=message):
         hmc_hf.dump(blocks(), tmp_path / "dumps", **choices).__enter__()
-    assert not list(tmp_path.iterdir()) and not _backends.interceptors
+    assert not list(tmp_path.iterdir()) and not observers
 
 
 def test_a_choice_that_matched_nothing_is_reported(tmp_path):
@@ -219,11 +216,43 @@ def test_backward_on_another_thread_and_recomputation_know_their_layers(tmp_path
     with hmc_hf.dump(model, tmp_path, kernel="mhc", layer=1) as dumped:
         x = torch.randn(5, 2, 8, requires_grad=True)
         for block in model:
-            x = checkpoint(block.forward, x, use_reentrant=reentrant)
+            x = checkpoint(block, x, use_reentrant=reentrant)
         (thread := threading.Thread(target=x.sum().backward)).start()
         thread.join()
     forward = [(layer, "mhc", way, 0) for way in ("forward", "recompute") for layer in ("1.mixer", "1")]
     assert places(dumped) == [*forward, ("1", "mhc", "backward", 0), ("1.mixer", "mhc", "backward", 0)]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_kernel_that_serves_both_passes_tells_recomputation_from_backward(tmp_path, reentrant):
+    def region(x):
+        hk.mxfp8_quantize(x)
+        return QuantizedLinear(x=x, weight=weight).apply().y.sin()
+
+    weight, x = quantize(torch.randn(4, 32)), torch.randn(3, 32, requires_grad=True)
+    (layer := torch.nn.Module()).forward = region
+    with hmc_hf.dump(layer, tmp_path, kernel="packed_linear") as in_module:
+        checkpoint(layer, x, use_reentrant=reentrant).sum().backward()
+    with hmc_hf.dump(None, tmp_path, kernel="quantize") as in_function:
+        checkpoint(region, x, use_reentrant=reentrant).sum().backward()
+    assert places(in_module, "layer", "direction") == [("", "forward"), ("", "recompute"), ("", "backward")]
+    assert places(in_function, "direction") == [("forward",), ("recompute",)]
+
+
+def test_a_module_that_raised_gets_no_later_call(tmp_path):
+    with hmc_hf.dump(model := blocks(1), tmp_path, kernel="route") as dumped:
+        with pytest.raises(ValueError, match="the gate needs"):
+            model[0].gate(torch.ones(1, 3))
+        hk.route(torch.randn(2, 4), hk.Routing(top_k=2))
+    assert places(dumped, "layer") == [(None,)]
+
+
+def test_compiled_code_is_dumped_and_needs_no_graph_break(tmp_path):
+    compiled = torch.compile(model := blocks(1), backend="aot_eager", fullgraph=True)
+    with hmc_hf.dump(model, tmp_path, kernel="moe_ffn") as dumped:
+        got = step(compiled)
+    torch.testing.assert_close(got, step(model))
+    assert places(dumped) == [(None, "moe_ffn", "forward", 0), (None, "moe_ffn", "backward", 0)]
 
 
 def _fine_tune():
@@ -268,10 +297,15 @@ def test_every_kernel_gives_the_same_bits(tmp_path):
     torch.testing.assert_close(got, every_kernel("cpu", torch.bfloat16), rtol=0, atol=0)
 
 
-def test_afterwards_nothing_is_left_on_even_after_an_error(tmp_path):
-    with pytest.raises(ValueError, match="out of range"), hmc_hf.dump(None, tmp_path):
-        hk.Experts(8, 4, 3)(torch.randn(1, 8), torch.tensor([[9]]), torch.ones(1, 1))
-    assert not _observers.is_observed()
-    assert _backends.select("cpu", torch.ones(1)) is _backends.BACKENDS["cpu"]
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_afterwards_nothing_is_left_on_even_after_an_error(tmp_path, error):
+    def fail(*_):
+        raise error
+
+    (model := blocks(1))[0].experts.forward = fail
+    with pytest.raises(error), hmc_hf.dump(model, tmp_path):
+        step(model)
+    assert not observers and not is_observed() and callers.current() == callers.Callers()
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     weights, _ = hk.route(torch.randn(2, 4, requires_grad=True), hk.Routing(top_k=2))
-    assert not hasattr(weights.grad_fn, "hmc_callers")
+    assert weights.grad_fn.callers is None

@@ -12,7 +12,8 @@ import torch
 import hmc_hf
 import hmc_kernels
 from hmc_hf._profiling import limits
-from hmc_kernels import Routing, _backends
+from hmc_kernels import Routing
+from hmc_kernels._core.observers import observers
 from tests import tiny_models
 from tests.model_parity import generate, patch, tokens, train_step
 
@@ -137,7 +138,7 @@ def test_each_task_is_once_on_one_track_and_within_its_call(seed, tmp_path):
     assert all(sorted(own) == list(range(len(own))) for own in tasks.values())
 
 
-def test_repeated_launches_and_other_threads_are_recorded(v4, launches):
+def test_bound_launches_and_other_threads_are_recorded(v4, launches):
     generate(v4, tokens(1, 5), 2)
     launches.clear()
     with hmc_hf.profile() as found:
@@ -198,7 +199,7 @@ def test_an_error_ends_the_recording_and_keeps_what_it_has(v4):
         fail()
     experts()
     assert max(row.calls for row in found.rows if row.direction == "backward") == 1
-    assert not _backends.interceptors
+    assert not observers
     assert not any(module._forward_pre_hooks for module in v4.modules())
     with hmc_hf.profile() as empty:
         pass
@@ -236,7 +237,7 @@ def test_only_an_earlier_profile_is_replaced(v4, tmp_path):
 
 
 def test_operators_show_by_name_in_torchs_profiler(v4):
-    generate(v4, tokens(1, 5), 2)  # so that its launches would be repeated
+    generate(v4, tokens(1, 5), 2)  # so that its launches are bound
     forward = {f"hmc::{name}" for name in ("route", "moe_ffn", "mhc", "sparse_flash_mla")}
     with torch.profiler.profile() as decoding:
         generate(v4, tokens(1, 5), 2)

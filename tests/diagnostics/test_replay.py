@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,14 +15,19 @@ from safetensors.torch import save_file
 import hmc_hf
 import hmc_kernels as hk
 from hmc_hf._cli import main
-from hmc_kernels import _backends, _cpu, _reference
-from hmc_kernels._device.backend import DeviceBackend
-from hmc_kernels._device.kernels import Kernel, Toolkit
-from hmc_kernels._dumps import files, replay
-from hmc_kernels._dumps.forms import FORMS
-from hmc_kernels._dumps.values import movable, parts
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._backends.device.toolkit import DeviceKernel, Toolkit
+from hmc_kernels._core.compare import on_host
+from hmc_kernels._core.dispatch import BACKENDS, choose
+from hmc_kernels._core.kernel import KERNELS
+from hmc_kernels._core.quantized import FORMATS, MXFP4, QuantizedWeight
+from hmc_kernels._core.records import tensors_in
+from hmc_kernels._diagnostics.dumps import files, replay
+from hmc_kernels._ops.mhc import Mhc
+from hmc_kernels._ops.moe_ffn import MoeFfn, MoeSaved
+from hmc_kernels._ops.quantize import dequantize
 from tests.ascend.contract import calls as npu_calls
-from tests.diagnostics.kernel_calls import blocks, every_kernel, opened, step
+from tests.diagnostics.kernel_calls import blocks, every_kernel, opened, replace_kernel, step
 
 SAMPLES = Path(__file__).parents[1] / "dumps"
 CPU = torch.device("cpu")
@@ -61,13 +67,13 @@ def test_what_each_release_wrote_still_replays(folder, command):
     status, text = command(*whole, "--backend", "cpu")
     assert status == 0 and f"agree: {len(whole)}," in text, text
     for path in folder.glob("L1/*"):
-        manifest, call = files.read(path)
-        assert len(call.inputs["x"]) == manifest["rows"][1] - manifest["rows"][0]
+        dump = files.read(path)
+        assert len(dump.inputs["x"]) == len(range(*dump.manifest["rows"]))
 
 
-def test_the_current_version_has_a_sample_of_every_function():
+def test_the_current_version_has_a_sample_of_every_kernel():
     paths = (SAMPLES / f"v{files.VERSION}" / "L0").iterdir()
-    assert {files.read(path)[1].form.function for path in paths} == set(FORMS)
+    assert {files.read(path).kernel.name for path in paths} == set(KERNELS)
 
 
 @pytest.mark.parametrize(("backend", "dtype"), [("cpu", torch.bfloat16), ("reference", torch.float32)])
@@ -75,12 +81,27 @@ def test_every_kernel_replays_to_the_bits_that_it_recorded(tmp_path, command, ba
     paths = record(tmp_path, lambda: every_kernel(backend, dtype))
     assert command(tmp_path, "--backend", "cpu")[0] == 0
     for path in paths:
-        _, recorded = files.read(path)
+        recorded = replay.restore(files.read(path))
         again, _ = replay.rerun(recorded, backend, CPU)
-        for name in set(recorded.outputs) - {"projected", "gate_up_narrow", "down_narrow", "by_column"}:
-            for got, want in zip(*(parts(c.outputs[name]).values() for c in (again, recorded)), strict=True):
-                if not recorded.options.get("original_values"):
-                    assert torch.equal(movable(got), movable(want)), (path.name, name)
+        for name in recorded.outputs.keys() - {"by_column"}:  # no kernel writes between its groups' scales
+            unused = recorded.call.unused(name, recorded.outputs)
+            both = (tensors_in(on_host(c.outputs[name].value, unused)) for c in (again, recorded))
+            for got, want in zip(*both, strict=True):
+                assert torch.equal(*(t.flatten().view(torch.uint8) for t in (got, want))), (path.name, name)
+
+
+def test_a_dump_names_its_weights_format_and_an_older_one_need_not(tmp_path, command):
+    for name, spec in FORMATS.items():
+        qdata, scale = (
+            torch.ones(2, 32).to(spec.qdata_dtypes[0]),
+            torch.full((2, 1), 127).to(spec.scale_dtypes[0]),
+        )
+        weight = QuantizedWeight(qdata, scale, name, (1, 32 * spec.per_byte))
+        (path,) = record(tmp_path, lambda weight=weight: dequantize(weight, torch.float32))
+        assert opened(path)[0]["operands"][0]["format"] == files.read(path).inputs["packed"].format == name
+        rewrite(path, lambda manifest: manifest["operands"][0].pop("format"))
+        assert files.read(path).inputs["packed"].format == name
+    assert command(tmp_path)[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -89,7 +110,7 @@ def test_every_kernel_replays_to_the_bits_that_it_recorded(tmp_path, command, ba
 def test_a_view_is_replayed_with_its_strides(tmp_path, view):
     logits = view(torch.randn(4, 6))
     (path,) = record(tmp_path, lambda: hk.route(logits, hk.Routing(top_k=2)))
-    replayed = replay.rerun(files.read(path)[1], "cpu", CPU)[0].inputs["logits"]
+    replayed = replay.rerun(replay.restore(files.read(path)), "cpu", CPU)[0].call.logits
     assert replayed.stride() == logits.stride() and torch.equal(replayed, logits)
 
 
@@ -97,9 +118,9 @@ def test_a_view_is_replayed_with_its_strides(tmp_path, view):
 def test_a_wrong_recording_shows_on_a_machine_that_is_right_and_the_reverse(
     tmp_path, monkeypatch, command, spoil
 ):
-    right, kernel = experts_dump(tmp_path), _cpu.moe_ffn
+    right = experts_dump(tmp_path)
     with monkeypatch.context() as broken:
-        broken.setattr(_cpu, "moe_ffn", lambda *args: spoil(kernel(*args)))
+        replace_kernel(broken, "moe_ffn", lambda call, out, run: run(call, out) or out.y.copy_(spoil(out.y)))
         wrong = experts_dump(tmp_path)
         status, text = command(right)
     assert (status, verdicts(text, "y"), verdicts(text, "projected")) == (3, (False, True), (False, False))
@@ -109,15 +130,15 @@ def test_a_wrong_recording_shows_on_a_machine_that_is_right_and_the_reverse(
 
 
 def test_one_wrong_row_among_thousands_shows(tmp_path, monkeypatch, command):
-    x, kernel = torch.randn(8192, 1, 16).bfloat16(), _cpu.mhc
+    x = torch.randn(8192, 1, 16).bfloat16()
     (path,) = record(tmp_path, lambda: hk.mhc_post(x, None, x[:, 0], torch.ones(8192, 1)))
-    monkeypatch.setattr(_cpu, "mhc", lambda *args: kernel(*args) or args[3].x_out[-1].zero_())
+    replace_kernel(monkeypatch, "mhc", lambda call, out, run: run(call, out) or out.x_out[-1].zero_())
     assert verdicts(command(path)[1], "x_out") == (False, True)
 
 
 def test_an_output_that_the_kernel_leaves_unwritten_shows(tmp_path, monkeypatch, command):
-    path, kernel = experts_dump(tmp_path), _cpu.moe_ffn
-    monkeypatch.setattr(_cpu, "moe_ffn", lambda *args: kernel(*args[:9], None, args[10]))
+    path = experts_dump(tmp_path)
+    replace_kernel(monkeypatch, "moe_ffn", lambda call, out, run: run(call, replace(out, saved=MoeSaved())))
     assert verdicts(command(path)[1], "projected") == (False, True)
 
 
@@ -130,11 +151,14 @@ def test_choices_count_in_any_order_and_ties_either_way(tmp_path, monkeypatch, c
     scores, picks = torch.tensor([[3.0, 2.0, 2.0, 1.0]]), torch.tensor([picks])
     if kernel == "route":
         (path,) = record(tmp_path, lambda: hk.route(scores, hk.Routing(top_k=2)))
-        monkeypatch.setattr(_cpu, "route", lambda *_: (scores.gather(1, picks).softmax(1), picks))
+        weights = scores.gather(1, picks).softmax(1)
+        replace_kernel(
+            monkeypatch, kernel, lambda _, out, run: (out.weights.copy_(weights), out.indices.copy_(picks))
+        )
     else:
         operands = (torch.ones(1, 1, 1, 1), scores[..., None], torch.ones(1, 1, 1))
         (path,) = record(tmp_path, lambda: hk.lightning_indexer(*operands, 2))
-        monkeypatch.setattr(_cpu, "indexer", lambda *_, given=picks, picks: picks.copy_(given))
+        replace_kernel(monkeypatch, kernel, lambda _, out, run: out.picks.copy_(picks))
     status, text = command(path)
     row = next(line for line in text.splitlines() if line.startswith(("indices", "picks")))
     assert row.split("]")[1].split(maxsplit=1)[1].startswith(cell) and status == (3 if "rows" in cell else 0)
@@ -146,7 +170,7 @@ def accelerator(monkeypatch):
 
     def use(kernel):
         backend = DeviceBackend("ascend", lambda: Toolkit({"moe_ffn": kernel}, ("cpu",), ()))
-        monkeypatch.setitem(_backends.BACKENDS, "ascend", backend)
+        monkeypatch.setitem(BACKENDS, "ascend", backend)
         return backend
 
     return use
@@ -156,8 +180,11 @@ def accelerator(monkeypatch):
     ("kernel", "reason"),
     [
         ("this chip has none", "this chip has none"),
-        (Kernel(_reference.moe_ffn, lambda *_: "too narrow"), "too narrow"),
-        (Kernel(lambda *args: 2 * _reference.moe_ffn(*args)), "its kernel failed the self-check"),
+        (DeviceKernel(MoeFfn.reference, lambda *_: "too narrow"), "too narrow"),
+        (
+            DeviceKernel(lambda call, out: call.reference(out) or out.y.mul_(2)),
+            "its kernel failed the self-check",
+        ),
     ],
 )
 def test_a_fallback_is_not_passed_off_as_no_error(tmp_path, command, accelerator, kernel, reason):
@@ -171,7 +198,7 @@ def test_a_fallback_is_not_passed_off_as_no_error(tmp_path, command, accelerator
 
 @pytest.mark.filterwarnings("ignore::hmc_kernels.FallbackWarning")
 def test_each_call_on_a_device_says_whether_its_own_kernel_ran(tmp_path, command, accelerator):
-    accelerator(Kernel(_reference.moe_ffn, lambda x, *_: "one token" if len(x) == 1 else None))
+    accelerator(DeviceKernel(MoeFfn.reference, lambda call, _: "one token" if len(call.x) == 1 else None))
     experts = hk.Experts(8, 4, 3, backend="ascend")
     calls = [(torch.randn(count, 8), torch.randint(3, (count, 2)), torch.rand(count, 2)) for count in (1, 2)]
     paths = record(tmp_path, lambda: [experts(*call) for call in calls])
@@ -183,7 +210,8 @@ def test_each_call_on_a_device_says_whether_its_own_kernel_ran(tmp_path, command
 
 def test_a_backend_or_device_that_is_not_here(tmp_path, command, monkeypatch):
     path = experts_dump(tmp_path)
-    monkeypatch.setattr(_cpu, "refusal", lambda *_: "it is not built")
+    monkeypatch.setattr(BACKENDS["cpu"], "unsupported_reason", lambda *_: "it is not built")
+    choose.cache_clear()
     status, text = command(path, "--backend", "cpu")
     assert status == 1 and "NOT RUN" in text and "it is not built" in text
     status, text = command(path)
@@ -255,9 +283,16 @@ def options(**changes):
         ("00006-mhc", options(iterations=10**9), "limit is 1,024"),
         ("00000-route", options(top_k=2**24), "there are only"),
         ("00020-dequantize", lambda m: m["operands"][0].update(block=[2**14, 0]), "a block's sides"),
+        ("00050-route", options(top_k=2**24), "there are only"),
+        (
+            "00020-dequantize",
+            lambda m: m["operands"][0].update(format="int3"),
+            "format 'int3', which this release",
+        ),
+        ("00020-dequantize", lambda m: m["operands"][0].update(format=MXFP4), "not those of the format"),
     ],
 )
-def test_a_count_past_the_limits(sample, change, message, tmp_path, command):
+def test_a_count_past_the_limits_or_a_format_that_does_not_fit(sample, change, message, tmp_path, command):
     path = Path(shutil.copy(next(SAMPLES.glob(f"v1/L0/*{sample}*")), tmp_path))
     rewrite(path, change)
     status, text = command(path)
@@ -279,6 +314,8 @@ def test_a_small_dump_that_needs_much_memory(tmp_path, command):
     path = write("slice", torch.ones(2, 8), torch.ones(1, 8), torch.full((2, 1), 8.0))
     rewrite(path, lambda manifest: manifest["operands"][0]["values"].update(strides=[2**26 + 64, 1]))
     assert command(path)[0] == 0  # as of the last tokens of two long sequences
+    status, text = command(write("short", torch.ones(2, 8), torch.ones(3, 8), torch.ones(1, 1)))
+    assert status == 1 and "the output y has shape [[1, 1]], but the inputs give [[2, 3]]" in text
 
 
 @given(place=st.floats(0, 1, exclude_max=True), bit=st.integers(0, 7))
@@ -311,10 +348,10 @@ def boundary_step(backend):
 @pytest.mark.parametrize("backend", ["portable", "triton", "ascend_A5"], indirect=True)
 def test_the_boundarys_backward_replays_without_a_forward(tmp_path, monkeypatch, command, backend):
     forward, backward = record(tmp_path, lambda: boundary_step(backend), kernel="mhc")
-    made, given = files.read(forward)[1].outputs, files.read(backward)[1].inputs
+    made, given = files.read(forward).outputs, files.read(backward).inputs
     assert torch.equal(given["cache"], made["cache"]) and torch.equal(given["mixed"], made["x_out"])
-    monkeypatch.setattr(_cpu, "mhc", None)
-    monkeypatch.setattr(_reference, "mhc", None)
+    replace_kernel(monkeypatch, "mhc", None)
+    monkeypatch.setattr(Mhc, "reference", None)
     npu_calls.clear()
     status, text = command(backward, "--backend", backend, "--device", "cpu")
     assert status == 0 and "NOT RUN" not in text, text
@@ -322,13 +359,13 @@ def test_the_boundarys_backward_replays_without_a_forward(tmp_path, monkeypatch,
 
 
 def test_the_forwards_caches_are_shared_and_never_written(tmp_path, monkeypatch):
-    seen, written, kernel, write = {}, [], _cpu.mhc_backward, files.write
+    seen, written, write = {}, [], files.write
 
-    def backward(mixed, cache, *rest):
-        seen.update(mixed=(mixed, mixed.clone()), cache=(cache, cache.clone()))
-        kernel(mixed, cache, *rest)
+    def backward(call, out, run):
+        seen.update(mixed=(call.mixed, call.mixed.clone()), cache=(call.cache, call.cache.clone()))
+        run(call, out)
 
-    monkeypatch.setattr(_cpu, "mhc_backward", backward)
+    replace_kernel(monkeypatch, "mhc_backward", backward)
     monkeypatch.setattr(files, "write", lambda *args: written.extend(args[2]) or write(*args))
     record(tmp_path, lambda: boundary_step("cpu"), kernel="mhc", direction="backward", level="L1")
     for name, (tensor, before) in seen.items():
@@ -340,4 +377,4 @@ def test_the_forwards_caches_are_shared_and_never_written(tmp_path, monkeypatch)
 @pytest.mark.parametrize("stage", ["rms_norm_grad", "pre_and_mapping", "phi_rms", "streams_and_post"])
 def test_a_stage_of_the_boundarys_backward_has_the_caches_that_it_reads(tmp_path, stage):
     (path,) = record(tmp_path, lambda: boundary_step("cpu"), kernel="mhc", direction="backward", stage=stage)
-    assert {"mixed", "cache"} <= set(files.read(path)[1].inputs)
+    assert {"mixed", "cache"} <= set(files.read(path).inputs)

@@ -7,11 +7,12 @@ import torch
 import hmc_hf
 import hmc_kernels as hk
 from hmc_hf._cli import main
-from hmc_kernels import _backends, _cpu
+from hmc_kernels._core.observers import observers
+from hmc_kernels._core.records import tensors_in
 from hmc_kernels._ops.head_loss import head_loss
 from hmc_kernels._options import Scoring
 from tests import tiny_models
-from tests.diagnostics.kernel_calls import blocks, every_kernel, opened, step
+from tests.diagnostics.kernel_calls import blocks, every_kernel, opened, replace_kernel, step
 from tests.model_parity import patch, train_step
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 def alarm(model, folder, work, **options):
     with pytest.raises(hmc_hf.NonFiniteError) as caught, hmc_hf.watch_non_finite(model, folder, **options):
         work()
-    assert not _backends.interceptors
+    assert not observers
     return caught.value
 
 
@@ -51,13 +52,11 @@ def test_it_names_the_first_call_to_overflow_and_dumps_it(tmp_path, capsys):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_one_bad_value_from_a_backward_kernel(tmp_path, monkeypatch, value):
-    right = _cpu.moe_ffn_backward
+    def wrong(call, out, run):
+        run(call, out)
+        out.grad_down[2, 5, 1] = value
 
-    def wrong(*args):
-        right(*args)
-        args[-1][4][2, 5, 1] = value
-
-    monkeypatch.setattr(_cpu, "moe_ffn_backward", wrong)
+    replace_kernel(monkeypatch, "moe_ffn_backward", wrong)
     error = alarm(model := blocks(), tmp_path, lambda: step(model))
     assert named(error) == ("2.experts", "moe_ffn", "backward", "grad_down", True)
     assert f"grad_down (1 {'NaN' if math.isnan(value) else 'Inf'}, first at [2, 5, 1])" in str(error)
@@ -95,7 +94,7 @@ def test_nan_in_mxfp8_codes(tmp_path):
 
 
 def test_an_input_that_is_overwritten_is_not_blamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(_cpu, "cross_entropy", lambda logits, *_: logits.fill_(math.nan))
+    replace_kernel(monkeypatch, "cross_entropy", lambda call, *_: call.logits.fill_(math.nan))
     x = torch.randn(3, 8, requires_grad=True)
     error = alarm(None, tmp_path, lambda: head_loss(x, torch.randn(6, 8), None, torch.arange(3), Scoring()))
     assert error.produced and opened(error.path)[1]["input.logits"].isfinite().all()
@@ -120,22 +119,18 @@ def test_empty_rows_masks_and_unwritten_memory_are_no_alarm(tmp_path, monkeypatc
 
 
 def test_what_a_backend_may_leave_undefined_is_no_alarm_no_error_and_not_saved(tmp_path, monkeypatch):
-    experts, attend = _cpu.moe_ffn, _cpu.mla
+    def careless_experts(call, out, run):
+        run(call, out)
+        for rows in tensors_in(out.saved):
+            rows[int((call.indices < 2).sum()) :] = math.nan if rows.is_floating_point() else 255
 
-    def careless_experts(*args):
-        y, kept, used = experts(*args), args[9], int((args[1] < 2).sum())
-        narrow = [update.narrow for update in args[7] if update]
-        for rows in (kept if isinstance(kept, torch.Tensor) else kept.codes, *narrow):
-            rows[used:] = math.nan
-        return y
+    def careless_attention(call, out, run):
+        run(call, out)
+        if call.original.values:
+            out.out[..., call.original.values :] = math.nan
 
-    def careless_attention(*args):
-        attend(*args)
-        if args[1].values:
-            args[5][..., args[1].values :] = math.nan
-
-    monkeypatch.setattr(_cpu, "moe_ffn", careless_experts)
-    monkeypatch.setattr(_cpu, "mla", careless_attention)
+    replace_kernel(monkeypatch, "moe_ffn", careless_experts)
+    replace_kernel(monkeypatch, "mla", careless_attention)
     choices = {"kernel": ["moe_ffn", "mla"], "direction": "forward"}
     with (
         hmc_hf.watch_non_finite(None, tmp_path, direction="forward"),

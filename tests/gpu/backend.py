@@ -5,20 +5,21 @@ import contextlib
 import pytest
 import torch
 
-from hmc_kernels import _backends, _triton
-from hmc_kernels._device import self_check
-from hmc_kernels._device.backend import DeviceBackend
-from hmc_kernels._device.operands import map_tensors
+from hmc_kernels._backends import triton
+from hmc_kernels._backends.device import self_check
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._core import dispatch
+from hmc_kernels._core.records import map_tensors
 from tests.gpu.interpreter import quicken
 
 
 class ThroughTheGPU(DeviceBackend):
     """Copies whole storages there and back, so that strides, offsets and aliases stay as they are."""
 
-    def refusal(self, device_type, dtype):
-        return super().refusal("cuda", dtype)
+    def unsupported_reason(self, device_type, dtype):
+        return super().unsupported_reason("cuda", dtype)
 
-    def _call(self, function, *args, **kwargs):
+    def run(self, call, out):
         copies = {}
 
         def move(tensor):
@@ -27,11 +28,10 @@ class ThroughTheGPU(DeviceBackend):
             moved = torch.empty(0, dtype=tensor.dtype, device="cuda")
             return moved.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-        args, kwargs = map_tensors(move, (args, kwargs))
-        result = super()._call(function, *args, **kwargs)
+        reason = super().run(*map_tensors(move, (call, out)))
         for storage, copy in copies.values():
             storage.copy_(copy)
-        return map_tensors(torch.Tensor.cpu, result)
+        return reason
 
 
 @contextlib.contextmanager
@@ -39,10 +39,10 @@ def triton_backend(monkeypatch, checks_itself=False):
     """A fresh backend. A kernel that fails would fall back and pass the test, so that is an error here."""
     pytest.importorskip("triton")
     quicken()
-    backend = (ThroughTheGPU if torch.cuda.is_available() else DeviceBackend)("triton", _triton.load)
-    monkeypatch.setitem(_backends.BACKENDS, "triton", backend)
+    backend = (ThroughTheGPU if torch.cuda.is_available() else DeviceBackend)("triton", triton.load)
+    monkeypatch.setitem(dispatch.BACKENDS, "triton", backend)
     if not checks_itself and not torch.cuda.is_available():  # it would double the interpreter's time
         monkeypatch.setattr(self_check, "fault_of", lambda *args: None)
-    _backends.choose.cache_clear()
+    dispatch.choose.cache_clear()
     yield backend
     assert not any(backend.verdicts.values()), set(backend.verdicts.values())

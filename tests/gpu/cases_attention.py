@@ -6,27 +6,34 @@ from functools import partial
 import torch
 
 from hmc_kernels import Mixing
-from hmc_kernels._keys import Keys
-from hmc_kernels._streams import Inputs, Outputs
+from hmc_kernels._core.keys import Keys
+from hmc_kernels._ops.attention import Attended
+from hmc_kernels._ops.indexer import Indexer, Picks
+from hmc_kernels._ops.mhc import Mhc, MhcBackward
+from hmc_kernels._ops.mla import Mla, MlaBackward, MlaGradients
 from tests.gpu.interpreter import EVERYTHING
 
 TOKENS = 8192
 
 
 def boundary(
-    kernels, hidden, n=4, dtype=torch.bfloat16, posts=True, parts=3, gain=True, shifted=False, **switches
+    gpu, hidden, n=4, dtype=torch.bfloat16, posts=True, parts=3, gain=True, shifted=False, **switches
 ):
     """With every stage, as it is by default, it holds all the code of pre, post and the last collapse."""
     x, y = torch.empty(TOKENS, n, hidden, dtype=dtype), torch.empty(TOKENS, hidden, dtype=dtype)
     mix, comb, mixes = torch.empty(TOKENS, n), torch.empty(TOKENS, n, n), sum([n, n, n * n][:parts])
-    last = (y, mix if shifted else None, mix, comb) if posts else (None,) * 4
-    parameters = (torch.empty(mixes, n * hidden), torch.empty(parts), torch.empty(mixes)) if parts else ()
-    inputs = Inputs(x, *last, *parameters)._replace(gain=torch.empty(hidden) if gain else None)
-    results = (x, mix, mix, comb, y, torch.empty(TOKENS, mixes + 1))
-    present = (posts, parts, parts > 1, parts > 2, parts, parts)
-    outputs = Outputs(*(tensor if there else None for tensor, there in zip(results, present, strict=True)))
-    kernels.mhc(x, inputs, Mixing(**switches), outputs)
-    kernels.mhc_backward(x, torch.empty(0), inputs, Mixing(**switches), outputs._replace(cache=None), inputs)
+    call = Mhc(x=x, gain=torch.empty(hidden) if gain else None, mixing=Mixing(**switches))
+    if posts:
+        call.y, call.last_pre, call.last_post, call.last_comb = y, mix if shifted else None, mix, comb
+    if parts:
+        call.phi, call.alpha, call.bias = (
+            torch.empty(mixes, n * hidden),
+            torch.empty(parts),
+            torch.empty(mixes),
+        )
+    out = gpu.run(call)
+    grads = {f"grad_{name}": grad for name, grad in vars(out).items() if name != "cache"}
+    gpu.run(MhcBackward(**vars(call), mixed=x, cache=out.cache, **grads), needs=["phi"])
 
 
 def keys_of(rows, width, dtype, slots=None, longest=None, queries=TOKENS):
@@ -35,29 +42,29 @@ def keys_of(rows, width, dtype, slots=None, longest=None, queries=TOKENS):
     return Keys(torch.empty(rows, width, dtype=dtype), spans, indices, longest or rows)
 
 
-def indexer(kernels, entries, slots, heads=64, width=128, dtype=torch.bfloat16, queries=TOKENS):
+def indexer(gpu, entries, slots, heads=64, width=128, dtype=torch.bfloat16, queries=TOKENS):
     q, weights = torch.empty(queries, heads, width, dtype=dtype), torch.empty(queries, heads)
-    keys = keys_of(entries, width, dtype, queries=queries)
-    kernels.indexer(q, keys, weights, picks=torch.empty(queries, slots, dtype=torch.int32))
-    kernels.indexer(q, keys, weights, largest=torch.empty(queries), mass=torch.empty(queries))
+    call = Indexer(q=q, keys=keys_of(entries, width, dtype, queries=queries), weights=weights)
+    gpu.run(call, Picks(picks=torch.empty(queries, slots, dtype=torch.int32)))
+    gpu.run(call, Picks(largest=torch.empty(queries), mass=torch.empty(queries)))
 
 
-def attention(kernels, heads, width, slots, window=None, dtype=torch.bfloat16, shares=False):
+def attention(gpu, heads, width, slots, window=None, dtype=torch.bfloat16, shares=False):
     """With a window it is DeepSeek-V4's, which has sinks and compressed keys, and without one V3.2's."""
-    q, log_sums = torch.empty(TOKENS, heads, width, dtype=dtype), torch.empty(TOKENS, heads)
+    q = torch.empty(TOKENS, heads, width, dtype=dtype)
+    call = Mla(q=q, original=keys_of(TOKENS, width, dtype, slots)._replace(values=width - 64), scale=0.05)
     if window:
-        parts = keys_of(TOKENS, width, dtype, longest=window), keys_of(TOKENS // 4, width, dtype, slots)
-    else:
-        parts = keys_of(TOKENS, width, dtype, slots)._replace(values=width - 64), None
-    sinks = torch.empty(heads) if window else None
-    kernels.mla(q, *parts, sinks, 0.05, q, log_sums)
-    grads, means = (
-        [keys and keys.rows for keys in parts],
-        [None, torch.empty(TOKENS, slots) if shares else None],
+        call.original = keys_of(TOKENS, width, dtype, longest=window)
+        call.compressed, call.sinks = keys_of(TOKENS // 4, width, dtype, slots), torch.empty(heads)
+    out = gpu.run(call, Attended(out=q, log_sums=torch.empty(TOKENS, heads)))
+    grads = MlaGradients(
+        grad_q=q,
+        grad_original=call.original.rows,
+        grad_compressed=call.compressed and call.compressed.rows,
+        grad_sinks=call.sinks,
+        compressed_shares=torch.empty(TOKENS, slots) if shares else None,
     )
-    kernels.mla_backward(
-        q, q, q, q, log_sums, parts, sinks, 0.05, grads, means, torch.empty(heads if window else 0)
-    )
+    gpu.run(MlaBackward(**vars(call), forward=out, grad_out=q), grads)
 
 
 CASES = {

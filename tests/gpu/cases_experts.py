@@ -7,68 +7,73 @@ from unittest import mock
 import torch
 
 from hmc_kernels import Activation, Routing
-from hmc_kernels._layout import empty_gradient
-from hmc_kernels._low_rank import LowRank, empty_factor_gradient
-from hmc_kernels._packed import COLUMNWISE, ROWWISE, Packed, empty_mxfp8, grouped_scale_rows, scales_shape
+from hmc_kernels._core.lora import LoRAWeights
+from hmc_kernels._core.quantized import MXFP4, MXFP8, ROWWISE
+from hmc_kernels._core.records import by_name
+from hmc_kernels._core.strides import EMPTY
+from hmc_kernels._ops.linear import QuantizedLinear
+from hmc_kernels._ops.moe_ffn import MoeFfn, MoeFfnBackward
+from hmc_kernels._ops.mxfp8_linear import Mxfp8Linear, Mxfp8LinearBackward
+from hmc_kernels._ops.mxfp8_matmul import Mxfp8Matmul, Mxfp8Outer, Product, Sums
+from hmc_kernels._ops.quantize import Quantize
+from hmc_kernels._ops.route import Route, RouteBackward
 from tests.gpu.interpreter import EVERYTHING
 
 TOKENS = 8192
 V4 = {"hidden": 4096, "width": 2048, "experts": 256, "top_k": 6, "activation": Activation(limit=10.0)}
 QWEN3 = {"hidden": 2048, "width": 768, "experts": 128, "top_k": 8, "activation": Activation()}
 empty = partial(torch.empty, dtype=torch.bfloat16)
+ids = partial(torch.empty, dtype=torch.int64)
+QUANTIZED = {"fp4": (ROWWISE, MXFP4), "fp8": ((128, 128), "e4m3_float32"), "mxfp8": (ROWWISE, MXFP8)}
 
 
-def gate(kernels, experts, routing, biased=False, hashed=False, backward=True):
+def gate(gpu, experts, routing, biased=False, hashed=False):
     logits, bias = empty(TOKENS, experts), torch.empty(experts) if biased else None
-    shapes = (129280, routing.top_k), (TOKENS,)
-    hashing = [torch.empty(shape, dtype=torch.int64) if hashed else None for shape in shapes]
-    weights, indices = kernels.route(logits, bias, None, None, *hashing, logits.dtype, routing)
-    if backward:
-        kernels.route_backward(weights, logits, indices, routing)
+    call = Route(logits=logits, bias=bias, dtype=logits.dtype, routing=routing)
+    if hashed:
+        call.hash_table, call.token_ids = ids(129280, routing.top_k), ids(TOKENS)
+    out = gpu.run(call)
+    gpu.run(RouteBackward(logits=logits, indices=out.indices, grad_weights=out.weights, routing=routing))
 
 
 def stored(form, *shape):
-    if form == "fp4":
-        codes = torch.empty(*shape[:-1], shape[-1] // 2, dtype=torch.uint8)
-        return Packed(codes, torch.empty(scales_shape(shape, ROWWISE), dtype=torch.uint8), ROWWISE)
-    if form == "fp8":
-        codes = torch.empty(shape, dtype=torch.float8_e4m3fn)
-        return Packed(codes, torch.empty(scales_shape(shape, (128, 128))), (128, 128))
-    if form == "mxfp8":
-        return Packed(*empty_mxfp8(empty(0), shape, ROWWISE), ROWWISE)
-    return torch.empty(shape, dtype=form)
+    if isinstance(form, torch.dtype):
+        return torch.empty(shape, dtype=form)
+    return EMPTY.quantized(empty(0), shape, *QUANTIZED[form])
+
+
+def adapter(experts, outputs, inputs, rank):
+    """Its factors lie as PEFT's do."""
+    return LoRAWeights(
+        torch.empty(experts, rank, inputs), torch.empty(outputs, rank, experts).permute(2, 1, 0), 2.0
+    )
 
 
 def block(
-    kernels, hidden, width, experts, top_k, activation,
+    gpu, hidden, width, experts, top_k, activation,
     tokens=TOKENS, form=torch.bfloat16, dtype=torch.bfloat16, rank=0, mxfp8=False,
-    frozen=False, turned=False, biased=False, backward=True,
+    frozen=False, transposed=False, biased=False, backward=True,
 ):  # fmt: skip
-    """LoRA's factors lie as PEFT's do."""
-    x, weights, rows = empty(tokens, hidden, dtype=dtype), empty(tokens, top_k, dtype=dtype), tokens * top_k
-    stacks = stored(form, experts, 2 * width, hidden), stored(form, experts, hidden, width)
-    stacks = [stack.mT.contiguous().mT if turned else stack for stack in stacks]
-    biases, updates = [empty(stack.shape[:2]) if biased else None for stack in stacks], [None, None]
-    for place, (_, outputs, inputs) in enumerate(stack.shape for stack in stacks if rank):
-        factors = torch.empty(experts, rank, inputs), torch.empty(outputs, rank, experts).permute(2, 1, 0)
-        updates[place] = LowRank(*factors, 2.0, torch.empty(rows, rank))
-    kept = stored("mxfp8" if mxfp8 else dtype, rows, 2 * width) if backward else None
-    operands = (x, torch.empty(tokens, top_k, dtype=torch.int64), weights, *stacks, *biases, updates, mxfp8)
-    kernels.moe_ffn(*operands, kept, activation)
+    x, weights, parameters = empty(tokens, hidden, dtype=dtype), empty(tokens, top_k, dtype=dtype), {}
+    for name, shape in (("gate_up", (2 * width, hidden)), ("down", (hidden, width))):
+        stack = stored(form, experts, *shape)
+        parameters[name] = stack.mT.contiguous().mT if transposed else stack
+        parameters[f"{name}_bias"] = empty(experts, shape[0]) if biased else None
+        parameters[f"{name}_adapter"] = adapter(experts, *shape, rank) if rank else None
+    call = MoeFfn(
+        x=x, indices=ids(tokens, top_k), weights=weights, activation=activation, mxfp8=mxfp8, **parameters
+    )
+    needs = {name for name, value in by_name(call).items() if torch.is_tensor(value)} - {"indices"}
+    needs -= {"gate_up", "down"} if frozen else set()
+    out = gpu.run(call, needs=needs if backward else ())
     if backward:
-        grads = [None if frozen else empty_gradient(stack, torch.Tensor.new_empty) for stack in stacks]
-        factors = [u and empty_factor_gradient(getattr(u, n)) for u in updates for n in ("inward", "outward")]
-        kernels.moe_ffn_backward(
-            x, kept, *operands, activation, [x, None, weights, *grads, *biases, *factors]
-        )
+        gpu.run(MoeFfnBackward(**vars(call), saved=out.saved, grad_y=out.y), needs=needs)
 
 
-def quantizing(kernels, width):
-    from hmc_kernels._triton.block_scaled import swizzled
+def quantizing(gpu, width):
+    from hmc_kernels._backends.triton.block_scaled import swizzled
 
-    x = empty(TOKENS, width)
-    swizzled(stored("mxfp8", *x.shape).scales)
-    kernels.quantize(x, None, True, *(Packed(*empty_mxfp8(x, x.shape, b), b) for b in (ROWWISE, COLUMNWISE)))
+    swizzled(gpu.run(Quantize(x=empty(TOKENS, width), columnwise=True)).by_row.scale)
 
 
 def scaled_mm(*args, out, **options):
@@ -76,33 +81,33 @@ def scaled_mm(*args, out, **options):
     out.copy_(torch.ops.aten._scaled_mm.default(*args, **options))
 
 
-def dense_training(kernels, inputs, outputs):
-    x, weight, y = empty(TOKENS, inputs), empty(outputs, inputs), empty(TOKENS, outputs)
-    kept = Packed(*empty_mxfp8(x, x.shape, COLUMNWISE), COLUMNWISE)
+def dense_training(gpu, inputs, outputs):
+    weight, needs = empty(outputs, inputs), ("x", "weight")
     with mock.patch("torch._scaled_mm", side_effect=scaled_mm) as calls:
-        kernels.mxfp8_linear(x, weight, None, kept, y)
-        kernels.mxfp8_linear_backward(y, kept, weight, x, weight)
-    assert calls.call_count == (6 if kernels.properties.capability == 100 else 0)  # with the self-check's
+        out = gpu.run(Mxfp8Linear(x=empty(TOKENS, inputs), weight=weight), needs=needs)
+        gpu.run(Mxfp8LinearBackward(grad_y=out.y, x_by_column=out.x_by_column, weight=weight), needs=needs)
+    assert calls.call_count == (6 if gpu.properties.capability == 100 else 0)  # with the self-check's
 
 
-def frozen_linear(kernels, form, inputs, outputs):
+def frozen_linear(gpu, form, inputs, outputs):
     for rows in (1, TOKENS):
-        kernels.packed_linear(empty(rows, inputs), stored(form, outputs, inputs), None)
+        gpu.run(QuantizedLinear(x=empty(rows, inputs), weight=stored(form, outputs, inputs)))
 
 
-def grouped_products(kernels, inputs, outputs, groups):
-    x, ends = empty(TOKENS, inputs), torch.empty(groups, dtype=torch.int64)
-    scales = torch.empty(grouped_scale_rows(TOKENS, groups), inputs, dtype=torch.uint8)
-    by_column = Packed(torch.empty_like(x, dtype=torch.float8_e4m3fn), scales, COLUMNWISE)
-    kernels.quantize(x, ends, False, by_row := stored("mxfp8", *x.shape), by_column)
-    stack = stored("mxfp8", groups, outputs, inputs).mT
-    kernels.mxfp8_matmul(by_row, stack, ends, empty(groups, outputs), empty(TOKENS, outputs))
-    kernels.mxfp8_outer(by_column, by_column, ends, torch.empty(groups, inputs, inputs))
+def grouped_products(gpu, inputs, outputs, groups):
+    ends, stack = ids(groups), stored("mxfp8", groups, outputs, inputs).mT
+    x = gpu.run(Quantize(x=empty(TOKENS, inputs), ends=ends, ceil=False, columnwise=True))
+    call = Mxfp8Matmul(left=x.by_row, right=stack, ends=ends, bias=empty(groups, outputs))
+    gpu.run(call, Product(out=empty(TOKENS, outputs)))
+    gpu.run(
+        Mxfp8Outer(left=x.by_column, right=x.by_column, ends=ends),
+        Sums(out=torch.empty(groups, inputs, inputs)),
+    )
 
 
 def only_on(capability, case):
     """For a form of kernels that other cases compile for every target."""
-    return lambda kernels: (kernels.properties.capability == capability or everything) and case(kernels)
+    return lambda gpu: (gpu.properties.capability == capability or everything) and case(gpu)
 
 
 everything = bool(os.environ.get(EVERYTHING))
@@ -134,7 +139,7 @@ if everything:
         "Qwen3's experts in float32": QWEN3 | {"form": torch.float32, "dtype": torch.float32},
         "Qwen3's experts under autocast": QWEN3 | {"form": torch.float32, "dtype": torch.float16},
         "GPT-OSS's experts": {"hidden": 2880, "width": 2880, "experts": 32, "top_k": 4}
-        | {"activation": GPT_OSS, "turned": True, "biased": True},
+        | {"activation": GPT_OSS, "transposed": True, "biased": True},
     }
     CASES |= {name: partial(block, **form) for name, form in FORMS.items()}
     V3_GATE = Routing(top_k=8, score="sigmoid", groups=8, top_groups=4)

@@ -2,34 +2,33 @@
 
     python -m tests.gpu.compiling cases_experts [--targets 80 90 100] [--match TEXT] [--resources]
 
-A module of cases has `CASES`, which maps a name to a function of one argument, `kernels`. That has the
-backend's functions as attributes: `kernels.route(logits, ...)`. A case runs once for each target with "meta"
-as the default device, so `torch.empty(8192, 4096)` costs nothing, and a function that reads a value on the
-host fails. `launch.properties` describes the target, and so does `kernels.properties`, for a case that is
-only worth its time on some. Each distinct launch is compiled as Triton's JIT would specialise it, and must
-fit the target's shared memory. A call that its kernel's `limit` refuses is an error, and so is one whose
-self-check would launch another binary than it does.
+A module of cases has `CASES`, which maps a name to a function of one argument, `gpu`. That runs a kernel's
+call: `gpu.run(Route(logits=...))`. A case runs once for each target with "meta" as the default device, so
+`torch.empty(8192, 4096)` costs nothing, and a kernel that reads a value on the host fails.
+`launch.properties` describes the target, and so does `gpu.properties`, for a case that is only worth its time
+on some. Each distinct launch is compiled as Triton's JIT would specialise it, and must fit the target's
+shared memory. A call that has an `unsupported_reason` is an error, and so is one whose self-check would
+launch another binary than it does.
 
 Each kernel that a module of cases reaches is listed on a line of the output, which starts with its name.
 """
 
 import argparse
-import functools
 import importlib
 import os
 import re
 import subprocess
 import tempfile
 import time
-import types
 from unittest import mock
 
 import torch
 
-from hmc_kernels import _reference
-from hmc_kernels._device.draw import Draw
-from hmc_kernels._device.operands import map_tensors
-from hmc_kernels._device.samples import SAMPLERS
+from hmc_kernels._backends.triton import all_kernels
+from hmc_kernels._core.draw import Draw
+from hmc_kernels._core.records import map_tensors
+from hmc_kernels._core.strides import EMPTY
+from hmc_kernels._ops.moe_ffn import MoeCall
 
 #: Shared memory for one program, and processors: A100, RTX 3090, H100, B200 and RTX 5090.
 TARGETS = {80: (166912, 108), 86: (101376, 82), 90: (232448, 132), 100: (232448, 148), 120: (101376, 170)}
@@ -52,15 +51,15 @@ def resources(compiled):
         return re.search(r"REG:\d+ STACK:\d+", subprocess.check_output(command, text=True))[0]
 
 
-def sample_of(function, args, kwargs):
+def sample_of(call, out):
     """The self-check's call, without values. Drawing them, and a forward pass on them, would take seconds."""
     with (
         mock.patch.object(Draw, "_normal", lambda self, *shape: torch.empty(shape)),
-        mock.patch.object(_reference, "moe_ffn"),
+        mock.patch.object(MoeCall, "_forward"),
         torch.device("cpu"),
     ):
-        sample = SAMPLERS[function].sample(*args, **kwargs)
-    return map_tensors(lambda tensor: tensor.to("meta"), sample[:2])
+        sample = call.sample(out, Draw())
+    return map_tensors(lambda tensor: tensor.to("meta"), sample)
 
 
 class Compiler:
@@ -69,7 +68,7 @@ class Compiler:
     def __init__(self, capability, show_resources=False):
         from triton.backends.compiler import GPUTarget
 
-        from hmc_kernels._triton.launch import Properties
+        from hmc_kernels._backends.triton.launch import Properties
 
         self.target, self.show_resources = GPUTarget("cuda", capability, 32), show_resources
         self.properties = Properties(*TARGETS[capability], capability)
@@ -85,7 +84,7 @@ class Compiler:
         return 0
 
     def launch(self, kernel, grid, *args, **constants):
-        from hmc_kernels._triton.launch import GRID_LIMITS
+        from hmc_kernels._backends.triton.launch import GRID_LIMITS
 
         name = name_of(kernel)
         assert all(size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=False)), (name, grid)
@@ -103,30 +102,29 @@ class Compiler:
         assert shared <= self.properties.shared_memory, f"{name} needs {shared} bytes of shared memory"
         assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, f"{name} exceeds tensor memory"
 
-    def run(self, case):
+    def _binaries(self, call, out):
+        kernel, self.launched = all_kernels()[call.name], {}
+        assert not (reason := kernel.unsupported_reason(call, out)), reason
+        kernel.run(call, out)
+        return self.launched
+
+    def run(self, call, out=None, needs=()):
+        """Without `out`, the outputs are those that the operator would make."""
+        out = out or call.outputs(EMPTY, needs)
+        binaries, checked = self._binaries(call, out), self._binaries(*sample_of(call, out))
+        unchecked = [name for key, name in binaries.items() if key not in checked]
+        assert not unchecked, f"the self-check of {call.name} runs another binary of {unchecked}"
+        return out
+
+    def compile(self, case):
         import triton
 
-        from hmc_kernels import _triton
-        from hmc_kernels._triton import launch
+        from hmc_kernels._backends.triton import launch
 
-        def start(kernel, args, kwargs):
-            assert not (reason := kernel.limit(*args, **kwargs)), reason
-            self.launched = {}
-            return kernel.run(*args, **kwargs), self.launched
-
-        def call(function, *args, **kwargs):
-            result, binaries = start(kernels[function], args, kwargs)
-            _, checked = start(kernels[function], *sample_of(function, args, kwargs))
-            unchecked = [name for key, name in binaries.items() if key not in checked]
-            assert not unchecked, f"the self-check of {function} runs another binary of {unchecked}"
-            return result
-
-        kernels = _triton.all_kernels()
-        functions = {name: functools.partial(call, name) for name in kernels}
         triton.runtime.driver.set_active(self)
         launch.launch, launch.properties = self.launch, lambda device: self.properties
         with torch.device("meta"):
-            case(types.SimpleNamespace(**functions, properties=self.properties))
+            case(self)
 
 
 def main():
@@ -143,7 +141,7 @@ def main():
             for name, case in importlib.import_module(f"tests.gpu.{module}").CASES.items():
                 if options.match in name:
                     print(f"# {name}", flush=True)
-                    compiler.run(case)
+                    compiler.compile(case)
 
 
 if __name__ == "__main__":

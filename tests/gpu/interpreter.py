@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from hmc_kernels import _triton
-from hmc_kernels._device.operands import tensors_in
+from hmc_kernels._backends.triton import load
+from hmc_kernels._core.records import tensors_in
 
 #: Set this to interpret the tests, and to compile the cases, for which CI has no time.
 EVERYTHING = "HMC_TRITON_EVERYTHING"
@@ -68,7 +68,7 @@ def quicken():
 
     if not triton.knobs.runtime.interpret:
         return
-    _triton.load()  # it mends older interpreters
+    load()  # it mends older interpreters
     np.seterr(all="ignore")  # masked lanes compute with anything
     patch = _remember(interpreter._patch_lang, lambda function: function.__module__)
 
@@ -103,7 +103,7 @@ def watch_memory(monkeypatch):
     """A stray address fails its launch. The returned set collects races, which the interpreter hides."""
     from triton.runtime import interpreter
 
-    from hmc_kernels._triton import launch
+    from hmc_kernels._backends.triton import launch
 
     builder, start, faults = interpreter.interpreter_builder, launch.launch, set()
     bounds, reads, writes = [], [], []

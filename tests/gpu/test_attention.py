@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from hmc_kernels import FallbackWarning, lightning_indexer, mhc_boundary
-from hmc_kernels._keys import Keys
-from hmc_kernels._ops.mla import latent_attention
+from hmc_kernels._core.keys import Keys
+from hmc_kernels._ops.attention import Attended
+from hmc_kernels._ops.mla import Mla, latent_attention
 from tests import tiny_models
 from tests.gpu.backend import triton_backend
 from tests.gpu.compiling import TARGETS
@@ -72,7 +73,7 @@ def watch_barriers(monkeypatch):
 @pytest.fixture(params=[90, 86], ids=["sm_90", "sm_86"])
 def gpu_tiles(request, kernels, monkeypatch):
     """The interpreter takes a GPU's tiles, not its own large ones. Fresh memory is junk, and is watched."""
-    from hmc_kernels._triton import launch
+    from hmc_kernels._backends.triton import launch
 
     def new_junk(like, *shape, **options):
         fresh = torch._C.TensorBase.new_empty(like, *shape, **options)
@@ -93,6 +94,7 @@ def boundary(**inputs):
     return mhc_boundary(**inputs, backend="triton")
 
 
+@pytest.mark.sweep
 def test_a_boundary_of_many_tiles(gpu_tiles):
     inputs = test_mhc.draw((35,), 2, 530, torch.bfloat16) | {"pre": None}
     assert_matches(boundary, test_mhc.plain_boundary, inputs, torch.bfloat16)
@@ -104,7 +106,11 @@ def test_a_barrier_lies_between_a_store_and_its_load(kernels, monkeypatch):
     assert_matches(boundary, test_mhc.plain_boundary, test_mhc.draw((3,)), torch.float32)
 
 
-@pytest.mark.parametrize(("queries", "tokens"), [(3, 1100), (1, 300)], ids=["prefill", "decoding"])
+@pytest.mark.parametrize(
+    ("queries", "tokens"),
+    [pytest.param(3, 1100, marks=pytest.mark.sweep), (1, 300)],
+    ids=["prefill", "decoding"],
+)
 def test_the_indexer_at_its_real_size(gpu_tiles, queries, tokens):
     inputs = test_indexer.draw(1, queries, tokens, 64, 128, torch.bfloat16)
     test_indexer.check_top_k("triton", inputs, 512, tokens, 1)
@@ -142,7 +148,7 @@ def test_wide_keys_that_are_their_own_values(kernels):
 
 
 def test_a_small_workspace_is_filled_many_times(kernels, monkeypatch):
-    monkeypatch.setattr("hmc_kernels._triton.keys.WORKSPACE_BYTES", 1)
+    monkeypatch.setattr("hmc_kernels._backends.triton.keys.WORKSPACE_BYTES", 1)
     test_indexer.check_top_k("triton", test_indexer.draw(2, 20, 9), 4, 36, 4)
     inputs = test_mla.draw(2, 35, 35)
     assert_matches(partial(test_mla.fused, "triton"), test_mla.plain, inputs, torch.float32)
@@ -152,9 +158,9 @@ def test_an_index_outside_its_span_is_not_read(gpu_tiles, kernels):
     """On a GPU the check of the indices reports only later, so the kernel does get them."""
     q, rows, spans = torch.randn(1, 2, 16), torch.randn(8, 16), torch.tensor([[2, 0, 4]])
     keys = Keys(rows, spans, torch.tensor([[4, -2, 2**40, 1, -(2**40)]]), 4)
-    out, log_sums = torch.empty_like(q), torch.empty(1, 2)
-    kernels.mla(q, keys, None, None, 1.0, out, log_sums)
-    assert_near(out, rows[3].expand(1, 2, 16), TOLERANCE[torch.float32])
+    out = Attended(out=torch.empty_like(q), log_sums=torch.empty(1, 2))
+    kernels.run(Mla(q=q, original=keys, scale=1.0), out)
+    assert_near(out.out, rows[3].expand(1, 2, 16), TOLERANCE[torch.float32])
 
 
 def test_offsets_beyond_32_bits(kernels):
@@ -168,6 +174,7 @@ def test_offsets_beyond_32_bits(kernels):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.sweep
 def test_the_self_check_passes_at_real_sizes(checked_kernels, dtype):
     interpret_only_if("triton", dtype == torch.bfloat16)
     with_gradients(boundary, test_mhc.draw((1,), 4, 16, dtype) | {"pre": None})
@@ -214,7 +221,11 @@ def test_either_pass_may_fall_back_alone(monkeypatch, function):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "functions"), [("deepseek_v4", OURS), ("deepseek_v32", {"indexer", "mla", "mla_backward"})]
+    ("model_type", "functions"),
+    [
+        pytest.param("deepseek_v4", OURS, marks=pytest.mark.sweep),
+        ("deepseek_v32", {"indexer", "mla", "mla_backward"}),
+    ],
 )
 def test_a_patched_model_trains_as_stock_does(kernels, model_type, functions):
     """The other operators have their own tests, and would only cost the interpreter time."""

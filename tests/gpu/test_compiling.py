@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hmc_kernels import _triton
+from hmc_kernels._backends import triton
 from tests.gpu.compiling import USUAL_TARGETS, Compiler
 
 ATTENTION = ("mhc", "indexer", "mla", "keys")
@@ -18,7 +18,7 @@ ATTENTION = ("mhc", "indexer", "mla", "keys")
 def launched_kernels(cases):
     """The Triton functions that no other one calls, in the modules that `cases` is to cover."""
     calls = {}
-    for path in Path(_triton.__file__).parent.glob("*.py"):
+    for path in Path(triton.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if any("triton.jit" in ast.unparse(mark) for mark in getattr(node, "decorator_list", ())):
                 names = (ast.unparse(call.func) for call in ast.walk(node) if isinstance(call, ast.Call))
@@ -32,23 +32,33 @@ def launched_kernels(cases):
     return {".".join(key) for key in covered if key[0] != "numbers" and not is_called(*key)}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", USUAL_TARGETS)
-@pytest.mark.parametrize("cases", ["cases_experts", "cases_attention"])
-def test_every_kernel_compiles(cases, target, tmp_path):
+def compiled_kernels(cache, *arguments):
     pytest.importorskip("triton")
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.compiling", cases, "--targets", str(target)],
+        [sys.executable, "-m", "tests.gpu.compiling", *arguments],
         cwd=Path(__file__).parents[2],
         # Shared memory is settled before ptxas, so its slow optimising decides nothing here.
-        env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "DISABLE_PTXAS_OPT": "1"},
+        env=os.environ | {"TRITON_CACHE_DIR": str(cache), "DISABLE_PTXAS_OPT": "1"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
-    expected = launched_kernels(cases)
+    return {line.split()[0] for line in done.stdout.splitlines() if line}
+
+
+def test_a_decoding_step_compiles(tmp_path):
+    found = compiled_kernels(tmp_path, "cases_experts", "--targets", "90", "--match", "decoding")
+    assert "projection._project" in found
+
+
+@pytest.mark.sweep
+@pytest.mark.slow
+@pytest.mark.parametrize("target", USUAL_TARGETS)
+@pytest.mark.parametrize("cases", ["cases_experts", "cases_attention"])
+def test_every_kernel_compiles(cases, target, tmp_path):
+    found, expected = compiled_kernels(tmp_path, cases, "--targets", str(target)), launched_kernels(cases)
     assert expected
-    assert not expected - {line.split()[0] for line in done.stdout.splitlines() if line}, "never compiled"
+    assert not expected - found, "never compiled"
 
 
 def test_a_kernel_that_overfills_shared_memory_is_an_error():
@@ -58,3 +68,9 @@ def test_a_kernel_that_overfills_shared_memory_is_an_error():
     Compiler(90).launch(kernel, (1,))
     with pytest.raises(AssertionError, match="needs 200000 bytes of shared memory"):
         Compiler(80).launch(kernel, (1,))
+
+
+def test_importing_the_kernels_imports_no_compiler():
+    """That takes seconds, and Triton reads its settings at import."""
+    code = "import sys, hmc_kernels; assert not {'triton', 'torch._dynamo'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

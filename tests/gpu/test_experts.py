@@ -14,8 +14,6 @@ from hmc_kernels import (
     FallbackWarning,
     MXFP8Tensor,
     Routing,
-    _backends,
-    _triton,
     moe_ffn,
     mxfp8_grouped_matmul,
     mxfp8_linear,
@@ -23,18 +21,20 @@ from hmc_kernels import (
     mxfp8_quantize,
     route,
 )
-from hmc_kernels._device.backend import DeviceBackend
-from hmc_kernels._device.kernels import Kernel, UnavailableError
-from hmc_kernels._ops.packed_linear import packed_linear
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._backends.device.toolkit import DeviceKernel, UnavailableError
+from hmc_kernels._backends.triton import load
+from hmc_kernels._core.dispatch import BACKENDS
+from hmc_kernels._ops.linear import QuantizedLinear
 from tests import tiny_models
 from tests.gpu import interpreter
 from tests.gpu.backend import triton_backend
-from tests.kernels.test_low_rank import added, fused, with_factors
+from tests.kernels.test_lora import added, fused, with_factors
 from tests.kernels.test_moe_ffn import ACTIVATIONS, draw, plain, transpose_stacks
 from tests.kernels.test_mxfp8_training import linear_oracle
 from tests.model_parity import assert_same, patch, tokens, train_step
-from tests.packed_oracle import draw_packed, values_of
 from tests.parity import assert_matches, relative_error, with_gradients
+from tests.quantized_oracle import draw_quantized, values_of
 
 pytestmark = interpreter.NO_FALLBACK
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
@@ -63,14 +63,20 @@ def tf32():
     matmul.fp32_precision = before
 
 
+def quantized_linear(**inputs):
+    return QuantizedLinear(**inputs).apply("triton").y
+
+
 def pretend(monkeypatch, **properties):
-    from hmc_kernels._triton import launch
+    from hmc_kernels._backends.triton import launch
 
     found = launch.properties(torch.device("cpu"))._replace(**properties)
     monkeypatch.setattr(launch, "properties", lambda device: found)
 
 
-@pytest.mark.parametrize(("model_type", "lora"), [("granitemoe", False), ("qwen3_moe", True)])
+@pytest.mark.parametrize(
+    ("model_type", "lora"), [("granitemoe", False), pytest.param("qwen3_moe", True, marks=pytest.mark.sweep)]
+)
 def test_a_patched_model_trains_as_stock_does(triton, model_type, lora):
     stock = tiny_models.build(model_type, num_hidden_layers=1)
     models, ids = (
@@ -96,7 +102,7 @@ def test_a_patched_model_trains_as_stock_does(triton, model_type, lora):
 def test_either_pass_may_fall_back_alone(triton, declined, form):
     inputs = with_factors(draw(20, 40, 32, 2), (3, 0))
     inputs["indices"][::3, 0] = 2  # unused
-    triton.toolkit.kernels[declined] = Kernel(None, lambda *args: "it is not to")
+    triton.toolkit.kernels[declined] = DeviceKernel(None, lambda *args: "it is not to")
     with pytest.warns(FallbackWarning, match="it is not to"):
         got = with_gradients(partial(fused, "triton", **form), inputs)
     want = with_gradients(partial(fused, "reference", **form), inputs)
@@ -106,13 +112,13 @@ def test_either_pass_may_fall_back_alone(triton, declined, form):
 
 def test_a_layer_reads_no_value_on_the_host(triton, monkeypatch):
     """A CUDA graph could not hold one that did. Meta tensors have no values, so reading one is an error."""
-    from hmc_kernels._triton import launch
+    from hmc_kernels._backends.triton import launch
 
     started, found = [], launch.properties(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     monkeypatch.setattr(launch, "properties", lambda device: found)
     monkeypatch.setattr(launch, "launch", lambda kernel, *args, **constants: started.append(kernel.__name__))
     backend = DeviceBackend("triton", lambda: triton.toolkit._replace(device_types=("meta",)))
-    monkeypatch.setitem(_backends.BACKENDS, "triton", backend)
+    monkeypatch.setitem(BACKENDS, "triton", backend)
     inputs = {name: t.to("meta") for name, t in with_factors(draw(bias=True)).items()}
     for name in PASSES:  # the dispatcher would hand meta tensors to the fake kernels
         definition = torch._library.custom_ops.OPDEFS[f"hmc::{name}"]
@@ -120,15 +126,13 @@ def test_a_layer_reads_no_value_on_the_host(triton, monkeypatch):
 
     def layer(x, indices, weights, **rest):
         weights, indices = route(x[:, :5], Routing(top_k=2), backend="triton")
-        return fused("triton", x, indices, weights, **rest)
+        return fused("triton", x=x, indices=indices, weights=weights, **rest)
 
     for mxfp8 in (False, True):
         with_gradients(partial(layer, mxfp8=mxfp8), inputs)
     assert backend.ran == PASSES and started[:2] == ["_route", "_sort"]
     with pytest.raises((NotImplementedError, RuntimeError), match=r"[Mm]eta"):  # the reference does read
-        monkeypatch.setitem(
-            backend.toolkit.kernels, "moe_ffn", Kernel(_backends.BACKENDS["reference"].moe_ffn)
-        )
+        monkeypatch.setitem(backend.toolkit.kernels, "moe_ffn", DeviceKernel(BACKENDS["reference"].run))
         layer(**inputs)
 
 
@@ -155,11 +159,15 @@ def test_a_cuda_graph_replays_a_layer_under_another_routing():
 @interpreted
 @pytest.mark.parametrize(
     ("name", "tokens", "form"),
-    [("swiglu", 150, "plain"), ("gpt_oss", 5, "fp4"), ("limited", 40, "mxfp8")],
+    [
+        pytest.param("swiglu", 150, "plain", marks=pytest.mark.sweep),
+        ("gpt_oss", 5, "fp4"),
+        ("limited", 40, "mxfp8"),
+    ],
 )
 def test_a_gpus_tiles_stay_in_bounds_and_race_for_nothing(triton, monkeypatch, name, tokens, form):
     """The interpreter otherwise takes larger tiles than any GPU does."""
-    from hmc_kernels._triton import product_tiles
+    from hmc_kernels._backends.triton import product_tiles
 
     tiles = product_tiles._tiles
     monkeypatch.setattr(
@@ -170,9 +178,11 @@ def test_a_gpus_tiles_stay_in_bounds_and_race_for_nothing(triton, monkeypatch, n
     inputs["indices"][::7, 0], inputs["x"] = 2, inputs["x"] / 8
     if "gate_up_bias" in inputs:
         inputs["gate_up_bias"] /= 8  # below the activation's limit, at which the gradient jumps
-    packed = {n: draw_packed(form, *inputs.pop(n).shape) for n in ("gate_up", "down") if form != "plain"}
-    values = {n: values_of(stack) for n, stack in packed.items()}
-    run = partial(fused, "triton", activation=activation, **packed)
+    quantized = {
+        n: draw_quantized(form, *inputs.pop(n).shape) for n in ("gate_up", "down") if form != "plain"
+    }
+    values = {n: values_of(stack) for n, stack in quantized.items()}
+    run = partial(fused, "triton", activation=activation, **quantized)
     assert_matches(run, partial(added, formula=formula, **values), inputs, torch.bfloat16)
     route(torch.randn(3, 24), Routing(top_k=4, groups=3, top_groups=2), backend="triton")
     assert not faults
@@ -180,7 +190,7 @@ def test_a_gpus_tiles_stay_in_bounds_and_race_for_nothing(triton, monkeypatch, n
 
 @interpreted
 def test_the_watch_sees_a_race_and_a_stray_address(triton, monkeypatch):
-    from hmc_kernels._triton import block_scaled, launch
+    from hmc_kernels._backends.triton import block_scaled, launch
 
     faults, scales = interpreter.watch_memory(monkeypatch), torch.zeros(128, 4, dtype=torch.uint8)
     args = (block_scaled.describe(scales), *scales.shape)
@@ -199,7 +209,7 @@ def test_float32_is_multiplied_as_tf32_only_if_the_user_allows_it(triton, reques
 
 
 def test_sorting_many_slots(triton):
-    from hmc_kernels._triton.dispatch import sort
+    from hmc_kernels._backends.triton.dispatch import sort
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     indices, weights = torch.randint(6, (3000, 3), device=device), torch.rand(3000, 3, device=device)
@@ -220,11 +230,11 @@ def test_the_self_check_has_the_calls_own_widths_and_tiles(checking, monkeypatch
     """A fault that only one binary has is found at its first call, though another has passed."""
     right = checking.toolkit.kernels["moe_ffn"].run
 
-    def wrong(x, indices, weights, gate_up, *rest):
-        faulty = x.shape[1] == 48 and indices.numel() // len(gate_up) > 64
-        return right(x, indices, weights, gate_up, *rest) * (2 if faulty else 1)
+    def wrong(call, out):
+        right(call, out)
+        out.y *= 2 if call.x.shape[1] == 48 and call.indices.numel() // len(call.gate_up) > 64 else 1
 
-    checking.toolkit.kernels["moe_ffn"] = Kernel(wrong)
+    checking.toolkit.kernels["moe_ffn"] = DeviceKernel(wrong)
     with torch.no_grad():
         experts(**draw(70, 32, 16, 2, 2)), experts(**draw(8, 48, 16, 2, 2))
         with pytest.warns(FallbackWarning, match="failed the self-check"):
@@ -234,9 +244,9 @@ def test_the_self_check_has_the_calls_own_widths_and_tiles(checking, monkeypatch
 
 
 def test_many_rows_decode_a_weight_once(triton, monkeypatch):
-    monkeypatch.setattr("hmc_kernels._triton.mxfp8.MANY_ROWS", 8)
-    weight, tensors = draw_packed("fp8", 40, 64), {"x": torch.randn(2, 5, 64), "bias": torch.randn(40)}
-    run = partial(packed_linear, weight=weight, backend="triton")
+    monkeypatch.setattr("hmc_kernels._backends.triton.mxfp8.MANY_ROWS", 8)
+    weight, tensors = draw_quantized("fp8", 40, 64), {"x": torch.randn(2, 5, 64), "bias": torch.randn(40)}
+    run = partial(quantized_linear, weight=weight)
     assert_matches(run, lambda x, bias: x @ values_of(weight).T + bias, tensors, torch.float32)
     tensors["weight"] = torch.randn(40, 64)
     assert_matches(partial(mxfp8_linear, backend="triton"), linear_oracle, tensors, torch.float32)
@@ -269,13 +279,13 @@ def test_blackwell_runs_linear_layers_on_torchs_block_scaled_matmul(triton, monk
 
 
 @interpreted
-@pytest.mark.parametrize("packed", [False, True])
-def test_blackwell_multiplies_the_experts_codes(triton, monkeypatch, packed):
+@pytest.mark.parametrize("quantized", [False, True])
+def test_blackwell_multiplies_the_experts_codes(triton, monkeypatch, quantized):
     pretend(monkeypatch, capability=100)
     faults, inputs = interpreter.watch_memory(monkeypatch), with_factors(draw(45, 72, 40, 2), (3, 0))
     inputs["indices"][::7, 0] = 2
     # Its blocks do not run along the axis that backward contracts.
-    stack = {"down": draw_packed("mxfp8", *inputs.pop("down").shape)} if packed else {}
+    stack = {"down": draw_quantized("mxfp8", *inputs.pop("down").shape)} if quantized else {}
     got, want = (
         with_gradients(partial(fused, b, mxfp8=True, **stack), inputs) for b in ("triton", "reference")
     )
@@ -286,7 +296,7 @@ def test_blackwell_multiplies_the_experts_codes(triton, monkeypatch, packed):
     ("dtype", "name", "form"),
     [
         (torch.bfloat16, "limited", "lora"),
-        (torch.bfloat16, "gpt_oss", "mxfp8"),
+        pytest.param(torch.bfloat16, "gpt_oss", "mxfp8", marks=pytest.mark.sweep),
         (torch.float16, "gpt_oss", "fp4"),
         (torch.float32, "swiglu", "tf32"),
     ],
@@ -297,20 +307,20 @@ def test_the_self_check_passes_the_experts(checking, request, dtype, name, form)
     if form == "lora":
         inputs = transpose_stacks(with_factors(inputs))
     elif form == "fp4":
-        options |= {stack: draw_packed(form, *inputs.pop(stack).shape) for stack in ("gate_up", "down")}
+        options |= {stack: draw_quantized(form, *inputs.pop(stack).shape) for stack in ("gate_up", "down")}
     elif form == "tf32":
         request.getfixturevalue("tf32")
     with_gradients(partial(fused, "triton", **options), inputs)
     assert list(checking.verdicts.values()) == [None, None]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.sweep)])
 def test_the_self_check_passes_the_other_kernels(checking, dtype):
     x, ends = torch.randn(4, 32).to(dtype), {"group_list": torch.tensor([4]), "backend": "triton"}
     for routing in (Routing(top_k=8), Routing(top_k=6, score="sqrtsoftplus", round_scores=True)):
         with_gradients(lambda x: route(x, routing, bias=torch.ones(32), backend="triton")[0], {"x": x})  # noqa: B023
     with_gradients(partial(mxfp8_linear, backend="triton"), {"x": x, "weight": x})
-    packed_linear(x, draw_packed("fp8", 8, 32), None, backend="triton")
+    quantized_linear(x=x, weight=draw_quantized("fp8", 8, 32))
     both = mxfp8_quantize(x, columnwise=True, **ends)
     both.dequantize(direction="columnwise", backend="triton")
     mxfp8_grouped_matmul(both, both, "TN", group_type=2, **ends)
@@ -319,7 +329,7 @@ def test_the_self_check_passes_the_other_kernels(checking, dtype):
 
 
 def test_the_self_check_catches_a_wrong_kernel(checking, monkeypatch):
-    from hmc_kernels._triton import launch
+    from hmc_kernels._backends.triton import launch
 
     def wrongly(*args, start=launch.launch, **constants):
         start(
@@ -340,7 +350,7 @@ def test_a_kernel_that_does_not_compile_falls_back_and_says_why(checking, monkey
     """The second is one that fails only in the real call, after others have written their results."""
     from triton.runtime.errors import OutOfResources
 
-    from hmc_kernels._triton import dispatch
+    from hmc_kernels._backends.triton import dispatch
 
     def start(grid, *args, kernel=dispatch._combine, **constants):
         if in_self_check or args[-1] == 3:
@@ -383,4 +393,4 @@ def test_a_kernel_starts_on_its_tensors_device(triton, monkeypatch):
 def test_a_triton_that_is_too_old_is_named(monkeypatch):
     monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.4.0")
     with pytest.raises(UnavailableError, match=r"Triton 3\.4\.0 is too old: the kernels need 3\.5 or newer"):
-        _triton.load()
+        load()

@@ -13,8 +13,8 @@ import torch
 
 from hmc_hf._bench import compare, measure, peers, present
 from hmc_hf._cli import main
-from hmc_kernels._device.backend import DeviceBackend
-from hmc_kernels._device.kernels import Kernel, Toolkit
+from hmc_kernels._backends.device.backend import DeviceBackend
+from hmc_kernels._backends.device.toolkit import DeviceKernel, Toolkit
 from tests import tiny_models
 from tests.gpu.backend import triton_backend
 
@@ -99,6 +99,7 @@ def rehearse(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.sweep
 def test_a_whole_run_goes_on_after_a_failure_and_writes_as_it_goes(rehearse, tmp_path, monkeypatch, capsys):
     started, graphs = [], []
 
@@ -129,26 +130,33 @@ def test_a_whole_run_goes_on_after_a_failure_and_writes_as_it_goes(rehearse, tmp
     ]
 
 
+@pytest.mark.sweep
 def test_the_losses_show_a_wrong_gradient(rehearse, monkeypatch):
-    def wrong(*args):
-        right.run(*args)
-        args[-1][4][0].neg_()  # one expert's down projection
+    def wrong(call, out):
+        right.run(call, out)
+        out.grad_down[0].neg_()
 
     monkeypatch.setitem(training._SMALL, "num_hidden_layers", 1)
     monkeypatch.setattr(training, "SIDES", training.SIDES[:2])
     with triton_backend(monkeypatch) as backend:
-        right, backend.toolkit.kernels["moe_ffn_backward"] = backend.kernel("moe_ffn_backward"), Kernel(wrong)
+        right, backend.toolkit.kernels["moe_ffn_backward"] = (
+            backend.kernel("moe_ffn_backward"),
+            DeviceKernel(wrong),
+        )
         status, lines = rehearse("qwen3-moe")
     assert status == 1 and any(line.startswith("FAILED qwen3-moe, losses of hmc_hf") for line in lines)
 
 
 def test_a_wrong_kernel_or_a_fallback_fails_its_case(rehearse, monkeypatch):
+    def wrong(call, out):
+        right(call, out)
+        out.grad_logits *= 2 if call.routing.score == "sigmoid" else 1
+
     monkeypatch.setitem(operators.CALLS, "kernels", [("Qwen3-MoE", None, 8, ("gates",))])
     with triton_backend(monkeypatch) as backend:
         right = backend.kernel("route_backward").run
-        backend.toolkit.kernels["route_backward"] = Kernel(
-            lambda *args: right(*args) * (2 if args[3].score == "sigmoid" else 1),
-            lambda *args: "it is not to" if args[3].score == "sqrtsoftplus" else None,
+        backend.toolkit.kernels["route_backward"] = DeviceKernel(
+            wrong, lambda call, out: "it is not to" if call.routing.score == "sqrtsoftplus" else None
         )
         status, lines = rehearse("kernels")
     verdicts = [
@@ -213,7 +221,7 @@ def test_an_accelerator_is_waited_for_and_its_peak_is_one_steps(monkeypatch):
     for name in ("synchronize", "reset_peak_memory_stats", "max_memory_allocated"):
         monkeypatch.setattr(torch.accelerator, name, lambda on, name=name: events.append((name, on)) or 5e6)
     monkeypatch.setattr(measure, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(measure, "time", types.SimpleNamespace(perf_counter=lambda: len(events)))
+    monkeypatch.setattr("hmc_hf._machine.time", types.SimpleNamespace(perf_counter=lambda: len(events)))
     assert measure._time(lambda: events.append("step"), device, 2) == [2, 2]
     assert events == ["step", ("synchronize", device)] * 3
     events.clear()
@@ -222,7 +230,7 @@ def test_an_accelerator_is_waited_for_and_its_peak_is_one_steps(monkeypatch):
 
 
 def test_the_benchmark_names_calls_that_fell_back(monkeypatch):
-    backend = DeviceBackend("triton", lambda: Toolkit({"mla": Kernel(print)}, ("cuda",), ()))
+    backend = DeviceBackend("triton", lambda: Toolkit({"mla": DeviceKernel(print)}, ("cuda",), ()))
     backend.fallbacks |= {"mla": {"too wide": None}, "rms_norm": {"it has no kernel": None}}
     monkeypatch.setattr(measure, "BACKENDS", {"triton": backend})
     sides = {"hmc_hf": {"fallbacks": measure._fallbacks()}}

@@ -6,7 +6,7 @@ import transformers
 
 from hmc_hf._bench import boundary, compare, present
 from hmc_hf._cli import main
-from hmc_kernels._cpu import library
+from hmc_kernels._backends.cpu import library
 from tests import tiny_models
 from tests.parity import assert_near
 

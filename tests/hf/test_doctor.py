@@ -10,12 +10,12 @@ import torch
 
 from hmc_hf._cli import main
 from hmc_hf._verify import report
-from hmc_kernels import _ascend, _cpu, _reference
-from hmc_kernels._multicore import library
+from hmc_kernels._backends.multicore import library
 from tests.ascend import test_multicore
 from tests.ascend.backend import ascend_backend, install
 from tests.ascend.contract import stand_in
 from tests.ascend.test_guards import spoiled
+from tests.diagnostics.kernel_calls import replace_kernel
 from tests.gpu.backend import triton_backend
 
 
@@ -49,7 +49,8 @@ def test_verify_on_the_cpu_writes_one_report(tmp_path, capsys, launches):
     assert {"route", "mhc", "mla", "quantize"} <= set(launches)
 
 
-def test_verify_reaches_every_function_of_the_ascend_backend(tmp_path, monkeypatch):
+@pytest.mark.sweep
+def test_verify_reaches_every_kernel_of_the_ascend_backend(tmp_path, monkeypatch):
     ran = set()
     for chip, packed in (("A2", "ok, with a fallback"), ("A5", "ok")):
         (tmp_path / chip).mkdir()
@@ -57,7 +58,7 @@ def test_verify_reaches_every_function_of_the_ascend_backend(tmp_path, monkeypat
             code, text = verify(tmp_path / chip, "--backend", "ascend")
         assert code == 0 and f"taken for {chip}" in text and status(text, "experts, MXFP8 training") == packed
         ran |= backend.ran
-    assert ran == set(_ascend.RECIPES)
+    assert ran == set(backend.toolkit.kernels)
 
 
 def test_verify_covers_the_triton_backend(tmp_path, monkeypatch):
@@ -74,17 +75,30 @@ def test_verify_reports_a_kernel_that_failed_its_self_check(tmp_path, monkeypatc
     torch_npu = stand_in("A2")
     torch_npu.npu_swiglu = spoiled(torch_npu.npu_swiglu)
     install(monkeypatch, torch_npu)
+    for folder in ("checked", "remembered"):
+        (tmp_path / folder).mkdir()
+        code, text = verify(tmp_path / folder, "--backend", "ascend")
+        assert (code, status(text, "experts"), status(text, "indexer")) == (
+            1,
+            "KERNEL FAILED, fell back",
+            "ok",
+        )
+
+
+def test_verify_does_not_judge_a_fallback_by_its_words(tmp_path, monkeypatch, only_experts):
+    install(monkeypatch, stand_in("A2")).toolkit.kernels["moe_ffn"] = "an older chip failed with this"
     code, text = verify(tmp_path, "--backend", "ascend")
-    assert (code, status(text, "experts"), status(text, "indexer")) == (1, "KERNEL FAILED, fell back", "ok")
+    assert (code, status(text, "experts")) == (0, "ok, with a fallback") and "an older chip" in text
 
 
 @pytest.mark.parametrize(
-    ("kernel", "expected"), [(lambda *args: 2 * _reference.moe_ffn(*args), "WRONG"), (None, "ERROR")]
+    ("kernel", "expected"),
+    [(lambda call, out, run: run(call, out) or out.y.mul_(2), "WRONG"), (None, "ERROR")],
 )
 def test_verify_goes_on_after_a_wrong_result_or_an_error(
     tmp_path, monkeypatch, only_experts, kernel, expected
 ):
-    monkeypatch.setattr(_cpu, "moe_ffn", kernel)
+    replace_kernel(monkeypatch, "moe_ffn", kernel)
     code, text = verify(tmp_path, "--backend", "cpu")
     assert (code, status(text, "experts"), status(text, "indexer")) == (1, expected, "ok")
     assert "Failed: experts." in text
@@ -112,7 +126,7 @@ def test_bad_flags_are_named_and_leave_no_file(flags, message, capsys, tmp_path,
     [("", "is not set"), ("absent", "names no folder"), ("..", "was set late"), (".", None)],
 )
 def test_the_path_of_custom_operators_is_explained(monkeypatch, tmp_path, capsys, folder, said):
-    install(monkeypatch, stand_in("A3")).refusal = lambda *_: None
+    install(monkeypatch, stand_in("A3")).unsupported_reason = lambda *_: None
     test_multicore.install(monkeypatch, tmp_path)
     monkeypatch.setenv(library.OPERATOR_PATH, folder and str(tmp_path / folder))
     try:
@@ -127,7 +141,7 @@ def test_the_path_of_custom_operators_is_explained(monkeypatch, tmp_path, capsys
     ("version", "error", "said"),
     [
         (torch.__version__, "libhccl.so: cannot open shared object file", "cannot find CANN"),
-        ("2.1.0", "undefined symbol", "does not match torch"),
+        pytest.param("2.1.0", "undefined symbol", "does not match torch", marks=pytest.mark.sweep),
         (".".join([*torch.__version__.split(".")[:2], "9"]), "undefined symbol", "does not match torch"),
         (torch.__version__, "Two accelerators cannot be used at the same time", "+cpu' --index-url"),
     ],
@@ -149,7 +163,7 @@ PATHS = """
 import os
 {first}
 import hmc_hf
-from hmc_kernels._multicore import library
+from hmc_kernels._backends.multicore import library
 for said in (*map(os.getenv, ("ASCEND_CUSTOM_OPP_PATH", "LD_LIBRARY_PATH")), library.path_problem()):
     print(said)
 """

@@ -10,7 +10,6 @@ import hmc_hf
 from hmc_hf import CheckpointError
 from tests import tiny_models
 from tests.model_parity import TOLERANCE, rows
-from tests.packed_oracle import decode, draw_packed, values_of
 from tests.parity import assert_near
 from tests.quantized_models import (
     SAMPLES,
@@ -24,6 +23,7 @@ from tests.quantized_models import (
     read_json,
     tensors_in,
 )
+from tests.quantized_oracle import decode, draw_quantized, values_of
 
 samples = pytest.mark.parametrize("sample", sorted(path.name for path in SAMPLES.iterdir() if path.is_dir()))
 QUERY, EXPERT = "model.layers.1.self_attn.q_proj.weight", "model.layers.0.mlp.experts.3.up_proj.weight"
@@ -154,8 +154,10 @@ def block_scaled(model_type, folder, chosen, turn=(), **overrides):
     plain, packed = {key: tensor.clone() for key, tensor in tensors_in(folder / "plain").items()}, {}
     for key, tensor in plain.items():
         if tensor.ndim > 1 and any(part in key for part in chosen) and "bias" not in key:
-            weight = draw_packed("fp8", *(tensor.mT if any(part in key for part in turn) else tensor).shape)
-            packed |= {key: weight.codes, key + "_scale_inv": weight.scales}
+            weight = draw_quantized(
+                "fp8", *(tensor.mT if any(part in key for part in turn) else tensor).shape
+            )
+            packed |= {key: weight.qdata, key + "_scale_inv": weight.scale}
             plain[key] = values_of(weight).float()
     save_file(plain, folder / "plain/model.safetensors")
     config = read_json(folder / "plain/config.json")

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 import hmc_hf
-from hmc_kernels._cpu import library
+from hmc_kernels._backends.cpu import library
 from hmc_patches import patcher
 from tests import tiny_models
 from tests.model_parity import assert_same, patch, rows, train_step, twins

@@ -6,8 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from hmc_kernels._ops.attention import attention
+from hmc_kernels._ops.attention import Attention
 from tests.parity import assert_matches, assert_same_on_any_threads
+
+
+def attention(backend, **operands):
+    return Attention(**operands).apply(backend).out
 
 
 def plain(q, k, v, mask, causal, scale):
@@ -32,17 +36,25 @@ def draw(queries, keys, width, value_width, masking, dtype):
     }
 
 
+def floors(queries, keys, masking):
+    """Where each query sees one key, the gradients of both are zero by cancellation."""
+    return {"q": 0.5, "k": 0.5} if keys == 1 or (queries == 1 and masking == "causal") else {}
+
+
 @pytest.mark.parametrize("masking", ["none", "causal", "mask"])
 @pytest.mark.parametrize("sizes", [(1, 77, 64, 64), (3, 600, 20, 9), (70, 70, 64, 64), (300, 330, 21, 40)])
 def test_matches_float64(backend, dtype, masking, sizes):
-    assert_matches(partial(attention, backend=backend), plain, draw(*sizes, masking, dtype), dtype, floor=0.5)
+    inputs = draw(*sizes, masking, dtype)
+    assert_matches(partial(attention, backend=backend), plain, inputs, dtype, floors(*sizes[:2], masking))
 
 
 @given(*(st.integers(1, most) for most in (90, 150, 70, 70)), st.sampled_from(["none", "causal", "mask"]))
 def test_any_size(backend, queries, keys, width, value_width, masking):
     torch.manual_seed(queries)
     inputs = draw(queries, keys, width, value_width, masking, torch.float32)
-    assert_matches(partial(attention, backend=backend), plain, inputs, torch.float32, floor=2)
+    assert_matches(
+        partial(attention, backend=backend), plain, inputs, torch.float32, floors(queries, keys, masking)
+    )
 
 
 @pytest.mark.parametrize("queries", [1, 200])

@@ -1,11 +1,9 @@
-import ctypes
-
 import pytest
 import torch
 
 from hmc_kernels import FallbackWarning, moe_ffn
-from hmc_kernels._backends import choose
-from hmc_kernels._cpu import abi, library, pool
+from hmc_kernels._backends.cpu import library, pool
+from hmc_kernels._core.dispatch import choose
 from tests.kernels.test_moe_ffn import draw, plain
 from tests.parity import assert_matches
 
@@ -55,14 +53,6 @@ def test_other_devices_run_the_reference():
         "reference",
         "there are no fused kernels for mps tensors",
     )
-
-
-def test_a_stale_library_is_an_error(cpu_build):
-    class Shorter(ctypes.Structure):
-        _fields_ = abi.MoeArgs._fields_[:-1]
-
-    with pytest.raises(RuntimeError, match="do not match the Python package"):
-        library.launch("hmc_moe_forward", Shorter())
 
 
 def test_the_pool_recycles_memory_only_once_no_view_uses_it():

@@ -6,12 +6,28 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from hmc_kernels._ops.linear import linear
-from hmc_kernels._ops.pair_rotary import pair_rotary
-from hmc_kernels._ops.rms_norm import rms_norm
-from hmc_kernels._ops.rotary import rotary
+from hmc_kernels._ops.linear import Linear
+from hmc_kernels._ops.rms_norm import RmsNorm
+from hmc_kernels._ops.rotary import PairRotary, Rotary
 from hmc_kernels._options import Norm
 from tests.parity import assert_matches, assert_same_on_any_threads
+
+
+def linear(x, weight, bias, backend):
+    return Linear(x=x, weight=weight, bias=bias).apply(backend).y
+
+
+def rms_norm(x, weight, norm, backend):
+    return RmsNorm(x=x, weight=weight, norm=norm).apply(backend).y
+
+
+def rotary(q, k, cos, sin, backend):
+    out = Rotary(q=q, k=k, cos=cos, sin=sin).apply(backend)
+    return out.q_out, out.k_out
+
+
+def pair_rotary(backend, **operands):
+    return PairRotary(**operands).apply(backend).out
 
 
 def plain_linear(x, weight, bias):
@@ -50,7 +66,7 @@ def test_linear(backend, dtype, transposed, rows, inputs, outputs):
 def test_linear_of_any_size(backend, rows, inputs, outputs, bias):
     torch.manual_seed(rows)
     operands = draw_linear((rows,), inputs, outputs, torch.bfloat16, bias)
-    assert_matches(partial(linear, backend=backend), plain_linear, operands, torch.bfloat16, floor=0.5)
+    assert_matches(partial(linear, backend=backend), plain_linear, operands, torch.bfloat16)
 
 
 @pytest.mark.parametrize("rows", [1, 50])
@@ -86,14 +102,16 @@ def test_rms_norm_with_a_float32_weight(backend, round_first, result):
 def test_rotary(backend, dtype, width, rotated, tables):
     cos, sin = torch.randn(2, tables, 11, rotated).to(dtype)
 
-    def turn(x):
+    def apply_rope(x):
         low, high = x[..., :rotated].chunk(2, -1)
-        turned = x[..., :rotated] * cos[:, None] + torch.cat((-high, low), -1) * sin[:, None]
-        return torch.cat((turned, x[..., rotated:]), -1)
+        rotated_part = x[..., :rotated] * cos[:, None] + torch.cat((-high, low), -1) * sin[:, None]
+        return torch.cat((rotated_part, x[..., rotated:]), -1)
 
     q, k = torch.randn(2, 11, 4, width).transpose(1, 2), torch.randn(2, 2, 11, width)
     run = partial(rotary, cos=cos, sin=sin, backend=backend)
-    assert_matches(run, lambda q, k: (turn(q), turn(k)), {"q": q.to(dtype), "k": k.to(dtype)}, dtype)
+    assert_matches(
+        run, lambda q, k: (apply_rope(q), apply_rope(k)), {"q": q.to(dtype), "k": k.to(dtype)}, dtype
+    )
 
 
 def test_threads_do_not_change_the_result(cpu_build):
@@ -125,9 +143,9 @@ def test_pair_rotary(backend, dtype, options, tables, width, rotated):
         if "epsilon" in options:
             x = x * (x.square().mean(-1, keepdim=True) + options["epsilon"]).rsqrt()
         kept, tail = x.split([width - rotated, rotated], -1)
-        turned = torch.stack((-tail[..., 1::2], tail[..., ::2]), -1).flatten(-2)
+        rotated_part = torch.stack((-tail[..., 1::2], tail[..., ::2]), -1).flatten(-2)
         signed = -sin if "inverse" in options else sin
-        return torch.cat((kept, tail * cos[:, :, None] + turned * signed[:, :, None]), -1)
+        return torch.cat((kept, tail * cos[:, :, None] + rotated_part * signed[:, :, None]), -1)
 
     run = partial(pair_rotary, cos=cos, sin=sin, **options, backend=backend)
     assert_matches(run, plain, {"x": torch.randn(2, 19, 3, width).to(dtype)}, dtype)

@@ -55,7 +55,7 @@ def test_losses_and_gradients(backend, dtype, scoring):
 def test_any_size_without_a_bias(backend, tokens, hidden, vocabulary):
     torch.manual_seed(tokens)
     inputs = draw(tokens, hidden, vocabulary) | {"bias": None}
-    assert_matches(partial(head_loss, backend=backend), plain, inputs, torch.float32, floor=0.1)
+    assert_matches(partial(head_loss, backend=backend), plain, inputs, torch.float32)
 
 
 def test_large_logits_and_no_labels(backend):

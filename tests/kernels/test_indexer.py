@@ -19,7 +19,10 @@ from tests.kernels.test_mla import named, offsets, pick, visible_entries
 from tests.parity import TOLERANCE, assert_matches, assert_near, assert_same_on_any_threads
 
 #: Otherwise a call that fell back would pass for parity.
-pytestmark = pytest.mark.filterwarnings("error:indexer is running .* instead of triton")
+pytestmark = [
+    pytest.mark.accelerators,
+    pytest.mark.filterwarnings("error:indexer is running .* instead of triton"),
+]
 
 
 def draw(batch=2, queries=30, entries=7, heads=3, width=24, dtype=torch.float32):

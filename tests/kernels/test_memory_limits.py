@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hmc_kernels import moe_ffn
-from hmc_kernels._cpu import pool
+from hmc_kernels._backends.cpu import pool
 from tests import ranks
 from tests.kernels.test_moe_ffn import draw
 

@@ -18,7 +18,10 @@ from tests.parity import (
 )
 
 #: Otherwise a call that fell back would pass for parity.
-pytestmark = pytest.mark.filterwarnings("error:mhc(_backward)? is running .* instead of triton")
+pytestmark = [
+    pytest.mark.accelerators,
+    pytest.mark.filterwarnings("error:mhc(_backward)? is running .* instead of triton"),
+]
 
 DEFAULT = Mixing()
 
@@ -164,7 +167,7 @@ def test_boundary(backend, dtype, shifted, tokens, n, hidden):
     if not shifted:
         del inputs["pre"]
     got = assert_matches(
-        partial(mhc_boundary, backend=backend), plain_boundary, inputs, dtype, floor=tokens**0.5
+        partial(mhc_boundary, backend=backend), plain_boundary, inputs, dtype, {"alpha": tokens**0.5}
     )
     assert sum(name.startswith("gradient") for name in got) == 8 + shifted
 
@@ -181,7 +184,9 @@ def test_streams_that_are_not_mixed_with_each_other(backend, dtype):
 def test_any_size(backend, tokens, n, hidden, shifted):
     torch.manual_seed(tokens)
     inputs = draw((tokens,), n, hidden + 1) | ({} if shifted else {"pre": None})
-    assert_matches(partial(mhc_boundary, backend=backend), plain_boundary, inputs, torch.float32, floor=3.0)
+    assert_matches(
+        partial(mhc_boundary, backend=backend), plain_boundary, inputs, torch.float32, {"alpha": 3.0}
+    )
 
 
 @pytest.mark.parametrize("output", range(5))

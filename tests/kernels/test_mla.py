@@ -19,7 +19,10 @@ from tests.parity import (
 )
 
 #: Otherwise a call that fell back would pass for parity.
-pytestmark = pytest.mark.filterwarnings("error:mla(_backward)? is running .* instead of triton")
+pytestmark = [
+    pytest.mark.accelerators,
+    pytest.mark.filterwarnings("error:mla(_backward)? is running .* instead of triton"),
+]
 
 
 def named(indices, count):
@@ -118,7 +121,7 @@ def test_forms(backend, dtype, form):
 def test_shapes(backend, dtype, sizes, window):
     interpret_only_if(backend, dtype != torch.float16)
     inputs = draw(*sizes, dtype=dtype) | {"window": (window, 0)}
-    assert_matches(partial(fused, backend), plain, inputs, dtype, floor=0.5)
+    assert_matches(partial(fused, backend), plain, inputs, dtype)
 
 
 @given(*(st.integers(1, most) for most in (40, 30, 20, 70, 5, 9, 12)), st.booleans())
@@ -129,7 +132,7 @@ def test_any_size(backend, queries, cached, heads, width, ratio, slots, window, 
     inputs = draw(2, queries, queries + cached - 1, heads, width, ratio, slots, dtype) | {
         "window": (window, 0)
     }
-    assert_matches(partial(fused, backend), plain, inputs, dtype, floor=1.0)
+    assert_matches(partial(fused, backend), plain, inputs, dtype)
 
 
 def offsets(lengths):

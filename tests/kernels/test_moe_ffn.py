@@ -19,7 +19,7 @@ from tests.parity import (
     with_gradients,
 )
 
-pytestmark = NO_FALLBACK
+pytestmark = [pytest.mark.accelerators, NO_FALLBACK]
 
 
 def swiglu(projected):
@@ -86,6 +86,11 @@ def draw(tokens=37, hidden=72, width=40, experts=5, top_k=2, dtype=torch.float32
     }
 
 
+def floors_of_sums(inputs, tokens):
+    """The gradients of parameters are sums over tokens, which may cancel where there are few of them."""
+    return {name: 0.5 * tokens**0.5 for name in inputs if name.startswith(("gate_up", "down"))}
+
+
 def transpose_stacks(inputs):
     return inputs | {name: inputs[name].mT.contiguous().mT for name in ("gate_up", "down")}
 
@@ -137,7 +142,7 @@ def test_any_size(backend, tokens, hidden, width, experts, top_k, bias, transpos
     dtype = torch.bfloat16 if narrow else torch.float32
     inputs = draw(tokens, hidden, width, experts, top_k, dtype, bias=bias)
     inputs = transpose_stacks(inputs) if transposed else inputs
-    assert_matches(partial(moe_ffn, backend=backend), plain, inputs, dtype, floor=0.5 * tokens**0.5)
+    assert_matches(partial(moe_ffn, backend=backend), plain, inputs, dtype, floors_of_sums(inputs, tokens))
 
 
 def test_strided_operands(backend):

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from hmc_kernels import mxfp8_grouped_matmul, mxfp8_matmul, mxfp8_quantize
 from tests.gpu.interpreter import NO_FALLBACK, interpret_one_in, interpret_only_if
-from tests.packed_oracle import E5M2, rounded
 from tests.parity import assert_near
+from tests.quantized_oracle import E5M2, rounded
 
-pytestmark = NO_FALLBACK
+pytestmark = [pytest.mark.accelerators, NO_FALLBACK]
 both = partial(mxfp8_quantize, columnwise=True)
 #: One rounding of the result, beside float32 sums.
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 2**-11 + 2e-6, torch.bfloat16: 2**-8 + 2e-6}

@@ -8,10 +8,10 @@ import torch
 from hmc_kernels import moe_ffn, mxfp8_linear
 from tests.gpu.interpreter import NO_FALLBACK, interpret_only_if
 from tests.kernels.test_moe_ffn import ACTIVATIONS, draw, plain, transpose_stacks
-from tests.packed_oracle import rounded
 from tests.parity import assert_matches, assert_same_on_any_threads, relative_error, with_gradients
+from tests.quantized_oracle import rounded
 
-pytestmark = NO_FALLBACK
+pytestmark = [pytest.mark.accelerators, NO_FALLBACK]
 
 
 class Product(torch.autograd.Function):

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hmc_kernels import MXFP8Tensor, mxfp8_quantize
+from hmc_kernels._core.quantized import QuantizedWeight
 from hmc_kernels._ops.quantize import dequantize
-from hmc_kernels._packed import Packed
 from tests.gpu.interpreter import NO_FALLBACK, interpret_one_in, interpret_only_if
-from tests.packed_oracle import E4M3, E5M2, KINDS, decode, draw_packed, rounded, values_of
+from tests.quantized_oracle import E4M3, E5M2, KINDS, decode, draw_quantized, rounded, values_of
 
-pytestmark = NO_FALLBACK
+pytestmark = [pytest.mark.accelerators, NO_FALLBACK]
 elements = pytest.mark.parametrize("element", [E4M3, E5M2], ids=["e4m3", "e5m2"])
 roundings = pytest.mark.parametrize("rounding", ["ceil", "floor"])
 
@@ -172,11 +172,11 @@ def test_grouped_blocks_restart_at_each_group(backend, counts, as_counts):
 @pytest.mark.parametrize("kind", KINDS)
 def test_dequantizing_every_code(backend, dtype, kind):
     interpret_only_if(backend, dtype == torch.float32 or kind == "mxfp8")
-    packed = draw_packed(kind, 2, 130, 1056 if kind == "fp4" else 1061)
-    raw(packed.codes).view(-1)[:256] = torch.arange(256)
-    want = values_of(packed).float().to(dtype)
+    weight = draw_quantized(kind, 2, 130, 1056 if kind == "fp4" else 1061)
+    raw(weight.qdata).view(-1)[:256] = torch.arange(256)
+    want = values_of(weight).float().to(dtype)
     torch.testing.assert_close(
-        dequantize(packed, dtype, backend=backend), want, rtol=0, atol=0, equal_nan=True
+        dequantize(weight, dtype, backend=backend), want, rtol=0, atol=0, equal_nan=True
     )
 
 
@@ -218,4 +218,4 @@ def test_a_tensor_from_bad_parts_never_reaches_a_kernel():
     with pytest.raises(ValueError, match=r"shape \[4, 1\], but must be \[4, 2\]"):
         MXFP8Tensor(dtype=torch.float32, rowwise_data=codes, rowwise_scale=scales).dequantize()
     with pytest.raises(ValueError, match="cannot have blocks of 1 by 24"):
-        dequantize(Packed(codes, scales, (1, 24)), torch.float32)
+        dequantize(QuantizedWeight(codes, scales, "e4m3_e8m0", (1, 24)), torch.float32)

@@ -11,7 +11,7 @@ from hmc_kernels import Routing, route
 from tests.gpu.interpreter import NO_FALLBACK, interpret_only_if
 from tests.parity import assert_matches, assert_same_on_any_threads
 
-pytestmark = NO_FALLBACK
+pytestmark = [pytest.mark.accelerators, NO_FALLBACK]
 SCORES = {
     "softmax": lambda z: z.softmax(-1),
     "sigmoid": torch.sigmoid,
@@ -53,7 +53,7 @@ def check(logits, routing, backend, want_indices, **steering):
     else:
         assert torch.equal(indices, want_indices)
     oracle = partial(expected_weights, indices=indices, routing=routing)
-    assert_matches(lambda logits: run(logits)[0], oracle, {"logits": logits}, logits.dtype, floor=0.2)
+    assert_matches(lambda logits: run(logits)[0], oracle, {"logits": logits}, logits.dtype, {"logits": 0.2})
 
 
 def needs_a_rule_for_ties(backend):

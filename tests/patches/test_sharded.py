@@ -13,7 +13,7 @@ from transformers.distributed.utils import is_dtensor
 
 import hmc_hf
 from hmc_hf._finetune.ranks import shard_on_cpus_too
-from hmc_kernels import _cpu
+from hmc_kernels._backends.cpu import library
 from hmc_patches.modules.expert_parallel import Transfer
 from tests import ranks, tiny_models
 from tests.finetuning import FSDP, save_model
@@ -91,8 +91,7 @@ def exchange(path):
     events = []
     for name in ("launch", "wait"):
         setattr(Transfer, name, noting(events, name[0], getattr(Transfer, name)))
-    for name in ("moe_ffn", "moe_ffn_backward"):
-        setattr(_cpu, name, noting(events, "P", getattr(_cpu, name)))
+    library.launch = noting(events, "P", library.launch)
     count = 0 if dist.get_rank() else 9
     indices = torch.randint(3, (count, 2))  # the second process has no tokens, and none come to its experts
     leaves = (

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as source
 
-from hmc_kernels._cpu import repeats
+from hmc_kernels._core import binding
 from tests.model_parity import assert_same, generate, rows, tokens, twins
 
 
@@ -32,12 +32,11 @@ def test_hooks_see_every_token_as_stocks_do():
     torch.testing.assert_close(*seen, atol=1e-4, rtol=1e-3)
 
 
-def test_hyper_connections_and_rotations_are_repeated():
-    generate(twins("deepseek_v4", torch.bfloat16)[1], tokens(1, 5), 3)
-    assert {launch.kernel for launch in repeats.known.values() if launch} >= {
-        "hmc_mhc_forward",
-        "hmc_pair_rotary",
-    }
+def test_decoding_binds_every_dense_kernel():
+    generate(model := twins("deepseek_v4", torch.bfloat16)[1], tokens(1, 5), 3)
+    entries = {bound.entry for launches in binding._bound.values() for bound in launches.values() if bound}
+    kernels = ("mhc", "moe", "route", "linear", "rms_norm")
+    assert entries >= {"hmc_pair_rotary", *(f"hmc_{kernel}_forward" for kernel in kernels)}, model
 
 
 def test_a_release_that_keeps_another_tail_is_caught(monkeypatch):

@@ -88,8 +88,8 @@ def test_a_new_process_finds_earlier_modules_and_watches_peft_only_once_it_has_a
     assert "ValueError: LoraConfig(use_dora=True) needs the values of" in errors, errors
 
 
-@pytest.mark.parametrize("mark", [Patch("cpu"), Quantization({}, None)], ids=["patched", "quantized"])
+@pytest.mark.parametrize("mark", [Patch("cpu"), Quantization({}, {}, None)], ids=["patched", "quantized"])
 def test_unpickling_either_mark_sets_the_process_up(mark, monkeypatch):
     calls = []
     monkeypatch.setattr(marks, "SETUP", [lambda: calls.append(1)])
-    assert pickle.loads(pickle.dumps(mark)) == mark and calls == [1]
+    assert vars(pickle.loads(pickle.dumps(mark))) == vars(mark) and calls == [1]

@@ -27,7 +27,7 @@ FRAMES = (0xFD2FB528, 0x184D2204)
 FAILURES = (OSError, UnicodeError, OverflowError, RecursionError, pa.ArrowException)
 
 #: Gives the record batches of these columns.
-Batches = Callable[[list[str]], Iterable[Any]]
+Batches = Callable[[list[str]], Iterable[pa.RecordBatch]]
 
 
 def plain(value: Any) -> Any:
@@ -46,7 +46,7 @@ def among(names: list[str], known: set[str]) -> list[str]:
     return [name for name in names if column_name(name) in known]
 
 
-def measure(name: str, batches: Iterable[Any], size: int | None) -> None:
+def measure(name: str, batches: Iterable[pa.RecordBatch], size: int | None) -> None:
     rows = expanded = 0
     for batch in batches:
         own = sum(map(sizes, batch.columns), np.zeros(len(batch), np.int64))
@@ -140,7 +140,7 @@ def plans(path: Path, file: parquet.ParquetFile, columns: list[str]) -> Iterator
         yield plan(file, number, group.num_rows, chunks, stored)
 
 
-def parquet_batches(path: Path, file: parquet.ParquetFile, columns: list[str]) -> Iterator[Any]:
+def parquet_batches(path: Path, file: parquet.ParquetFile, columns: list[str]) -> Iterator[pa.RecordBatch]:
     options = {"metadata": file.metadata, "page_checksum_verification": True, "pre_buffer": False}
     for shared, alike in itertools.groupby(list(plans(path, file, columns)), lambda one: one.shared):
         with parquet.ParquetFile(path, read_dictionary=shared, **options) as reader:
@@ -171,7 +171,7 @@ def check_buffers(path: Path) -> None:
     check_expansion(path, path.stat().st_size, expanded)
 
 
-def arrow_batches(path: Path, columns: list[str]) -> Iterator[Any]:
+def arrow_batches(path: Path, columns: list[str]) -> Iterator[pa.RecordBatch]:
     with pa.memory_map(str(path)) as file:
         for batch in pa.ipc.open_stream(file):
             (chosen := batch.select(columns)).validate(full=True)  # a damaged offset would be followed
@@ -190,7 +190,7 @@ def read_arrow(path: Path) -> Iterator[Row]:
 
 
 def read_dataset(name: str, dataset: Any) -> Iterator[Row]:
-    def batches(columns: list[str]) -> Iterator[Any]:
+    def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
         tables = dataset.with_format("arrow").iter(BATCH_ROWS)
         return (batch for table in tables for batch in table.select(columns).to_batches())
 

@@ -142,11 +142,8 @@ class Encoder:
         loss = rendered.loss(limit)
         for start, end in loss.spans:
             # A token that straddles the start has loss: " Paris" after a prompt that ends with a space.
-            first, last = (
-                bisect.bisect_right(offsets, start, key=END),
-                bisect.bisect_left(offsets, end, key=START),
-            )
-            last = last if rendered.is_chat else len(ids)
+            first = bisect.bisect_right(offsets, start, key=END)
+            last = bisect.bisect_left(offsets, end, key=START) if rendered.is_chat else len(ids)
             labels[first:last] = kept[first:last]
         labels[:1] = NO_LOSS  # in a packed row, the example before would have to predict it
         if (labels != NO_LOSS).any():

@@ -45,10 +45,8 @@ def content_text(content: object, what: str) -> tuple[str, set[bool | None]]:
     texts, flags = [], set()
     for part in content:
         fields = folded(part) if isinstance(part, dict) else {"text": part}
-        kind, key = (
-            str(fields.get("type", "text")).lower(),
-            next(filter(fields.__contains__, TEXT_KEYS), None),
-        )
+        kind = str(fields.get("type", "text")).lower()
+        key = next(filter(fields.__contains__, TEXT_KEYS), None)
         if kind.removeprefix("input_") in MEDIA_COLUMNS:
             raise RowError(f"{what} has a part that is not text: {part!r:.60}. {MEDIA.advice}")
         if key is None or kind not in TEXT_PARTS:

@@ -21,19 +21,13 @@ PAIRS = (
 Fields = dict[str, Any]
 
 
-def always(value: object, fields: Fields, read: tuple[str, ...]) -> bool:
-    return True
-
-
 def is_answer(value: object, fields: Fields, read: tuple[str, ...]) -> bool:
     return as_switch(value) is None or not read  # a flag is what is left of a filter
 
 
 def is_rating(value: object, fields: Fields, read: tuple[str, ...]) -> bool:
-    return as_switch(value) is not None and read not in (
-        (),
-        ("text",),
-    )  # a text's class says nothing against it
+    # A text's class says nothing against it.
+    return as_switch(value) is not None and read not in ((), ("text",))
 
 
 def is_media(value: object, fields: Fields, read: tuple[str, ...]) -> bool:

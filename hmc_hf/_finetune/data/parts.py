@@ -118,19 +118,17 @@ class Checker:
             start, end = places.get(2 * number), places.get(2 * number + 1)
             if start is None and end is None:
                 if part.is_needed:
-                    raise self.refusal(part)
+                    raise RowError(
+                        f"{self.template.name} leaves out {part.kind}, "
+                        f"here in message {(part.message or 0) + 1}. Write them as the text of a user's or "
+                        f"an assistant's message, or {OTHER_TEMPLATE}."
+                    )
                 remarks.append(f"Rows where the chat template leaves out {part.kind}")
             elif part.length and (start is None or end is None or filled(bare[start:end]) < part.length):
                 remarks.append(f"Rows where the chat template shortens {part.kind}")
         remarks += self.check_marks(chat, tagger, tagged, marks)
         for remark in dict.fromkeys(remarks):
             self.notes.count(remark, where)
-
-    def refusal(self, part: Part) -> RowError:
-        return RowError(
-            f"{self.template.name} leaves out {part.kind}, here in message {(part.message or 0) + 1}. "
-            f"Write them as the text of a user's or an assistant's message, or {OTHER_TEMPLATE}."
-        )
 
     def check_marks(self, chat: Chat, tagger: Tagger, tagged: str, marks: list[Span]) -> list[str]:
         """Marks decide where loss starts. This tells if they skip part of an answer, or cover a request."""

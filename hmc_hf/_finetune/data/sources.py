@@ -97,9 +97,8 @@ def read_saved(folder: Path) -> Iterator[Row]:
     names = (
         [one.get("filename") for one in files if isinstance(one, dict)] if isinstance(files, list) else [None]
     )
-    if not all(isinstance(name, str) and Path(name).name == name for name in names) or len({*names}) < len(
-        names
-    ):
+    are_beside = all(isinstance(name, str) and Path(name).name == name for name in names)
+    if not are_beside or len({*names}) < len(names):
         raise DataError(f"{state} does not list the files beside it, each once. Save the dataset again.")
     for name in names:
         yield from read_arrow(folder / str(name))

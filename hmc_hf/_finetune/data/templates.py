@@ -91,12 +91,9 @@ class Template:
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
         return self.run(messages, tools, prompt)[0]
 
-    def names(self, word: str) -> bool:
-        return word in self.quoted
-
     def adapt_roles(self, chat: Chat) -> None:
         for message in chat.messages:
-            if (role := message["role"]) in ROLES or self.names(role):
+            if (role := message["role"]) in ROLES or role in self.quoted:
                 continue
             if role not in OTHER_ROLES:
                 raise RowError(f"the role {role!r:.40} is unknown. Use one of {', '.join(ROLES)}.")

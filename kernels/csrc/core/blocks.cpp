@@ -71,12 +71,12 @@ void with_types(const View& from, const View& out, Body&& body) {
 
 void decode(const Weight& weight, i64 row, i64 rows, i64 column, i64 columns, const View& out, bool exactly) {
   auto run = [&](auto type) {
-    with_coding(weight.packing.coding, [&](auto coding) {
+    with_coding(weight.quantization.coding, [&](auto coding) {
       for (i64 c = 0; c < columns; c += kMostColumns) {
         auto* to = static_cast<decltype(type)*>(out.data) + c;
         const i64 count = std::min(kMostColumns, columns - c);
         if constexpr (coding != Coding::e2m1)
-          if (weight.packing.block_columns == 1) {
+          if (weight.quantization.block_columns == 1) {
             decode_rows<coding, true>(weight, row, rows, column + c, count, to, out.row_stride);
             continue;
           }
@@ -104,7 +104,7 @@ void quantize_row(Row row, Element element, bool ceil, std::uint8_t* codes, std:
   });
 }
 
-void round_along(GatheredRows from, i64 rows, i64 columns, const View& out) {
+void round_rowwise(GatheredRows from, i64 rows, i64 columns, const View& out) {
   with_types(from.view, out, [&](auto type, auto* to) {
     for (i64 r = 0; r < rows; ++r, to += out.row_stride) {
       const auto* row = from.row<decltype(type)>(r);
@@ -122,7 +122,7 @@ void round_along(GatheredRows from, i64 rows, i64 columns, const View& out) {
   });
 }
 
-void round_across(GatheredRows from, i64 rows, i64 columns, const View& out) {
+void round_columnwise(GatheredRows from, i64 rows, i64 columns, const View& out) {
   with_types(from.view, out, [&](auto type, auto* to) {
     const decltype(type)* starts[kScaleBlock];
     for (i64 r = 0; r < rows; ++r) starts[r] = from.row<decltype(type)>(r);

@@ -207,14 +207,14 @@ void CodeStream::multiply(const View& x, i64 rows, i64 depth, const Weight& weig
 #if defined(__AVX512F__)
   if (takes_pairs(x.dtype) && __builtin_cpu_supports("avx512vbmi")) {
     for (i64 r = 0; r < rows; ++r) arrange(Row(x, r, depth), x_ + r * x_stride);
-    return with_coding(weight.packing.coding, [&](auto coding) {
+    return with_coding(weight.quantization.coding, [&](auto coding) {
       with_rows(rows, [&](auto count) { stream_pairs<decltype(coding)::value, count>(job); });
     });
   }
 #endif
   for (i64 r = 0; r < rows; ++r)
     for (i64 k = 0; k < x_stride; k += kLanes) store(x_ + r * x_stride + k, Row(x, r, depth).get(k));
-  with_coding(weight.packing.coding, [&](auto coding) {
+  with_coding(weight.quantization.coding, [&](auto coding) {
     with_rows(rows, [&](auto count) { stream_floats<decltype(coding)::value, count>(job); });
   });
 }

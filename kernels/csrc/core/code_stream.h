@@ -27,7 +27,7 @@ class CodeStream {
         scales_(scratch.take<float>(round_up(most_depth / kScaleBlock + 2, kScaleBlock))) {}
 
   static bool takes(const Weight& weight) {
-    return weight.has_codes() && weight.along() && weight.packing.block_columns > 1;
+    return weight.has_codes() && weight.row_major() && weight.quantization.block_columns > 1;
   }
 
   // out[r, c] = row r of `x`, which is bf16 or float, times row `column + c` of the weight. Lanes beyond are zero.

@@ -5,10 +5,10 @@
 
 namespace hmc {
 
-// e^x * 2^Shift, where that is a normal float.
-template <unsigned Shift>
+// e^x * 2^WorkerScope, where that is a normal float.
+template <unsigned WorkerScope>
 HMC_INLINE Vec shifted_exp(Vec x) {
-  constexpr float kRounder = 0x1.8p23f + 127 + Shift;  // adding it leaves the result's exponent in the low bits
+  constexpr float kRounder = 0x1.8p23f + 127 + WorkerScope;  // adding it leaves the result's exponent in the low bits
   const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Vec r = x - n * 0.693145752f - n * 1.42860682e-6f;  // ln 2 in two parts
   Vec series = splat(1.0f / 5040);

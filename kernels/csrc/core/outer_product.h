@@ -8,28 +8,29 @@
 
 namespace hmc {
 
-template <class Words>
+template <class PackedLane>
 class OuterProduct {
  public:
   // With `rounds`, both operands are rounded to MXFP8 in blocks of rows.
   explicit OuterProduct(Scratch& scratch, bool rounds = false)
-      : block_(rounds || Words::kDepth > 1 ? kBlock : kBlock / 2),
+      : block_(rounds || PackedLane::kDepth > 1 ? kBlock : kBlock / 2),
         words_(kPackedWords / block_),
         left_(scratch.take<float>(packed_size(block_, words_))),
         right_(scratch.take<float>(packed_size(block_, words_))),
         totals_(scratch.take<float>(kBlock * kTotalsStride)),
-        rounded_(rounds ? scratch.matrix(Words::kDtype, kScaleBlock, kBlock + kScaleBlock) : View{}) {}
+        rounded_(rounds ? scratch.matrix(PackedLane::kDtype, kScaleBlock, kBlock + kScaleBlock) : View{}) {}
 
   // Writes rows begin..end of `out`, whose `columns` columns are contiguous.
   void multiply(GatheredRows left, GatheredRows right, i64 rows, const View& out, i64 begin, i64 end, i64 columns) {
     const i64 read = rows * ((end - begin) * size_of(left.view.dtype) + columns * size_of(right.view.dtype));
     profile::count(2 * rows * (end - begin) * columns, read + (end - begin) * columns * size_of(out.dtype),
-                   Words::kDtype);
+                   PackedLane::kDtype);
     if (rows == 0) {
       for (i64 m = begin; m < end; ++m) Row(out, m, columns).clear();
       return;
     }
-    const i64 step = round_up(even_piece(rows, words_ * Words::kDepth), rounded_.data ? kScaleBlock : Words::kDepth);
+    const i64 step =
+        round_up(even_piece(rows, words_ * PackedLane::kDepth), rounded_.data ? kScaleBlock : PackedLane::kDepth);
     for (i64 m = begin; m < end; m += block_) {
       const i64 height = std::min(block_, end - m);
       for (i64 n = 0; n < columns; n += block_) {
@@ -41,9 +42,9 @@ class OuterProduct {
           const bool last = r + step >= rows;
           const View to = last ? offset(out, 0, m, n) : View{totals_, Dtype::f32, 0, kTotalsStride, 1};
           with_type(to.dtype, [&](auto type) {
-            multiply_packed<Words>(left_, right_, depth, height, last ? width : round_up(width, kStrip),
-                                   r ? totals_ : nullptr, kTotalsStride, static_cast<decltype(type)*>(to.data),
-                                   to.row_stride, last);
+            multiply_packed<PackedLane>(left_, right_, depth, height, last ? width : round_up(width, kStrip),
+                                        r ? totals_ : nullptr, kTotalsStride, static_cast<decltype(type)*>(to.data),
+                                        to.row_stride, last);
           });
         }
       }
@@ -57,13 +58,13 @@ class OuterProduct {
     from = from.from(row, column);
     if (!rounded_.data)
       return with_type(from.view.dtype, [&](auto type) {
-        pack_across<Words>([&](i64 r) { return from.row<decltype(type)>(r); }, columns, rows, to);
+        pack_column_major<PackedLane>([&](i64 r) { return from.row<decltype(type)>(r); }, columns, rows, to);
       });
-    auto row_at = [&](i64 r) { return GatheredRows{rounded_, nullptr}.row<typename Words::Value>(r); };
+    auto row_at = [&](i64 r) { return GatheredRows{rounded_, nullptr}.row<typename PackedLane::Value>(r); };
     for (i64 r = 0; r < rows; r += kScaleBlock) {
       const i64 count = std::min(kScaleBlock, rows - r);
-      round_across(from.from(r, 0), count, columns, rounded_);
-      pack_across<Words>(row_at, columns, count, to + r / Words::kDepth * kStrip, rows);
+      round_columnwise(from.from(r, 0), count, columns, rounded_);
+      pack_column_major<PackedLane>(row_at, columns, count, to + r / PackedLane::kDepth * kStrip, rows);
     }
   }
 

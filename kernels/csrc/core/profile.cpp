@@ -26,7 +26,7 @@ void append(Recording& to, i64 worker, const Record& record) {
     const i64 place = __atomic_fetch_add(to.counts + worker * kCountStride, 1, __ATOMIC_RELAXED);
     if (place < to.capacity) to.records[worker * to.capacity + place] = record;
   } else {
-    __atomic_fetch_add(&to.homeless, 1, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&to.dropped, 1, __ATOMIC_RELAXED);
   }
 }
 
@@ -70,7 +70,7 @@ void end_call(Call& call) {
   --calls_under_way;
 }
 
-void begin_shift(const Call& call, int index, int team) {
+void begin_worker(const Call& call, int index, int team) {
   Worker& worker = own_state;
   const i64 time = now();
   if (worker.in_stage()) worker.end(time);
@@ -78,7 +78,7 @@ void begin_shift(const Call& call, int index, int team) {
   worker.begin(nullptr, kNoOwner, time);
 }
 
-void end_shift() {
+void end_worker() {
   Worker& worker = own_state;
   if (worker.open.start && worker.task != kNoTask) worker.end(now());
   worker.team = 1, worker.open.start = 0;

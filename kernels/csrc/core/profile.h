@@ -14,8 +14,8 @@ class Call;
 
 namespace detail {
 extern std::atomic<Recording*> recording;
-void begin_call(Call& call), end_call(Call& call), end_shift();
-void begin_shift(const Call& call, int worker, int team), begin_task(i64 task), wait(), end_work(), end_trigger();
+void begin_call(Call& call), end_call(Call& call), end_worker();
+void begin_worker(const Call& call, int worker, int team), begin_task(i64 task), wait(), end_work(), end_trigger();
 void stage(const char* name, i64 owner), own(i64 owner), count(double flop, double bytes, Dtype dtype);
 const Call* current();
 }  // namespace detail
@@ -40,14 +40,14 @@ class Call {
 };
 
 // One worker's part in a parallel region. If it names no stage, all of it is one record.
-class Shift {
+class WorkerScope {
  public:
-  Shift(const Call* call, int worker, int team) : on_(call) {
-    if (on_) detail::begin_shift(*call, worker, team);
+  WorkerScope(const Call* call, int worker, int team) : on_(call) {
+    if (on_) detail::begin_worker(*call, worker, team);
   }
-  Shift(const Shift&) = delete;
-  ~Shift() {
-    if (on_) detail::end_shift();
+  WorkerScope(const WorkerScope&) = delete;
+  ~WorkerScope() {
+    if (on_) detail::end_worker();
   }
   void begin_task(i64 task) const {
     if (on_) detail::begin_task(task);

@@ -25,8 +25,8 @@ void parallel_for(i64 count, int workers, Body&& body) {
   std::atomic<i64> next{0};
   const profile::Call* call = profile::Call::current();
   auto work = [&](int worker, int team) {
-    const profile::Shift shift(call, worker, team);
-    for (i64 i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) shift.begin_task(i), body(i, worker);
+    const profile::WorkerScope scope(call, worker, team);
+    for (i64 i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) scope.begin_task(i), body(i, worker);
   };
   if (workers == 1 || count <= 1) return work(0, 1);
 #pragma omp parallel num_threads(workers)

@@ -1,8 +1,8 @@
 // The register tile that every matrix product ends in, and the packing of its right operand.
 #pragma once
 
+#include "core/packed_lane.h"
 #include "core/view.h"
-#include "core/words.h"
 
 namespace hmc {
 
@@ -15,17 +15,17 @@ constexpr i64 strip_size(i64 words) { return (round_up(words, kLanes) + 1) * kSt
 constexpr i64 packed_size(i64 columns, i64 words) { return ceil_div(columns, kStrip) * strip_size(words); }
 
 // Where a column starts in an operand of `depth` packed values.
-template <class Words>
+template <class PackedLane>
 constexpr i64 packed_column(i64 column, i64 depth) {
-  return column / kStrip * strip_size(ceil_div(depth, Words::kDepth)) + column % kStrip;
+  return column / kStrip * strip_size(ceil_div(depth, PackedLane::kDepth)) + column % kStrip;
 }
 
 // Fills kLanes columns from as many runs of `depth` values, by transposing them. Runs beyond `runs` are zeros.
-template <class Words, class T>
+template <class PackedLane, class T>
 void pack_runs(const T* from, i64 stride, i64 runs, i64 depth, float* to) {
   i64 k = 0;
   // Transposing bf16 values in pairs, and widening them afterwards, takes two fifths of the shuffles.
-  if constexpr (Words::kDepth == 1 && std::is_same_v<T, BF16>)
+  if constexpr (PackedLane::kDepth == 1 && std::is_same_v<T, BF16>)
     for (; runs >= kLanes && k + 2 * kLanes <= depth; k += 2 * kLanes, to += 2 * kLanes * kStrip) {
       Vec pairs[kLanes];
       HMC_UNROLL
@@ -37,68 +37,70 @@ void pack_runs(const T* from, i64 stride, i64 runs, i64 depth, float* to) {
         store(to + (2 * i + 1) * kStrip, (Vec)((Bits)pairs[i] & 0xffff0000u));
       }
     }
-  for (; k < depth; k += kLanes * Words::kDepth, to += kLanes * kStrip) {
+  for (; k < depth; k += kLanes * PackedLane::kDepth, to += kLanes * kStrip) {
     const T* corner = from + k;
     auto emit = [&](Vec(&block)[kLanes]) __attribute__((always_inline)) {
       transpose(block);
       HMC_UNROLL
       for (int i = 0; i < kLanes; ++i) store(to + i * kStrip, block[i]);
     };
-    if (runs >= kLanes && k + kLanes * Words::kDepth <= depth) {
+    if (runs >= kLanes && k + kLanes * PackedLane::kDepth <= depth) {
       Vec block[kLanes];
       HMC_UNROLL
-      for (int i = 0; i < kLanes; ++i) block[i] = Words::along(corner + i * stride);
+      for (int i = 0; i < kLanes; ++i) block[i] = PackedLane::load_run(corner + i * stride);
       emit(block);
     } else {
       Vec edge[kLanes] = {};
-      for (i64 i = 0; i < std::min<i64>(kLanes, runs); ++i) edge[i] = Words::along(corner + i * stride, depth - k);
+      for (i64 i = 0; i < std::min<i64>(kLanes, runs); ++i)
+        edge[i] = PackedLane::load_run(corner + i * stride, depth - k);
       emit(edge);
     }
   }
 }
 
 // Packs `columns` runs of `depth` values that lie along the contracted axis.
-template <class Words, class T>
-void pack_along(const T* from, i64 stride, i64 columns, i64 depth, float* packed) {
+template <class PackedLane, class T>
+void pack_row_major(const T* from, i64 stride, i64 columns, i64 depth, float* packed) {
   for (i64 c = 0; c < round_up(columns, kStrip); c += kLanes)
-    pack_runs<Words>(from + c * stride, stride, columns - c, depth, packed + packed_column<Words>(c, depth));
+    pack_runs<PackedLane>(from + c * stride, stride, columns - c, depth, packed + packed_column<PackedLane>(c, depth));
 }
 
 // Packs `depth` rows of `columns` values; `row_at(k)` points to step k of the contracted axis.
 // If they are only a piece of the packed operand, `whole_depth` is its depth.
-template <class Words, class RowAt>
-void pack_across(RowAt row_at, i64 columns, i64 depth, float* packed, i64 whole_depth = 0) {
-  const i64 words = ceil_div(std::max(depth, whole_depth), Words::kDepth), stride = strip_size(words);
-  for (i64 k = 0; k < depth; k += Words::kDepth, packed += kStrip) {
-    decltype(row_at(0)) rows[Words::kDepth];
-    for (int i = 0; i < Words::kDepth; ++i) rows[i] = k + i < depth ? row_at(k + i) : nullptr;
+template <class PackedLane, class RowAt>
+void pack_column_major(RowAt row_at, i64 columns, i64 depth, float* packed, i64 whole_depth = 0) {
+  const i64 words = ceil_div(std::max(depth, whole_depth), PackedLane::kDepth), stride = strip_size(words);
+  for (i64 k = 0; k < depth; k += PackedLane::kDepth, packed += kStrip) {
+    decltype(row_at(0)) rows[PackedLane::kDepth];
+    for (int i = 0; i < PackedLane::kDepth; ++i) rows[i] = k + i < depth ? row_at(k + i) : nullptr;
     float* to = packed;
     i64 column = 0;
     for (; column + kStrip <= columns; column += kStrip, to += stride) {
       HMC_UNROLL
-      for (int v = 0; v < kStrip; v += kLanes) store(to + v, Words::across(rows, column + v));
+      for (int v = 0; v < kStrip; v += kLanes) store(to + v, PackedLane::load_columns(rows, column + v));
     }
     if (column < columns)
-      for (int v = 0; v < kStrip; v += kLanes) store(to + v, Words::across(rows, column + v, columns - column - v));
+      for (int v = 0; v < kStrip; v += kLanes)
+        store(to + v, PackedLane::load_columns(rows, column + v, columns - column - v));
   }
 }
 
 // The stride of a left operand: an odd number of cache lines, so that a tile's rows fall in different sets.
-template <class Words>
+template <class PackedLane>
 constexpr i64 row_words(i64 depth) {
-  return round_up(ceil_div(depth, Words::kDepth), 32) + 16;
+  return round_up(ceil_div(depth, PackedLane::kDepth), 32) + 16;
 }
 
 // Copies rows of `depth` values into a left operand: its row r is row `row_of(r)` of `x`.
-template <class Words, class RowOf>
+template <class PackedLane, class RowOf>
 void gather_words(const View& x, i64 rows, i64 depth, RowOf row_of, float* to) {
   with_type(x.dtype, [&](auto type) {
     auto row_at = [&](i64 r) { return static_cast<const decltype(type)*>(x.data) + row_of(r) * x.row_stride; };
-    for (i64 r = 0; r < rows; ++r, to += row_words<Words>(depth)) {
+    for (i64 r = 0; r < rows; ++r, to += row_words<PackedLane>(depth)) {
       const auto *from = row_at(r), *ahead = row_at(std::min(r + 2, rows - 1));
-      for (i64 k = 0; k < depth; k += kLanes * Words::kDepth) {
+      for (i64 k = 0; k < depth; k += kLanes * PackedLane::kDepth) {
         __builtin_prefetch(ahead + k);
-        store(to + k / Words::kDepth, Words::along(from + k, depth - k));
+        store(to + k / PackedLane::kDepth, PackedLane::load_run(from + k, depth - k));
       }
     }
   });
@@ -134,7 +136,7 @@ struct TileArgs {
 };
 
 // With fewer Vectors than a strip has, the rest of it is neither read nor written.
-template <class Words, bool PackedA, int Rows, int Vectors, class T>
+template <class PackedLane, bool PackedA, int Rows, int Vectors, class T>
 __attribute__((noinline)) void multiply_tile(const TileArgs<T>& tile, Prefetch& prefetch) {
   Vec total[Rows][Vectors];
   HMC_UNROLL
@@ -156,7 +158,7 @@ __attribute__((noinline)) void multiply_tile(const TileArgs<T>& tile, Prefetch& 
       for (int r = 0; r < Rows; ++r) {
         const Vec word = broadcast_word(a + r * a_stride);
         HMC_UNROLL
-        for (int v = 0; v < Vectors; ++v) total[r][v] = Words::multiply_add(total[r][v], word, right[v]);
+        for (int v = 0; v < Vectors; ++v) total[r][v] = PackedLane::multiply_add(total[r][v], word, right[v]);
       }
       a += PackedA ? kStrip : 1;
       b += kStrip;
@@ -176,10 +178,10 @@ __attribute__((noinline)) void multiply_tile(const TileArgs<T>& tile, Prefetch& 
       std::memcpy(tile.out + r * tile.out_stride, ragged + r * kStrip, tile.columns * sizeof(T));
 }
 
-template <class Words, bool PackedA, int Vectors = kTileVectors, int Most = kTileRows, class T>
+template <class PackedLane, bool PackedA, int Vectors = kTileVectors, int Most = kTileRows, class T>
 HMC_INLINE void multiply_rows(i64 rows, const TileArgs<T>& tile, Prefetch& prefetch) {
-  if (rows == Most) return multiply_tile<Words, PackedA, Most, Vectors>(tile, prefetch);
-  if constexpr (Most > 1) multiply_rows<Words, PackedA, Vectors, Most - 1>(rows, tile, prefetch);
+  if (rows == Most) return multiply_tile<PackedLane, PackedA, Most, Vectors>(tile, prefetch);
+  if constexpr (Most > 1) multiply_rows<PackedLane, PackedA, Vectors, Most - 1>(rows, tile, prefetch);
 }
 
 // The size of the next piece when `left` items are cut into even pieces of at most `most`.
@@ -188,10 +190,10 @@ constexpr i64 even_piece(i64 left, i64 most) { return ceil_div(left, ceil_div(le
 
 // out[height, width] = start + the product of two operands that were packed across `depth` rows.
 // If `out` is `cold`, it is fetched ahead of its stores.
-template <class Words, class T>
+template <class PackedLane, class T>
 void multiply_packed(const float* left, const float* right, i64 depth, i64 height, i64 width, const float* start,
                      i64 start_stride, T* out, i64 out_stride, bool cold = false) {
-  const i64 words = ceil_div(depth, Words::kDepth);
+  const i64 words = ceil_div(depth, PackedLane::kDepth);
   const i64 steps = std::max<i64>(1, ceil_div(width, kStrip) * ceil_div(words, Prefetch::kWordsPerStep));
   for (i64 m = 0, rows; m < height; m += rows) {
     rows = even_piece(std::min(height - m, kStrip - m % kStrip), kTileRows);
@@ -213,7 +215,7 @@ void multiply_packed(const float* left, const float* right, i64 depth, i64 heigh
                              out + m * out_stride + n,
                              out_stride,
                              width - n};
-      multiply_rows<Words, true>(rows, tile, next_rows);
+      multiply_rows<PackedLane, true>(rows, tile, next_rows);
     }
   }
 }

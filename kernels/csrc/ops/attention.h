@@ -3,8 +3,8 @@
 
 #include <cmath>
 
+#include "core/gemm.h"
 #include "core/math.h"
-#include "core/product.h"
 #include "core/tasks.h"
 
 namespace hmc {
@@ -17,7 +17,7 @@ struct Span {
 };
 
 // The keys or values of every head, packed a block at a time as the right operand of a product.
-template <class Words>
+template <class PackedLane>
 class PackedHeads {
  public:
   enum Contract { over_width, over_keys };
@@ -28,8 +28,8 @@ class PackedHeads {
         width_(width),
         contract_(contract),
         blocks_(ceil_div(args.keys, kKeyBlock)),
-        size_(contract == over_width ? packed_size(kKeyBlock, ceil_div(width, Words::kDepth))
-                                     : packed_size(width, kKeyBlock / Words::kDepth)),
+        size_(contract == over_width ? packed_size(kKeyBlock, ceil_div(width, PackedLane::kDepth))
+                                     : packed_size(width, kKeyBlock / PackedLane::kDepth)),
         data_(scratch.take<float>(args.batch * args.key_heads * blocks_ * size_)) {}
 
   // `head` counts through the batch, and `key` is the first of a block.
@@ -41,34 +41,36 @@ class PackedHeads {
     with_type(from.dtype, [&](auto type) {
       const auto* data = static_cast<const decltype(type)*>(from.data);
       if (contract_ == over_width)
-        pack_along<Words>(data, from.row_stride, count, width_, block(head, key));
+        pack_row_major<PackedLane>(data, from.row_stride, count, width_, block(head, key));
       else
-        pack_across<Words>([&](i64 k) { return data + k * from.row_stride; }, width_, count, block(head, key));
+        pack_column_major<PackedLane>([&](i64 k) { return data + k * from.row_stride; }, width_, count,
+                                      block(head, key));
     });
   }
 
   // out[r, span] = rows of words `a` times the keys of the block at `key`. The span counts from that key.
   void scores(i64 head, i64 key, Span span, const float* a, i64 a_stride, i64 rows, float* out) const {
-    const i64 words = ceil_div(width_, Words::kDepth);
+    const i64 words = ceil_div(width_, PackedLane::kDepth);
     Prefetch none;
     for (i64 c = span.begin; c < span.end; c += kStrip)
-      multiply_rows<Words, false>(rows,
-                                  TileArgs<float>{a, a_stride, block(head, key) + c / kStrip * strip_size(words), words,
-                                                  nullptr, 0, out + c, kKeyBlock, kStrip},
-                                  none);
+      multiply_rows<PackedLane, false>(rows,
+                                       TileArgs<float>{a, a_stride, block(head, key) + c / kStrip * strip_size(words),
+                                                       words, nullptr, 0, out + c, kKeyBlock, kStrip},
+                                       none);
   }
 
   // totals[r] += the sum over the span of a[r, k] times row k of the block. Rows of `a` are kKeyBlock long.
-  void accumulate(i64 head, i64 key, Span span, const typename Words::Value* a, i64 rows, float* totals) const {
-    const i64 count = std::min(kKeyBlock, args_.keys - key), first = span.begin / Words::kDepth;
-    const i64 words = ceil_div(span.end, Words::kDepth) - first, stride = round_up(width_, kStrip);
+  void accumulate(i64 head, i64 key, Span span, const typename PackedLane::Value* a, i64 rows, float* totals) const {
+    const i64 count = std::min(kKeyBlock, args_.keys - key), first = span.begin / PackedLane::kDepth;
+    const i64 words = ceil_div(span.end, PackedLane::kDepth) - first, stride = round_up(width_, kStrip);
     Prefetch none;
     for (i64 c = 0; c < width_; c += kStrip) {
-      const float* b = block(head, key) + c / kStrip * strip_size(ceil_div(count, Words::kDepth)) + first * kStrip;
-      multiply_rows<Words, false>(rows,
-                                  TileArgs<float>{reinterpret_cast<const float*>(a) + first, kKeyBlock / Words::kDepth,
-                                                  b, words, totals + c, stride, totals + c, stride, kStrip},
-                                  none);
+      const float* b = block(head, key) + c / kStrip * strip_size(ceil_div(count, PackedLane::kDepth)) + first * kStrip;
+      multiply_rows<PackedLane, false>(
+          rows,
+          TileArgs<float>{reinterpret_cast<const float*>(a) + first, kKeyBlock / PackedLane::kDepth, b, words,
+                          totals + c, stride, totals + c, stride, kStrip},
+          none);
     }
   }
 

@@ -9,11 +9,11 @@ namespace {
 enum class Stage { pack, head_grad, reduce };
 constexpr i64 kQueryBlock = 64, kKeyTile = 64;
 
-template <class Words>
+template <class PackedLane>
 class Backward {
-  using Value = typename Words::Value;
-  using Packed = PackedHeads<Words>;
-  static constexpr i64 kBlockWords = kQueryBlock / Words::kDepth;
+  using Value = typename PackedLane::Value;
+  using Packed = PackedHeads<PackedLane>;
+  static constexpr i64 kBlockWords = kQueryBlock / PackedLane::kDepth;
 
  public:
   Backward(const AttentionArgs& args, int threads)
@@ -57,13 +57,13 @@ class Backward {
   struct Block {
     Block(Scratch& scratch, i64 width)
         : width(width),
-          stride(row_words<Words>(width)),
+          stride(row_words<PackedLane>(width)),
           left(scratch.take<float>(kQueryBlock * stride)),
           right(scratch.take<float>(packed_size(width, kBlockWords))) {}
     void fill(const View& from, i64 count) const {
-      gather_words<Words>(from, count, width, [](i64 r) { return r; }, left);
+      gather_words<PackedLane>(from, count, width, [](i64 r) { return r; }, left);
       auto row_at = [&](i64 r) { return reinterpret_cast<const Value*>(left + r * stride); };
-      pack_across<Words>(row_at, width, count, right);
+      pack_column_major<PackedLane>(row_at, width, count, right);
     }
     i64 width, stride;
     float *left, *right;
@@ -109,7 +109,8 @@ class Backward {
     for (i64 key = 0; key < args_.keys; key += kKeyBlock) {
       const Span span = visible.span(row, count, key);
       if (span.begin >= span.end) continue;
-      profile::count(2 * count * (span.end - span.begin) * (3 * args_.width + 2 * args_.value_width), 0, Words::kDtype);
+      profile::count(2 * count * (span.end - span.begin) * (3 * args_.width + 2 * args_.value_width), 0,
+                     PackedLane::kDtype);
       for (i64 top = 0, rows; top < count; top += rows) {
         rows = even_piece(count - top, kTileRows);
         keys_.scores(key_head, key, span, buffers.queries.left + top * buffers.queries.stride, buffers.queries.stride,
@@ -138,10 +139,10 @@ class Backward {
                    const View& totals) {
     for (i64 key = span.begin; key < span.end; key += kKeyTile) {
       const i64 keys = std::min(kKeyTile, span.end - key);
-      pack_across<Words>([&](i64 r) { return by_key + r * kKeyBlock + key; }, keys, count, buffers.packed);
+      pack_column_major<PackedLane>([&](i64 r) { return by_key + r * kKeyBlock + key; }, keys, count, buffers.packed);
       float* out = static_cast<float*>(totals.data) + key * totals.row_stride;
-      multiply_packed<Words>(buffers.packed, block.right, count, keys, totals.row_stride, out, totals.row_stride, out,
-                             totals.row_stride);
+      multiply_packed<PackedLane>(buffers.packed, block.right, count, keys, totals.row_stride, out, totals.row_stride,
+                                  out, totals.row_stride);
     }
   }
 
@@ -171,7 +172,7 @@ class Backward {
 
 HMC_KERNEL(hmc_attention_backward, AttentionArgs) {
   return hmc::enter(args, size, threads, [](const hmc::AttentionArgs& attention, int count) {
-    hmc::with_words(attention.q.view.dtype,
-                    [&](auto words) { hmc::Backward<decltype(words)>(attention, count).run(); });
+    hmc::with_packed_lane(attention.q.view.dtype,
+                          [&](auto lane) { hmc::Backward<decltype(lane)>(attention, count).run(); });
   });
 }

@@ -8,16 +8,16 @@ namespace {
 enum class Stage { pack, attend };
 constexpr i64 kQueryBlock = 96;
 
-template <class Words>
+template <class PackedLane>
 class Forward {
-  using Value = typename Words::Value;
+  using Value = typename PackedLane::Value;
 
  public:
   Forward(const AttentionArgs& args, int threads)
       : args_(args),
         workers_(attention_workers(args, threads)),
-        keys_(scratch_, args, args.k, args.width, PackedHeads<Words>::over_width),
-        values_(scratch_, args, args.v, args.value_width, PackedHeads<Words>::over_keys),
+        keys_(scratch_, args, args.k, args.width, PackedHeads<PackedLane>::over_width),
+        values_(scratch_, args, args.v, args.value_width, PackedHeads<PackedLane>::over_keys),
         buffers_(scratch_.each<Buffers>(workers_, &args)) {}
 
   void run() {
@@ -41,7 +41,7 @@ class Forward {
  private:
   struct Buffers {
     Buffers(Scratch& scratch, const AttentionArgs* args)
-        : queries(scratch.take<float>(kQueryBlock * row_words<Words>(args->width))),
+        : queries(scratch.take<float>(kQueryBlock * row_words<PackedLane>(args->width))),
           scores(scratch.take<float>(kTileRows * kKeyBlock)),
           totals(scratch.take<float>(kQueryBlock * round_up(args->value_width, kStrip))),
           shares(scratch.take<Value>(kTileRows * kKeyBlock)) {}
@@ -51,9 +51,9 @@ class Forward {
 
   void attend(const Buffers& buffers, i64 head, i64 key_head, i64 row, i64 count) {
     const Visibility visible(args_, head);
-    const i64 query_stride = row_words<Words>(args_.width), stride = round_up(args_.value_width, kStrip);
+    const i64 query_stride = row_words<PackedLane>(args_.width), stride = round_up(args_.value_width, kStrip);
     const float scale = args_.scale;
-    gather_words<Words>(
+    gather_words<PackedLane>(
         head_of(args_.q, head, args_.heads), count, args_.width, [&](i64 r) { return row + r; }, buffers.queries);
     std::fill_n(buffers.totals, count * stride, 0.0f);
     float largest[kQueryBlock], mass[kQueryBlock] = {};
@@ -97,7 +97,7 @@ class Forward {
         }
         values_.accumulate(key_head, key, span, buffers.shares, rows, buffers.totals + top * stride);
       }
-    profile::count(2 * pairs * (args_.width + args_.value_width), 0, Words::kDtype);
+    profile::count(2 * pairs * (args_.width + args_.value_width), 0, PackedLane::kDtype);
 
     for (i64 r = 0; r < count; ++r) {
       const Row out(head_of(args_.out, head, args_.heads), row + r, args_.value_width);
@@ -110,12 +110,12 @@ class Forward {
   const AttentionArgs& args_;
   const int workers_;
   Scratch scratch_;
-  const PackedHeads<Words> keys_, values_;
+  const PackedHeads<PackedLane> keys_, values_;
   std::vector<Buffers> buffers_;
 };
 
 // Decoding. Keys and values are streamed where they lie, past the few query rows that share them.
-template <class Words>
+template <class PackedLane>
 void attend_few(const AttentionArgs& args, int threads) {
   constexpr i64 kKeys = 2048;
   const i64 group = args.heads / args.key_heads, group_rows = group * args.queries;
@@ -123,12 +123,12 @@ void attend_few(const AttentionArgs& args, int threads) {
   const i64 query_stride = round_up(args.width, kLanes), stride = round_up(args.value_width, kLanes);
   const int workers = workers_for(args.batch * args.heads * args.queries * args.keys * args.width / 4, threads);
   Scratch scratch;
-  auto products = scratch.each<Product<Words>>(workers, kFewRows, std::max(args.width, kKeys));
+  auto gemms = scratch.each<Gemm<PackedLane>>(workers, kFewRows, std::max(args.width, kKeys));
   const i64 each = kFewRows * (query_stride + key_stride + stride);
   float* const buffers = scratch.take<float>(workers * each);
 
   parallel_for(args.batch * args.key_heads * pieces, workers, [&](i64 task, int worker) {
-    Product<Words>& product = products[worker];
+    Gemm<PackedLane>& gemm = gemms[worker];
     float *queries = buffers + worker * each, *scores = queries + kFewRows * query_stride;
     float* totals = scores + kFewRows * key_stride;
     const i64 key_head = task / pieces, top = task % pieces * kFewRows, rows = std::min(kFewRows, group_rows - top);
@@ -140,9 +140,9 @@ void attend_few(const AttentionArgs& args, int threads) {
     const Row no_bias(View{}, 0, 0);
 
     for (i64 r = 0; r < rows; ++r) row_in(args.q, r, args.width).read(queries + r * query_stride);
-    product.gather({queries, Dtype::f32, 0, query_stride, 1}, rows, args.width, same);
+    gemm.gather({queries, Dtype::f32, 0, query_stride, 1}, rows, args.width, same);
     const View by_key{scores, Dtype::f32, 0, key_stride, 1};
-    project(product, rows, head_of(args.k, key_head, args.key_heads), no_bias, 0, args.keys, by_key, same);
+    project(gemm, rows, head_of(args.k, key_head, args.key_heads), no_bias, 0, args.keys, by_key, same);
 
     float inverse[kFewRows];
     for (i64 r = 0; r < rows; ++r) {
@@ -166,11 +166,11 @@ void attend_few(const AttentionArgs& args, int threads) {
 
     std::fill_n(totals, rows * stride, 0.0f);
     for (i64 key = 0; key < args.keys; key += kKeys) {
-      product.gather(offset(by_key, 0, 0, key), rows, std::min(kKeys, args.keys - key), same);
+      gemm.gather(offset(by_key, 0, 0, key), rows, std::min(kKeys, args.keys - key), same);
       const View values = transposed(offset(head_of(args.v, key_head, args.key_heads), 0, key, 0));
-      for (i64 column = 0, block = product.block(values); column < args.value_width; column += block) {
+      for (i64 column = 0, block = gemm.block(values); column < args.value_width; column += block) {
         const i64 columns = std::min(block, args.value_width - column);
-        const auto part = product.multiply(values, column, columns, -1);
+        const auto part = gemm.multiply(values, column, columns, -1);
         for (i64 r = 0; r < rows; ++r)
           for (i64 c = 0; c < columns; c += kLanes) {
             float* to = totals + r * stride + column + c;
@@ -187,11 +187,11 @@ void attend_few(const AttentionArgs& args, int threads) {
 
 HMC_KERNEL(hmc_attention_forward, AttentionArgs) {
   return hmc::enter(args, size, threads, [](const hmc::AttentionArgs& attention, int count) {
-    hmc::with_words(attention.q.view.dtype, [&](auto words) {
+    hmc::with_packed_lane(attention.q.view.dtype, [&](auto lane) {
       if (attention.queries <= hmc::kFewRows)
-        hmc::attend_few<decltype(words)>(attention, count);
+        hmc::attend_few<decltype(lane)>(attention, count);
       else
-        hmc::Forward<decltype(words)>(attention, count).run();
+        hmc::Forward<decltype(lane)>(attention, count).run();
     });
   });
 }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/product.h"
+#include "core/gemm.h"
 
 namespace hmc {
 
@@ -42,7 +42,7 @@ class Dispatch {
     double total = 0;
     for (i64 e = 0; e < args.experts; ++e)
       for (i64 r = start(e), count; r < start(e + 1); r += count) {
-        count = even_piece(start(e + 1) - r, kProductRows);
+        count = even_piece(start(e + 1) - r, kGemmRows);
         tiles.push_back({e, r, count, double(count + kWeightReadInRows)});
         total += tiles.back().share;
         most_rows = std::max(most_rows, count);

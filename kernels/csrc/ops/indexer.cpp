@@ -19,28 +19,28 @@ HMC_INLINE Ints ranks_of(Vec x) {
   return x != x ? Ints{} + INT32_MAX : bits < 0 ? -size : size;
 }
 
-template <class Words>
+template <class PackedLane>
 class Indexer {
  public:
   Indexer(Scratch& scratch, const IndexerArgs* args, const float* packed, i64 most)
       : args_(*args),
         packed_(packed),
-        words_(ceil_div(args->width, Words::kDepth)),
+        words_(ceil_div(args->width, PackedLane::kDepth)),
         stride_(most + 2 * kStrip + kLanes),
-        queries_(scratch.take<float>(kQueries * args->heads * row_words<Words>(args->width))),
+        queries_(scratch.take<float>(kQueries * args->heads * row_words<PackedLane>(args->width))),
         by_head_(scratch.take<float>(args->heads * kStrip)),
         scores_(scratch.take<float>(kQueries * stride_)),
         ranks_(scratch.take<Ints>(ceil_div(most, kLanes))),
         candidates_(scratch.take<std::uint64_t>(most)) {}
 
   void run(i64 first, i64 count) {
-    const i64 query_size = args_.heads * row_words<Words>(args_.width);
+    const i64 query_size = args_.heads * row_words<PackedLane>(args_.width);
     const KeySpan* spans = args_.keys.spans + first;
     i64 low = args_.keys.count, high = 0;
     for (i64 t = 0; t < count; ++t) {
       if (spans[t].begin >= spans[t].end) continue;
       low = std::min(low, spans[t].base + spans[t].begin), high = std::max(high, spans[t].base + spans[t].end);
-      gather_words<Words>(
+      gather_words<PackedLane>(
           offset(args_.q, first + t, 0, 0), args_.heads, args_.width, [](i64 h) { return h; },
           queries_ + t * query_size);
     }
@@ -53,7 +53,7 @@ class Indexer {
     for (i64 t = 0; t < count; ++t) {
       const float* scores = scores_ + t * stride_ + kStrip;
       const i64 visible = std::max<i64>(spans[t].end - spans[t].begin, 0);
-      profile::count(2 * visible * args_.heads * args_.width, 0, Words::kDtype);
+      profile::count(2 * visible * args_.heads * args_.width, 0, PackedLane::kDtype);
       if (args_.largest) softmax(first + t, scores, visible);
       if (args_.picks) top_k(first + t, scores, visible, spans[t].begin);
     }
@@ -61,12 +61,12 @@ class Indexer {
 
  private:
   void score_strip(i64 query, const float* heads, i64 key, float* out) const {
-    const i64 stride = row_words<Words>(args_.width);
+    const i64 stride = row_words<PackedLane>(args_.width);
     const float *strip = packed_ + key / kStrip * strip_size(words_), *weights = args_.weights + query * args_.heads;
     Prefetch none;
     for (i64 h = 0, rows; h < args_.heads; h += rows) {
       rows = even_piece(args_.heads - h, kTileRows);
-      multiply_rows<Words, false>(
+      multiply_rows<PackedLane, false>(
           rows,
           TileArgs<float>{heads + h * stride, stride, strip, words_, nullptr, 0, by_head_ + h * kStrip, kStrip, kStrip},
           none);
@@ -133,15 +133,15 @@ class Indexer {
   std::uint64_t* candidates_;
 };
 
-template <class Words>
+template <class PackedLane>
 void index(const IndexerArgs& args, int threads) {
   const Keys& keys = args.keys;
-  const i64 most = most_selected(keys, args.queries), words = ceil_div(args.width, Words::kDepth);
+  const i64 most = most_selected(keys, args.queries), words = ceil_div(args.width, PackedLane::kDepth);
   const int workers = workers_for(args.queries * args.heads * most * args.width / kLanes, threads);
   const i64 run = std::clamp<i64>(args.queries / workers, 1, kQueries);
   Scratch scratch;
   float* packed = scratch.take<float>(packed_size(keys.count, words));
-  auto indexers = scratch.each<Indexer<Words>>(workers, &args, packed, most);
+  auto indexers = scratch.each<Indexer<PackedLane>>(workers, &args, packed, most);
   TaskGraph<Stage> graph(1, workers);
   graph.add({Stage::pack, 0, kNoEvent, 0}, keys.count, kStrip, 1);
   graph.add({Stage::score, 0, 0, kNoEvent}, args.queries, run, 16);  // later queries see more, so cut finely
@@ -151,9 +151,9 @@ void index(const IndexerArgs& args, int threads) {
       return;
     }
     with_type(keys.rows.dtype, [&](auto type) {
-      pack_along<Words>(static_cast<const decltype(type)*>(offset(keys.rows, 0, task.begin, 0).data),
-                        keys.rows.row_stride, task.end - task.begin, args.width,
-                        packed + task.begin / kStrip * strip_size(words));
+      pack_row_major<PackedLane>(static_cast<const decltype(type)*>(offset(keys.rows, 0, task.begin, 0).data),
+                                 keys.rows.row_stride, task.end - task.begin, args.width,
+                                 packed + task.begin / kStrip * strip_size(words));
     });
   });
 }
@@ -163,6 +163,6 @@ void index(const IndexerArgs& args, int threads) {
 
 HMC_KERNEL(hmc_indexer, IndexerArgs) {
   return hmc::enter(args, size, threads, [](const hmc::IndexerArgs& indexer, int count) {
-    hmc::with_words(indexer.q.dtype, [&](auto words) { hmc::index<decltype(words)>(indexer, count); });
+    hmc::with_packed_lane(indexer.q.dtype, [&](auto lane) { hmc::index<decltype(lane)>(indexer, count); });
   });
 }

@@ -7,9 +7,9 @@
 namespace hmc {
 namespace {
 
-template <class Words>
+template <class PackedLane>
 class Loss {
-  using Terms = typename KeyGradients<Words>::Terms;
+  using Terms = typename KeyGradients<PackedLane>::Terms;
 
  public:
   Loss(Scratch& scratch, const IndexerArgs* args, i64 most)
@@ -31,7 +31,7 @@ class Loss {
         totals_(scratch.take<float>(args->heads * stride_)) {}
 
   // Returns the query's loss.
-  double run(i64 query, const KeyGradients<Words>& gradients, Terms& terms) {
+  double run(i64 query, const KeyGradients<PackedLane>& gradients, Terms& terms) {
     const Keys& keys = args_.keys;
     const View q = offset(args_.q, query, 0, 0);
     const float* weights = args_.weights + query * args_.heads;
@@ -128,20 +128,20 @@ class Loss {
 
   const IndexerArgs& args_;
   i64 padded_, main_padded_, stride_;
-  HeadColumns<Words> columns_, main_columns_;
-  KeyBlock<Words> block_, main_block_;
+  HeadColumns<PackedLane> columns_, main_columns_;
+  KeyBlock<PackedLane> block_, main_block_;
   i64* slots_;
   float *by_head_, *main_scores_, *log_sums_, *scores_, *shares_, *target_, *totals_;
 };
 
-template <class Words>
+template <class PackedLane>
 void indexer_kl(const IndexerArgs& args, int threads) {
   const i64 most = most_selected(args.keys, args.queries);
   const int workers = workers_for(args.queries * args.heads * most * args.width / kLanes, threads);
   Scratch scratch;
-  KeyGradients<Words> gradients(scratch, args.queries, args.keys.count, args.width, most, round_up(args.heads, kLanes),
-                                workers);
-  auto workspaces = scratch.each<Loss<Words>>(workers, &args, most);
+  KeyGradients<PackedLane> gradients(scratch, args.queries, args.keys.count, args.width, most,
+                                     round_up(args.heads, kLanes), workers);
+  auto workspaces = scratch.each<Loss<PackedLane>>(workers, &args, most);
   double* losses = scratch.take<double>(args.queries);
   gradients.run([&](i64 t, auto& terms, int worker) { losses[t] = workspaces[worker].run(t, gradients, terms); },
                 [&](i64 key) { return Row(args.keys.grad, key, args.width); });
@@ -153,6 +153,6 @@ void indexer_kl(const IndexerArgs& args, int threads) {
 
 HMC_KERNEL(hmc_indexer_kl, IndexerArgs) {
   return hmc::enter(args, size, threads, [](const hmc::IndexerArgs& indexer, int count) {
-    hmc::with_words(indexer.q.dtype, [&](auto words) { hmc::indexer_kl<decltype(words)>(indexer, count); });
+    hmc::with_packed_lane(indexer.q.dtype, [&](auto lane) { hmc::indexer_kl<decltype(lane)>(indexer, count); });
   });
 }

@@ -7,9 +7,9 @@
 
 namespace hmc {
 
-template <class Words>
+template <class PackedLane>
 class KeyGradients {
-  using Value = typename Words::Value;
+  using Value = typename PackedLane::Value;
 
  public:
   // Key rows[i] gains the sum over k of coefficients[i, k] times vector k of the basis.
@@ -17,7 +17,7 @@ class KeyGradients {
     Terms(Scratch& scratch, i64 most, i64 depth, i64 width)
         : rows(scratch.take<i64>(most)),
           coefficients(scratch.take<Value>(most * depth)),
-          basis(scratch.take<float>(packed_size(width, depth / Words::kDepth))) {}
+          basis(scratch.take<float>(packed_size(width, depth / PackedLane::kDepth))) {}
     i64 count = 0, *rows;
     Value* coefficients;
     float* basis;
@@ -48,7 +48,7 @@ class KeyGradients {
         const void* row = k % padded < heads ? offset(views.begin()[k / padded], 0, k % padded, 0).data : zeros_;
         return static_cast<const T*>(row);
       };
-      pack_across<Words>(row_at, width_, depth_, terms.basis);
+      pack_column_major<PackedLane>(row_at, width_, depth_, terms.basis);
     });
   }
 
@@ -90,12 +90,12 @@ class KeyGradients {
 
   // Adds to one strip of the keys whose number is `owned` modulo `classes`.
   void add(const Terms& terms, i64 strip, i64 owned, i64 classes) const {
-    const i64 words = depth_ / Words::kDepth;
+    const i64 words = depth_ / PackedLane::kDepth;
     const float* left[kTileRows];
     float* out[kTileRows];
     int rows = 0;
     profile::count(2 * terms.count * depth_ * std::min<i64>(kStrip, width_ - strip * kStrip) / classes, 0,
-                   Words::kDtype);
+                   PackedLane::kDtype);
     for (i64 i = 0; i < terms.count; ++i) {
       if (classes == 1 || std::uint32_t(terms.rows[i]) % std::uint32_t(classes) == owned) {
         left[rows] = reinterpret_cast<const float*>(terms.coefficients) + i * words;
@@ -123,7 +123,7 @@ class KeyGradients {
       for (int r = 0; r < kTileRows; ++r) {
         const Vec word = broadcast_word(from[r] + w);
         HMC_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) total[r][v] = Words::multiply_add(total[r][v], word, basis[v]);
+        for (int v = 0; v < kTileVectors; ++v) total[r][v] = PackedLane::multiply_add(total[r][v], word, basis[v]);
       }
     }
     HMC_UNROLL

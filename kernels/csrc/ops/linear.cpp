@@ -1,7 +1,7 @@
 // y = x W^T + bias, and its gradients for x and W. W may be packed, and groups of rows may each have their own.
 #include "core/entry.h"
+#include "core/gemm.h"
 #include "core/outer_product.h"
-#include "core/product.h"
 #include "core/tasks.h"
 
 namespace hmc {
@@ -22,10 +22,10 @@ struct Matmul {
 
   void cut(const LinearArgs& args, bool transposes) {
     for (i64 g = 0; g < count_of(args.groups); ++g) {
-      const Weight weight(args.weight, args.packing, g);
+      const Weight weight(args.weight, args.quantization, g);
       const i64 end = start_of(args.groups, g + 1, args.rows);
       for (i64 row = start_of(args.groups, g, args.rows); row < end; row += tiles.back().rows) {
-        tiles.push_back({transposes ? transposed(weight) : weight, g, row, even_piece(end - row, kProductRows)});
+        tiles.push_back({transposes ? transposed(weight) : weight, g, row, even_piece(end - row, kGemmRows)});
         most_rows = std::max(most_rows, tiles.back().rows);
       }
     }
@@ -36,13 +36,13 @@ struct Matmul {
   }
 };
 
-template <class Words>
+template <class PackedLane>
 class MatmulWorker {
  public:
   MatmulWorker(Scratch& scratch, const Matmul* matmul)
       : m_(*matmul),
-        deep_(m_.depth * m_.most_rows > kMostDepth * kProductRows),
-        product_(scratch, m_.most_rows, deep_ ? kDeepStep : m_.depth),
+        deep_(m_.depth * m_.most_rows > kMostDepth * kGemmRows),
+        gemm_(scratch, m_.most_rows, deep_ ? kDeepStep : m_.depth),
         sums_(scratch.take<float>(deep_ ? m_.most_rows * kDeepColumns : 0)) {}
 
   void run(const Matmul::Tile& tile, i64 begin, i64 end) {
@@ -53,8 +53,8 @@ class MatmulWorker {
     }
     auto row_of = [&](i64 r) { return row + r; };
     if (std::exchange(gathered_, row) != row)
-      product_.gather(m_.x, rows, m_.depth, row_of, rounds(tile.weight.packing));
-    project(product_, rows, tile.weight, Row(m_.bias, tile.group, m_.columns), begin, end, m_.out, row_of);
+      gemm_.gather(m_.x, rows, m_.depth, row_of, rounds(tile.weight.quantization));
+    project(gemm_, rows, tile.weight, Row(m_.bias, tile.group, m_.columns), begin, end, m_.out, row_of);
   }
 
  private:
@@ -65,14 +65,14 @@ class MatmulWorker {
     const i64 row = tile.row, rows = tile.rows;
     std::fill_n(sums_, rows * kDeepColumns, 0.0f);
     for (i64 k = 0; k < m_.depth; k += kDeepStep) {
-      product_.gather(
+      gemm_.gather(
           offset(m_.x, 0, row, k), rows, std::min(kDeepStep, m_.depth - k), [](i64 r) { return r; },
-          rounds(tile.weight.packing));
+          rounds(tile.weight.quantization));
       const Weight weight = tile.weight.from_column(k);
-      const i64 block = product_.block(weight);
+      const i64 block = gemm_.block(weight);
       for (i64 column = begin; column < end; column += block) {
         const i64 columns = std::min(block, end - column);
-        const auto totals = product_.multiply(weight, column, columns, column + block < end ? column + block : -1);
+        const auto totals = gemm_.multiply(weight, column, columns, column + block < end ? column + block : -1);
         for (i64 r = 0; r < rows; ++r) {
           float* sums = sums_ + r * kDeepColumns + column - begin;
           for (i64 c = 0; c < columns; c += kLanes) store(sums + c, load(sums + c) + load(totals[r] + c));
@@ -87,7 +87,7 @@ class MatmulWorker {
 
   const Matmul& m_;
   const bool deep_;
-  Product<Words> product_;
+  Gemm<PackedLane> gemm_;
   float* sums_;
   i64 gathered_ = -1;
 };
@@ -96,14 +96,14 @@ int linear_workers(const LinearArgs& args, int threads) {
   return workers_for(args.rows * args.outputs * args.inputs / kLanes, threads);
 }
 
-template <class Words>
+template <class PackedLane>
 void forward(const LinearArgs& args, int threads) {
   const int workers = linear_workers(args, threads);
   Matmul matmul{args.x, args.bias, args.y, args.outputs, args.inputs};
   matmul.cut(args, false);
   prefer_huge_pages(args.y, args.rows * args.outputs);
   Scratch scratch;
-  auto multipliers = scratch.each<MatmulWorker<Words>>(workers, &matmul);
+  auto multipliers = scratch.each<MatmulWorker<PackedLane>>(workers, &matmul);
   TaskGraph<Stage> graph(0, workers);
   // Streaming has nothing to balance, and is fastest in long runs.
   if (args.rows > kFewRows)
@@ -116,21 +116,21 @@ void forward(const LinearArgs& args, int threads) {
   });
 }
 
-template <class Words>
+template <class PackedLane>
 void backward(const LinearArgs& args, int threads) {
   const int workers = linear_workers(args, threads);
   Matmul matmul{args.y, View{}, args.grad_x, args.inputs, args.outputs};
   if (args.grad_x.data) matmul.cut(args, true);
   Scratch scratch;
-  auto multipliers = scratch.each<MatmulWorker<Words>>(workers, &matmul);
-  auto outers = scratch.each<OuterProduct<Words>>(args.grad_weight.data ? workers : 0, rounds(args.packing));
+  auto multipliers = scratch.each<MatmulWorker<PackedLane>>(workers, &matmul);
+  auto outers = scratch.each<OuterProduct<PackedLane>>(args.grad_weight.data ? workers : 0, rounds(args.quantization));
   TaskGraph<Stage> graph(0, workers);
   // These come first, because a narrow layer has only one, which would leave the other workers idle at the end.
   const i64 groups = args.grad_weight.data ? count_of(args.groups) : 0;
   for (i64 g = 0; g < groups; ++g)
     graph.add({Stage::weight_grad, g, kNoEvent, kNoEvent}, args.outputs, 4 * kColumnUnit, 1.0 / groups);
   // Whole blocks of columns, because the transposed weight is packed that many at a time.
-  matmul.add_tasks(graph, args.rows, Product<Words>::kWideBlock);
+  matmul.add_tasks(graph, args.rows, Gemm<PackedLane>::kWideBlock);
   graph.run({"input_grad", "weight_grad"}, [&](const Task<Stage>& task, int worker) {
     if (task.stage == Stage::matmul) return multipliers[worker].run(matmul.tiles[task.owner], task.begin, task.end);
     const i64 row = start_of(args.groups, task.owner, args.rows),
@@ -145,14 +145,14 @@ void backward(const LinearArgs& args, int threads) {
 
 HMC_KERNEL(hmc_linear_forward, LinearArgs) {
   return hmc::enter(args, size, threads, [](const hmc::LinearArgs& layer, int count) {
-    hmc::with_words(hmc::product_dtype(layer.x, layer.packing),
-                    [&](auto words) { hmc::forward<decltype(words)>(layer, count); });
+    hmc::with_packed_lane(hmc::gemm_dtype(layer.x, layer.quantization),
+                          [&](auto lane) { hmc::forward<decltype(lane)>(layer, count); });
   });
 }
 
 HMC_KERNEL(hmc_linear_backward, LinearArgs) {
   return hmc::enter(args, size, threads, [](const hmc::LinearArgs& layer, int count) {
-    hmc::with_words(hmc::product_dtype(layer.x, layer.packing),
-                    [&](auto words) { hmc::backward<decltype(words)>(layer, count); });
+    hmc::with_packed_lane(hmc::gemm_dtype(layer.x, layer.quantization),
+                          [&](auto lane) { hmc::backward<decltype(lane)>(layer, count); });
   });
 }

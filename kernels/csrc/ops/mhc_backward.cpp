@@ -120,7 +120,7 @@ class Tokens {
       std::fill_n(grad_h, stride_, 0.0f), std::fill_n(grad_weights, n, 0.0f);
       return;
     }
-    float scale = 1, along = 0;
+    float scale = 1, projection = 0;
     if (gain) {
       scale = collapse<T, N>(args_, x, weights, grad_h);
       Vec dot{};
@@ -129,12 +129,12 @@ class Tokens {
         dot += product * load(gain + c, count);
         store(grad_gain + c, load(grad_gain + c) + product * scale);
       });
-      along = sum(dot) * scale * scale / hidden;
+      projection = sum(dot) * scale * scale / hidden;
     }
     Vec dots[kStreams] = {};
     each_vector(0, hidden, [&](i64 c, i64 count) HMC_INLINED {
       Vec value = load(grad + c, count);
-      if (gain) value = scale * (value * load(gain + c, count) - load(grad_h + c) * along);
+      if (gain) value = scale * (value * load(gain + c, count) - load(grad_h + c) * projection);
       store(grad_h + c, value);
       for (i64 i = 0; i < n; ++i) dots[i] += value * load(x + i * hidden + c, count);
     });
@@ -254,8 +254,8 @@ void backward(const MhcArgs& args, int threads) {
     profile::own(profile::kNoOwner);
     if (task.stage == Stage::pack) {
       for (i64 i = task.begin; i < task.end; ++i)
-        pack_across<Widened>([&](i64 m) { return args.phi + m * width + i * args.hidden; }, args.hidden, args.mixes,
-                             shared.phi + i * shared.stream_size);
+        pack_column_major<Widened>([&](i64 m) { return args.phi + m * width + i * args.hidden; }, args.hidden,
+                                   args.mixes, shared.phi + i * shared.stream_size);
     } else if (task.stage == Stage::tokens) {
       for (i64 group = task.begin; group < task.end; ++group) tokens[worker].run(group);
     } else if (task.stage == Stage::phi_rms) {

@@ -5,9 +5,9 @@
 namespace hmc {
 namespace {
 
-template <class Words>
+template <class PackedLane>
 class Backward {
-  using Terms = typename KeyGradients<Words>::Terms;
+  using Terms = typename KeyGradients<PackedLane>::Terms;
 
  public:
   Backward(Scratch& scratch, const MlaArgs* args, i64 most)
@@ -22,7 +22,7 @@ class Backward {
         log_sums_(scratch.take<float>(padded_)) {}
 
   // `means` gets <grad_out, out> for each head.
-  void run(i64 query, const KeyGradients<Words>& gradients, Terms& terms, float* means) {
+  void run(i64 query, const KeyGradients<PackedLane>& gradients, Terms& terms, float* means) {
     const i64 heads = args_.heads, depth = 2 * padded_;
     const View q = offset(args_.q, query, 0, 0), grad = offset(args_.grad_out, query, 0, 0);
     terms.count = 0;
@@ -31,7 +31,7 @@ class Backward {
       log_sums_[h] = h < heads ? args_.log_sums[query * heads + h] : INFINITY;  // spare lanes get no share
       means[h] = h < heads ? dot(Row(offset(args_.out, query, 0, 0), h, args_.width), Row(grad, h, args_.width)) : 0;
     }
-    profile::count(6 * terms.count * heads * args_.width, 0, Words::kDtype);
+    profile::count(6 * terms.count * heads * args_.width, 0, PackedLane::kDtype);
     if (terms.count) {
       columns_.pack(q, heads), columns_.pack(grad, heads, padded_);
       gradients.set_basis(terms, {q, grad}, heads);
@@ -79,23 +79,23 @@ class Backward {
 
   const MlaArgs& args_;
   i64 padded_, stride_;
-  HeadColumns<Words> columns_;
-  KeyBlock<Words> block_;
+  HeadColumns<PackedLane> columns_;
+  KeyBlock<PackedLane> block_;
   float** shares_;  // where each selected key's mean share goes, if anywhere
   float *scores_, *totals_, *log_sums_;
 };
 
-template <class Words>
+template <class PackedLane>
 void backward(const MlaArgs& args, int threads) {
   const i64 most = most_selected(args.original, args.queries) + most_selected(args.compressed, args.queries);
   const i64 padded = round_up(args.heads, kLanes), originals = args.original.count;
   const int workers = workers_for(args.queries * args.heads * most * args.width / kLanes, threads);
   prefer_huge_pages(args.grad_q, args.queries * args.heads * args.width);
   Scratch scratch;
-  const MlaArgs widened = with_keys_as_words<Words>(args, most, scratch, workers);
-  KeyGradients<Words> gradients(scratch, args.queries, originals + args.compressed.count, args.width, most, 2 * padded,
-                                workers);
-  auto backwards = scratch.each<Backward<Words>>(workers, &widened, most);
+  const MlaArgs widened = with_keys_as_words<PackedLane>(args, most, scratch, workers);
+  KeyGradients<PackedLane> gradients(scratch, args.queries, originals + args.compressed.count, args.width, most,
+                                     2 * padded, workers);
+  auto backwards = scratch.each<Backward<PackedLane>>(workers, &widened, most);
   float* means = scratch.take<float>(args.queries * padded);
   gradients.run([&](i64 t, auto& terms, int worker) { backwards[worker].run(t, gradients, terms, means + t * padded); },
                 [&](i64 key) {
@@ -119,6 +119,6 @@ void backward(const MlaArgs& args, int threads) {
 
 HMC_KERNEL(hmc_mla_backward, MlaArgs) {
   return hmc::enter(args, size, threads, [](const hmc::MlaArgs& mla, int count) {
-    hmc::with_words(mla.q.dtype, [&](auto words) { hmc::backward<decltype(words)>(mla, count); });
+    hmc::with_packed_lane(mla.q.dtype, [&](auto lane) { hmc::backward<decltype(lane)>(mla, count); });
   });
 }

@@ -5,7 +5,7 @@
 namespace hmc {
 namespace {
 
-template <class Words>
+template <class PackedLane>
 class Forward {
  public:
   Forward(Scratch& scratch, const MlaArgs* args, i64 most)
@@ -23,7 +23,7 @@ class Forward {
     i64 count = 0;
     each_selected(args_.original, query, [&](i64 row, i64) { rows_[count++] = row; });
     each_selected(args_.compressed, query, [&](i64 row, i64) { rows_[count++] = args_.original.count + row; });
-    profile::count(4 * count * heads * args_.width, 0, Words::kDtype);
+    profile::count(4 * count * heads * args_.width, 0, PackedLane::kDtype);
     const i64 padded = round_up(heads, kLanes);
     for (i64 h = 0; h < padded; ++h) {
       largest_[h] = args_.sinks && h < heads ? args_.sinks[head + h] : -INFINITY;
@@ -74,13 +74,13 @@ class Forward {
 
   const MlaArgs& args_;
   i64 stride_;
-  HeadColumns<Words> columns_;
-  KeyBlock<Words> block_;
+  HeadColumns<PackedLane> columns_;
+  KeyBlock<PackedLane> block_;
   i64* rows_;
   float *scores_, *totals_, *largest_, *mass_;
 };
 
-template <class Words>
+template <class PackedLane>
 void forward(const MlaArgs& args, int threads) {
   const i64 most = most_selected(args.original, args.queries) + most_selected(args.compressed, args.queries);
   const int workers = workers_for(args.queries * args.heads * most * args.width / kLanes, threads);
@@ -90,8 +90,8 @@ void forward(const MlaArgs& args, int threads) {
   const i64 run = std::clamp<i64>(args.queries / (8 * workers), 1, 16);
   prefer_huge_pages(args.out, args.queries * args.heads * args.width);
   Scratch scratch;
-  const MlaArgs widened = with_keys_as_words<Words>(args, most, scratch, workers);
-  auto forwards = scratch.each<Forward<Words>>(workers, &widened, most);
+  const MlaArgs widened = with_keys_as_words<PackedLane>(args, most, scratch, workers);
+  auto forwards = scratch.each<Forward<PackedLane>>(workers, &widened, most);
   parallel_for(ceil_div(args.queries, run) * splits, workers, [&](i64 task, int worker) {
     const i64 first = task / splits * run, head = task % splits * heads;
     for (i64 t = first; t < std::min(first + run, args.queries); ++t)
@@ -104,6 +104,6 @@ void forward(const MlaArgs& args, int threads) {
 
 HMC_KERNEL(hmc_mla_forward, MlaArgs) {
   return hmc::enter(args, size, threads, [](const hmc::MlaArgs& mla, int count) {
-    hmc::with_words(mla.q.dtype, [&](auto words) { hmc::forward<decltype(words)>(mla, count); });
+    hmc::with_packed_lane(mla.q.dtype, [&](auto lane) { hmc::forward<decltype(lane)>(mla, count); });
   });
 }

@@ -4,7 +4,7 @@
 #include "core/outer_product.h"
 #include "core/tasks.h"
 #include "ops/activation.h"
-#include "ops/low_rank.h"
+#include "ops/lora.h"
 
 namespace hmc {
 namespace {
@@ -22,7 +22,7 @@ enum class Stage {
   combine_grad
 };
 
-template <class Words>
+template <class PackedLane>
 class Backward {
  public:
   Backward(const MoeArgs& args, int threads)
@@ -30,42 +30,42 @@ class Backward {
         workers_(workers_for((args.tokens * args.top_k + args.experts) * args.hidden * args.width, threads)),
         activation_(args.activation, args.width),
         dispatch_(args, scratch_),
-        update1_(args.gate_up_update, args.experts, args.hidden, activation_.projected_width, scratch_),
-        update2_(args.down_update, args.experts, args.width, args.hidden, scratch_),
-        grad_narrow1_(scratch_.matrix(Dtype::f32, dispatch_.rows, update1_.rank)),
-        grad_narrow2_(scratch_.matrix(Dtype::f32, dispatch_.rows, update2_.rank)),
-        weighted_narrow_(scratch_.matrix(Dtype::f32, dispatch_.rows, update2_.rank)),
+        lora1_(args.gate_up_adapter, args.experts, args.hidden, activation_.projected_width, scratch_),
+        lora2_(args.down_adapter, args.experts, args.width, args.hidden, scratch_),
+        grad_lora_hidden1_(scratch_.matrix(Dtype::f32, dispatch_.rows, lora1_.rank)),
+        grad_lora_hidden2_(scratch_.matrix(Dtype::f32, dispatch_.rows, lora2_.rank)),
+        weighted_lora_hidden_(scratch_.matrix(Dtype::f32, dispatch_.rows, lora2_.rank)),
         parts_(ceil_div(args.width, kColumnUnit)),
         grad_projected_(scratch_.matrix(args.x.dtype, dispatch_.rows, activation_.projected_width)),
-        weighted_(optional(args.grad_down.data || update2_.grad_in, dispatch_.rows, args.width)),
+        weighted_(optional(args.grad_down.data || lora2_.grad_a, dispatch_.rows, args.width)),
         grad_inputs_(optional(args.grad_x.data, args.tokens * args.top_k, args.hidden)),
         dots_(scratch_.take<float>(dispatch_.rows * parts_)),
-        products_(scratch_.each<Product<Words>>(workers_, dispatch_.most_rows,
-                                                std::max(args.hidden, activation_.projected_width))),
-        outers_(scratch_.each<OuterProduct<Words>>(args.grad_gate_up.data || args.grad_down.data ? workers_ : 0,
-                                                   rounds(args.down_packing))),
-        factor_outers_(scratch_.each<OuterProduct<Words>>(update1_ || update2_ ? workers_ : 0)) {}
+        gemms_(scratch_.each<Gemm<PackedLane>>(workers_, dispatch_.most_rows,
+                                               std::max(args.hidden, activation_.projected_width))),
+        outers_(scratch_.each<OuterProduct<PackedLane>>(args.grad_gate_up.data || args.grad_down.data ? workers_ : 0,
+                                                        rounds(args.down_quantization))),
+        factor_outers_(scratch_.each<OuterProduct<PackedLane>>(lora1_ || lora2_ ? workers_ : 0)) {}
 
   void run() {
     prefer_huge_pages(args_.grad_x, args_.tokens * args_.hidden);
     const auto& tiles = dispatch_.tiles;
-    update1_.read(workers_), update2_.read(workers_);
-    // Event e: expert e's act_grad has ended. Event narrowed + e: so has its shrink1, if there is one. Then: so has
+    lora1_.read(workers_), lora2_.read(workers_);
+    // Event e: expert e's act_grad has ended. Event shrunk + e: so has its shrink1, if there is one. Then: so has
     // everything that combine_grad sums, and so has everything that act_grad reads.
-    const i64 count = tiles.size(), narrowed = update1_ ? args_.experts : 0;
+    const i64 count = tiles.size(), shrunk = lora1_ ? args_.experts : 0;
     const i64 all_inputs = 2 * args_.experts, prepared = all_inputs + 1;
     TaskGraph<Stage> graph(prepared + 1, workers_);
     if (args_.projected_codes) graph.add({Stage::restore, 0, kNoEvent, prepared}, dispatch_.rows, 1, 1);
-    for (i64 i = 0; update2_ && i < count; ++i) graph.add({Stage::shrink2, i, kNoEvent, prepared}, 1, 1, 0);
+    for (i64 i = 0; lora2_ && i < count; ++i) graph.add({Stage::shrink2, i, kNoEvent, prepared}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
       graph.add({Stage::act_grad, i, prepared, tiles[i].expert}, args_.width, kColumnUnit, tiles[i].share);
-    for (i64 i = 0; update1_ && i < count; ++i)
-      graph.add({Stage::shrink1, i, tiles[i].expert, narrowed + tiles[i].expert}, 1, 1, 0);
+    for (i64 i = 0; lora1_ && i < count; ++i)
+      graph.add({Stage::shrink1, i, tiles[i].expert, shrunk + tiles[i].expert}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
-      graph.add({Stage::gate_grad, i, narrowed + tiles[i].expert, all_inputs}, args_.grad_x.data ? args_.hidden : 1,
+      graph.add({Stage::gate_grad, i, shrunk + tiles[i].expert, all_inputs}, args_.grad_x.data ? args_.hidden : 1,
                 kColumnUnit, tiles[i].share);
-    for (i64 e = 0; (update1_ || update2_) && e < args_.experts; ++e)
-      graph.add({Stage::factor_grad, e, narrowed + e, kNoEvent}, 1, 1, 0);
+    for (i64 e = 0; (lora1_ || lora2_) && e < args_.experts; ++e)
+      graph.add({Stage::factor_grad, e, shrunk + e, kNoEvent}, 1, 1, 0);
     add_weight_tasks(graph, Stage::w1_grad, args_.grad_gate_up, activation_.projected_width, args_.hidden);
     add_weight_tasks(graph, Stage::w2_grad, args_.grad_down, args_.hidden, args_.width);
     if (args_.grad_gate_up_bias.data || args_.grad_down_bias.data)
@@ -80,13 +80,13 @@ class Backward {
       if (task.stage == Stage::combine_grad) profile::own(profile::kNoOwner);
       switch (task.stage) {
         case Stage::restore: return restore(task.begin, task.end);
-        case Stage::shrink2: return shrink2(products_[worker], tiles[task.owner]);
+        case Stage::shrink2: return shrink2(gemms_[worker], tiles[task.owner]);
         case Stage::shrink1:
-          gather_projected(products_[worker], tiles[task.owner], false);
-          return update1_.shrink(products_[worker], tiles[task.owner], update1_.out, grad_narrow1_);
+          gather_projected(gemms_[worker], tiles[task.owner], false);
+          return lora1_.shrink(gemms_[worker], tiles[task.owner], lora1_.b, grad_lora_hidden1_);
         case Stage::factor_grad: return factor_grad(factor_outers_[worker], task.owner);
-        case Stage::act_grad: return act_grad(products_[worker], tiles[task.owner], task.begin, task.end);
-        case Stage::gate_grad: return gate_grad(products_[worker], tiles[task.owner], task.begin, task.end);
+        case Stage::act_grad: return act_grad(gemms_[worker], tiles[task.owner], task.begin, task.end);
+        case Stage::gate_grad: return gate_grad(gemms_[worker], tiles[task.owner], task.begin, task.end);
         case Stage::w1_grad:
           return weight_grad(outers_[worker], task, args_.grad_gate_up, by_row(grad_projected_, task.owner),
                              activation_.projected_width, by_token(args_.x, task.owner), args_.hidden);
@@ -97,7 +97,7 @@ class Backward {
         case Stage::combine_grad: return combine_grad(task.begin, task.end);
       }
     });
-    update1_.write(workers_), update2_.write(workers_);
+    lora1_.write(workers_), lora2_.write(workers_);
   }
 
  private:
@@ -123,58 +123,60 @@ class Backward {
                 (dispatch_.count(e) + 1.0) / (dispatch_.rows + args_.experts));
   }
 
-  // Rows that were kept in 8 bits are decoded into the place where act_grad overwrites them with their gradient.
+  // Rows that were saved in 8 bits are decoded into the place where act_grad overwrites them with their gradient.
   void restore(i64 begin, i64 end) {
     const i64 width = activation_.projected_width;
-    const Packing packing{Coding::e4m3, args_.projected_scales, false, 0, ceil_div(width, kScaleBlock), 1, 1,
-                          kScaleBlock};
-    const Weight kept({args_.projected_codes, Dtype{}, 0, width, 1}, packing, 0);
-    decode(kept, begin, end - begin, 0, width, offset(grad_projected_, 0, begin, 0));
+    const Quantization quantization{Coding::e4m3, args_.projected_scales, false, 0, ceil_div(width, kScaleBlock), 1, 1,
+                                    kScaleBlock};
+    const Weight saved({args_.projected_codes, Dtype{}, 0, width, 1}, quantization, 0);
+    decode(saved, begin, end - begin, 0, width, offset(grad_projected_, 0, begin, 0));
   }
 
-  void gather_outputs(Product<Words>& product, const RowTile& tile, bool rounded) {
-    product.gather(args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, rounded);
+  void gather_outputs(Gemm<PackedLane>& gemm, const RowTile& tile, bool rounded) {
+    gemm.gather(args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, rounded);
   }
-  void gather_projected(Product<Words>& product, const RowTile& tile, bool rounded) {
-    product.gather(
-        grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; }, rounded);
+  void gather_projected(Gemm<PackedLane>& gemm, const RowTile& tile, bool rounded) {
+    gemm.gather(grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; }, rounded);
   }
 
-  void shrink2(Product<Words>& product, const RowTile& tile) {
-    gather_outputs(product, tile, false);
-    update2_.shrink(product, tile, update2_.out, grad_narrow2_);
+  void shrink2(Gemm<PackedLane>& gemm, const RowTile& tile) {
+    gather_outputs(gemm, tile, false);
+    lora2_.shrink(gemm, tile, lora2_.b, grad_lora_hidden2_);
     for (i64 row = tile.row; row < tile.row + tile.rows; ++row) {
-      const Row kept(args_.down_update.narrow, row, update2_.rank), weighted(weighted_narrow_, row, update2_.rank);
-      for (i64 c = 0; c < kept.size; c += kLanes) weighted.set(c, dispatch_.weight[dispatch_.slot[row]] * kept.get(c));
+      const Row saved(args_.down_adapter.lora_hidden, row, lora2_.rank),
+          weighted(weighted_lora_hidden_, row, lora2_.rank);
+      for (i64 c = 0; c < saved.size; c += kLanes)
+        weighted.set(c, dispatch_.weight[dispatch_.slot[row]] * saved.get(c));
     }
   }
 
-  void factor_grad(OuterProduct<Words>& outer, i64 expert) {
-    auto fill = [&](const Factor& grad, i64 rank, const View& narrow, GatheredRows wide, i64 length) {
-      if (grad) outer.multiply(by_row(narrow, expert), wide, dispatch_.count(expert), grad[expert], 0, rank, length);
+  void factor_grad(OuterProduct<PackedLane>& outer, i64 expert) {
+    auto fill = [&](const Factor& grad, i64 rank, const View& lora_hidden, GatheredRows wide, i64 length) {
+      if (grad)
+        outer.multiply(by_row(lora_hidden, expert), wide, dispatch_.count(expert), grad[expert], 0, rank, length);
     };
-    fill(update1_.grad_in, update1_.rank, grad_narrow1_, by_token(args_.x, expert), args_.hidden);
-    fill(update1_.grad_out, update1_.rank, args_.gate_up_update.narrow, by_row(grad_projected_, expert),
+    fill(lora1_.grad_a, lora1_.rank, grad_lora_hidden1_, by_token(args_.x, expert), args_.hidden);
+    fill(lora1_.grad_b, lora1_.rank, args_.gate_up_adapter.lora_hidden, by_row(grad_projected_, expert),
          activation_.projected_width);
-    fill(update2_.grad_in, update2_.rank, grad_narrow2_, by_row(weighted_, expert), args_.width);
-    fill(update2_.grad_out, update2_.rank, weighted_narrow_, by_token(args_.y, expert), args_.hidden);
+    fill(lora2_.grad_a, lora2_.rank, grad_lora_hidden2_, by_row(weighted_, expert), args_.width);
+    fill(lora2_.grad_b, lora2_.rank, weighted_lora_hidden_, by_token(args_.y, expert), args_.hidden);
   }
 
-  void act_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
+  void act_grad(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
-    const Weight weight = transposed(Weight(args_.down, args_.down_packing, tile.expert));
-    gather_outputs(product, tile, rounds(args_.down_packing));
-    update2_.widen(product, tile, update2_.in, grad_narrow2_);
-    const i64 block = product.block(weight);
+    const Weight weight = transposed(Weight(args_.down, args_.down_quantization, tile.expert));
+    gather_outputs(gemm, tile, rounds(args_.down_quantization));
+    lora2_.expand(gemm, tile, lora2_.a, grad_lora_hidden2_);
+    const i64 block = gemm.block(weight);
     for (i64 i = begin; i < end; i += block) {
       const i64 count = std::min(block, end - i);
-      product.multiply(weight, i, count, i + block < end ? i + block : -1, [&, activation](i64 r, const float* totals) {
+      gemm.multiply(weight, i, count, i + block < end ? i + block : -1, [&, activation](i64 r, const float* totals) {
         const i64 row = tile.row + r;
         const float w = dispatch_.weight[dispatch_.slot[row]];
         const Row projected(args_.projected_codes ? grad_projected_ : args_.projected, row, activation.projected_width);
         const Row grad_projected(grad_projected_, row, activation.projected_width);
         const Row weighted(weighted_, row, activation.width);
-        // The routing weight's gradient is kept in fixed parts, so its sum is the same however tasks are cut.
+        // The routing weight's gradient is saved in fixed parts, so its sum is the same however tasks are cut.
         for (i64 part = 0; part < count; part += kColumnUnit) {
           Vec dot{};
           for (i64 c = part; c < std::min(count, part + kColumnUnit); c += kLanes) {
@@ -191,15 +193,15 @@ class Backward {
   }
 
   // Without a gradient for x this task only passes its expert's event on to combine_grad.
-  void gate_grad(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
+  void gate_grad(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
     if (!args_.grad_x.data) return;
-    gather_projected(product, tile, rounds(args_.down_packing));
-    update1_.widen(product, tile, update1_.in, grad_narrow1_);
-    project(product, tile.rows, transposed(Weight(args_.gate_up, args_.gate_up_packing, tile.expert)),
+    gather_projected(gemm, tile, rounds(args_.down_quantization));
+    lora1_.expand(gemm, tile, lora1_.a, grad_lora_hidden1_);
+    project(gemm, tile.rows, transposed(Weight(args_.gate_up, args_.gate_up_quantization, tile.expert)),
             Row(View{}, 0, 0), begin, end, grad_inputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });
   }
 
-  void weight_grad(OuterProduct<Words>& outer, const Task<Stage>& task, const View& grad, GatheredRows outputs,
+  void weight_grad(OuterProduct<PackedLane>& outer, const Task<Stage>& task, const View& grad, GatheredRows outputs,
                    i64 output_count, GatheredRows inputs, i64 input_count) {
     const View out = offset(grad, task.owner, 0, 0);
     const i64 rows = dispatch_.count(task.owner);
@@ -253,14 +255,14 @@ class Backward {
   const Activation activation_;
   Scratch scratch_;
   const Dispatch dispatch_;
-  const LowRank update1_, update2_;
-  const View grad_narrow1_, grad_narrow2_, weighted_narrow_;  // by row
+  const Lora lora1_, lora2_;
+  const View grad_lora_hidden1_, grad_lora_hidden2_, weighted_lora_hidden_;  // by row
   const i64 parts_;
   const View grad_projected_, weighted_;  // by row: dU, and the activation times its routing weight
   const View grad_inputs_;                // by slot
   float* const dots_;                     // [row, part]
-  std::vector<Product<Words>> products_;
-  std::vector<OuterProduct<Words>> outers_, factor_outers_;
+  std::vector<Gemm<PackedLane>> gemms_;
+  std::vector<OuterProduct<PackedLane>> outers_, factor_outers_;
 };
 
 }  // namespace
@@ -269,7 +271,7 @@ class Backward {
 HMC_KERNEL(hmc_moe_backward, MoeArgs) {
   return hmc::enter(args, size, threads, [](const hmc::MoeArgs& moe, int count) {
     hmc::profile::stage("dispatch_grad");
-    hmc::with_words(hmc::product_dtype(moe.x, moe.down_packing),
-                    [&](auto words) { hmc::Backward<decltype(words)>(moe, count).run(); });
+    hmc::with_packed_lane(hmc::gemm_dtype(moe.x, moe.down_quantization),
+                          [&](auto lane) { hmc::Backward<decltype(lane)>(moe, count).run(); });
   });
 }

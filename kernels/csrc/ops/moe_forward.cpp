@@ -2,14 +2,14 @@
 #include "core/entry.h"
 #include "core/tasks.h"
 #include "ops/activation.h"
-#include "ops/low_rank.h"
+#include "ops/lora.h"
 
 namespace hmc {
 namespace {
 
-enum class Stage { shrink1, gmm1, shrink2, gmm2, keep, combine };
+enum class Stage { shrink1, gmm1, shrink2, gmm2, save, combine };
 
-template <class Words>
+template <class PackedLane>
 class Forward {
  public:
   Forward(const MoeArgs& args, int threads)
@@ -17,16 +17,16 @@ class Forward {
         workers_(workers_for(args.tokens * args.top_k * args.hidden * args.width, threads)),
         activation_(args.activation, args.width),
         dispatch_(args, scratch_),
-        update1_(args.gate_up_update, args.experts, args.hidden, activation_.projected_width, scratch_),
-        update2_(args.down_update, args.experts, args.width, args.hidden, scratch_),
-        narrow1_(narrow_rows(args.gate_up_update)),
-        narrow2_(narrow_rows(args.down_update)),
+        lora1_(args.gate_up_adapter, args.experts, args.hidden, activation_.projected_width, scratch_),
+        lora2_(args.down_adapter, args.experts, args.width, args.hidden, scratch_),
+        lora_hidden1_(lora_hidden_rows(args.gate_up_adapter)),
+        lora_hidden2_(lora_hidden_rows(args.down_adapter)),
         projected_(args.projected_codes
                        ? scratch_.matrix(args.x.dtype, args.tokens * args.top_k, activation_.projected_width)
                        : args.projected),
         activated_(scratch_.matrix(args.x.dtype, dispatch_.rows, args.width)),
         outputs_(scratch_.matrix(args.x.dtype, args.tokens * args.top_k, args.hidden)),
-        products_(scratch_.each<Product<Words>>(workers_, dispatch_.most_rows, std::max(args.hidden, args.width))) {}
+        gemms_(scratch_.each<Gemm<PackedLane>>(workers_, dispatch_.most_rows, std::max(args.hidden, args.width))) {}
 
   void run() {
     prefer_huge_pages(args_.y, args_.tokens * args_.hidden);
@@ -37,33 +37,33 @@ class Forward {
       for (i64 r = dispatch_.rows; r < slots; ++r) Row(projected_, r, activation_.projected_width).clear();
     }
     const auto& tiles = dispatch_.tiles;
-    update1_.read(workers_), update2_.read(workers_);
-    // Each tile has three events: its inputs are narrowed, it is activated, and its activations are narrowed.
-    const i64 count = tiles.size(), activated = count, narrowed = 2 * count, all_outputs = 3 * count;
+    lora1_.read(workers_), lora2_.read(workers_);
+    // Each tile has three events: its inputs are shrunk, it is activated, and its activations are shrunk.
+    const i64 count = tiles.size(), activated = count, shrunk = 2 * count, all_outputs = 3 * count;
     TaskGraph<Stage> graph(all_outputs + 1, workers_);
-    for (i64 i = 0; update1_ && i < count; ++i) graph.add({Stage::shrink1, i, kNoEvent, i}, 1, 1, 0);
+    for (i64 i = 0; lora1_ && i < count; ++i) graph.add({Stage::shrink1, i, kNoEvent, i}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
       graph.add({Stage::gmm1, i, i, activated + i}, args_.width, kColumnUnit, tiles[i].share);
-    for (i64 i = 0; update2_ && i < count; ++i) graph.add({Stage::shrink2, i, activated + i, narrowed + i}, 1, 1, 0);
+    for (i64 i = 0; lora2_ && i < count; ++i) graph.add({Stage::shrink2, i, activated + i, shrunk + i}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
-      graph.add({Stage::gmm2, i, (update2_ ? narrowed : activated) + i, all_outputs}, args_.hidden, kColumnUnit,
+      graph.add({Stage::gmm2, i, (lora2_ ? shrunk : activated) + i, all_outputs}, args_.hidden, kColumnUnit,
                 tiles[i].share);
-    if (args_.projected_codes) graph.add({Stage::keep, 0, all_outputs, kNoEvent}, slots, 1, 1);
+    if (args_.projected_codes) graph.add({Stage::save, 0, all_outputs, kNoEvent}, slots, 1, 1);
     graph.add({Stage::combine, 0, all_outputs, kNoEvent}, args_.tokens, 1, 1);
     const auto names = {"shrink1", "gmm1+swiglu", "shrink2", "gmm2", "keep", "combine"};
     graph.run(names, [&](const Task<Stage>& task, int worker) {
-      Product<Words>& product = products_[worker];
-      profile::own(task.stage < Stage::keep ? tiles[task.owner].expert : profile::kNoOwner);
+      Gemm<PackedLane>& gemm = gemms_[worker];
+      profile::own(task.stage < Stage::save ? tiles[task.owner].expert : profile::kNoOwner);
       switch (task.stage) {
         case Stage::shrink1:
-          gather_inputs(product, tiles[task.owner], false);
-          return update1_.shrink(product, tiles[task.owner], update1_.in, narrow1_);
-        case Stage::gmm1: return gmm1(product, tiles[task.owner], task.begin, task.end);
+          gather_inputs(gemm, tiles[task.owner], false);
+          return lora1_.shrink(gemm, tiles[task.owner], lora1_.a, lora_hidden1_);
+        case Stage::gmm1: return gmm1(gemm, tiles[task.owner], task.begin, task.end);
         case Stage::shrink2:
-          gather_activated(product, tiles[task.owner], false);
-          return update2_.shrink(product, tiles[task.owner], update2_.in, narrow2_);
-        case Stage::gmm2: return gmm2(product, tiles[task.owner], task.begin, task.end);
-        case Stage::keep: return keep(task.begin, task.end);
+          gather_activated(gemm, tiles[task.owner], false);
+          return lora2_.shrink(gemm, tiles[task.owner], lora2_.a, lora_hidden2_);
+        case Stage::gmm2: return gmm2(gemm, tiles[task.owner], task.begin, task.end);
+        case Stage::save: return save(task.begin, task.end);
         case Stage::combine:
           for (i64 t = task.begin; t < task.end; ++t) dispatch_.combine(outputs_, t, args_.hidden, true, args_.y);
       }
@@ -71,35 +71,35 @@ class Forward {
   }
 
  private:
-  View narrow_rows(const LowRankArgs& update) {
+  View lora_hidden_rows(const LoraArgs& adapter) {
     const i64 slots = args_.tokens * args_.top_k;
-    if (!update.narrow.data) return scratch_.matrix(Dtype::f32, slots, update.rank);
-    for (i64 r = dispatch_.rows; r < slots; ++r) Row(update.narrow, r, update.rank).clear();
-    return update.narrow;
+    if (!adapter.lora_hidden.data) return scratch_.matrix(Dtype::f32, slots, adapter.rank);
+    for (i64 r = dispatch_.rows; r < slots; ++r) Row(adapter.lora_hidden, r, adapter.rank).clear();
+    return adapter.lora_hidden;
   }
 
-  void gather_inputs(Product<Words>& product, const RowTile& tile, bool rounded) {
-    product.gather(args_.x, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, rounded);
+  void gather_inputs(Gemm<PackedLane>& gemm, const RowTile& tile, bool rounded) {
+    gemm.gather(args_.x, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, rounded);
   }
-  void gather_activated(Product<Words>& product, const RowTile& tile, bool rounded) {
-    product.gather(activated_, tile.rows, args_.width, [&](i64 r) { return tile.row + r; }, rounded);
+  void gather_activated(Gemm<PackedLane>& gemm, const RowTile& tile, bool rounded) {
+    gemm.gather(activated_, tile.rows, args_.width, [&](i64 r) { return tile.row + r; }, rounded);
   }
 
-  void gmm1(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
+  void gmm1(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
     const Dtype dtype = args_.x.dtype;
-    const Weight weight(args_.gate_up, args_.gate_up_packing, tile.expert);
+    const Weight weight(args_.gate_up, args_.gate_up_quantization, tile.expert);
     const Row bias(args_.gate_up_bias, tile.expert, activation.projected_width);
-    gather_inputs(product, tile, rounds(args_.down_packing));
-    update1_.widen(product, tile, update1_.out, narrow1_);
+    gather_inputs(gemm, tile, rounds(args_.down_quantization));
+    lora1_.expand(gemm, tile, lora1_.b, lora_hidden1_);
     // Interleaved inputs are one run of twice the length, which takes both buffers when it is long.
-    const i64 block = product.block(weight), spread = activation.interleaved ? 2 : 1;
+    const i64 block = gemm.block(weight), spread = activation.interleaved ? 2 : 1;
     for (i64 i = begin; i < end; i += block) {
       const i64 count = std::min(block, end - i), next = i + block < end ? spread * (i + block) : -1;
       const i64 first_count = std::min(block, spread * count);
       const i64 second_count = activation.gated ? 2 * count - first_count : 0;
       const i64 second_column = activation.interleaved ? 2 * i + block : activation.width + i;
-      typename Product<Words>::Totals earlier{};
+      typename Gemm<PackedLane>::Totals earlier{};
       auto activate = [&, activation](i64 r, const float* second) {
         const float* first = second_count ? earlier[r] : second;
         const Row projected(projected_, tile.row + r, activation.projected_width);
@@ -116,27 +116,27 @@ class Forward {
             const GateUp shift = activation.get(bias, i + c);
             in = {in.gate + shift.gate, in.up + shift.up};
           }
-          // Rounded whether or not it is kept, so that backward sees the values and limits that forward saw.
+          // Rounded whether or not it is saved, so that backward sees the values and limits that forward saw.
           in = {round_to(dtype, in.gate), round_to(dtype, in.up)};
           if (projected) activation.set(projected, i + c, in);
           activated.set(i + c, activation(in).value);
         }
       };
-      if (second_count) earlier = product.multiply(weight, spread * i, first_count, second_column);
-      product.multiply(weight, second_count ? second_column : spread * i, second_count ? second_count : first_count,
-                       next, activate);
+      if (second_count) earlier = gemm.multiply(weight, spread * i, first_count, second_column);
+      gemm.multiply(weight, second_count ? second_column : spread * i, second_count ? second_count : first_count, next,
+                    activate);
     }
   }
 
-  void gmm2(Product<Words>& product, const RowTile& tile, i64 begin, i64 end) {
-    gather_activated(product, tile, rounds(args_.down_packing));
-    update2_.widen(product, tile, update2_.out, narrow2_);
-    project(product, tile.rows, Weight(args_.down, args_.down_packing, tile.expert),
+  void gmm2(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
+    gather_activated(gemm, tile, rounds(args_.down_quantization));
+    lora2_.expand(gemm, tile, lora2_.b, lora_hidden2_);
+    project(gemm, tile.rows, Weight(args_.down, args_.down_quantization, tile.expert),
             Row(args_.down_bias, tile.expert, args_.hidden), begin, end, outputs_,
             [&](i64 r) { return dispatch_.slot[tile.row + r]; });
   }
 
-  void keep(i64 begin, i64 end) {
+  void save(i64 begin, i64 end) {
     const i64 width = activation_.projected_width;
     for (i64 r = begin; r < end; ++r)
       quantize_row(Row(projected_, r, width), kE4M3, true, args_.projected_codes + r * width,
@@ -148,10 +148,10 @@ class Forward {
   const Activation activation_;
   Scratch scratch_;
   const Dispatch dispatch_;
-  const LowRank update1_, update2_;
-  const View narrow1_, narrow2_, projected_;
+  const Lora lora1_, lora2_;
+  const View lora_hidden1_, lora_hidden2_, projected_;
   const View activated_, outputs_;  // by row and by slot
-  std::vector<Product<Words>> products_;
+  std::vector<Gemm<PackedLane>> gemms_;
 };
 
 }  // namespace
@@ -160,7 +160,7 @@ class Forward {
 HMC_KERNEL(hmc_moe_forward, MoeArgs) {
   return hmc::enter(args, size, threads, [](const hmc::MoeArgs& moe, int count) {
     hmc::profile::stage("dispatch");
-    hmc::with_words(hmc::product_dtype(moe.x, moe.down_packing),
-                    [&](auto words) { hmc::Forward<decltype(words)>(moe, count).run(); });
+    hmc::with_packed_lane(hmc::gemm_dtype(moe.x, moe.down_quantization),
+                          [&](auto lane) { hmc::Forward<decltype(lane)>(moe, count).run(); });
   });
 }

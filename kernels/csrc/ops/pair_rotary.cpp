@@ -15,7 +15,7 @@ class Rotation {
  public:
   Rotation(Scratch& scratch, const PairRotaryArgs* args)
       : args_(*args),
-        kept_(args->width - args->rotated),
+        unrotated_(args->width - args->rotated),
         cos_(scratch.take<float>(args->rotated + kLanes)),
         sin_(scratch.take<float>(args->rotated + kLanes)),
         row_(scratch.take<float>(args->width + 2 * kLanes)) {}
@@ -44,21 +44,21 @@ class Rotation {
   }
 
   void forward(const T* x, T* y) const {
-    const i64 kept = kept_, rotated = args_.rotated;
+    const i64 unrotated = unrotated_, rotated = args_.rotated;
     const float scale = args_.normalize ? inverse_rms(x) : 1;
-    for (i64 c = 0; c < kept; c += kLanes) store(y + c, load(x + c, kept - c) * scale, kept - c);
+    for (i64 c = 0; c < unrotated; c += kLanes) store(y + c, load(x + c, unrotated - c) * scale, unrotated - c);
     for (i64 c = 0; c < rotated; c += kLanes) {
-      const Vec value = load(x + kept + c, rotated - c) * scale;
-      store(y + kept + c, value * load(cos_ + c) + swap_pairs(value) * load(sin_ + c), rotated - c);
+      const Vec value = load(x + unrotated + c, rotated - c) * scale;
+      store(y + unrotated + c, value * load(cos_ + c) + swap_pairs(value) * load(sin_ + c), rotated - c);
     }
   }
 
   void backward(const T* grad, const T* x, T* grad_x) const {
-    const i64 kept = kept_, rotated = args_.rotated, width = args_.width;
-    for (i64 c = 0; c < kept; c += kLanes) store(row_ + c, load(grad + c, kept - c));
+    const i64 unrotated = unrotated_, rotated = args_.rotated, width = args_.width;
+    for (i64 c = 0; c < unrotated; c += kLanes) store(row_ + c, load(grad + c, unrotated - c));
     for (i64 c = 0; c < rotated; c += kLanes) {
-      const Vec value = load(grad + kept + c, rotated - c);
-      store(row_ + kept + c, value * load(cos_ + c) + swap_pairs(value * load(sin_ + c)));
+      const Vec value = load(grad + unrotated + c, rotated - c);
+      store(row_ + unrotated + c, value * load(cos_ + c) + swap_pairs(value * load(sin_ + c)));
     }
     if (!args_.normalize) {
       for (i64 c = 0; c < width; c += kLanes) store(grad_x + c, load(row_ + c, width - c), width - c);
@@ -66,13 +66,13 @@ class Rotation {
     }
     Vec dot{};
     for (i64 c = 0; c < width; c += kLanes) dot += load(row_ + c, width - c) * load(x + c, width - c);
-    const float scale = inverse_rms(x), along = sum(dot) * scale * scale / width;
+    const float scale = inverse_rms(x), projection = sum(dot) * scale * scale / width;
     for (i64 c = 0; c < width; c += kLanes)
-      store(grad_x + c, scale * (load(row_ + c, width - c) - load(x + c, width - c) * along), width - c);
+      store(grad_x + c, scale * (load(row_ + c, width - c) - load(x + c, width - c) * projection), width - c);
   }
 
   const PairRotaryArgs& args_;
-  i64 kept_;
+  i64 unrotated_;
   float *cos_, *sin_, *row_;  // sin_ carries the sign of its side of the pair
 };
 

@@ -22,14 +22,15 @@ void for_each_tile(const QuantizeArgs& args, int threads, Body&& body) {
     for (i64 row = start, scale_row = start / kScaleBlock + g; row < end; row += kScaleBlock)
       bands.push_back({0, row, std::min(kScaleBlock, end - row), scale_row++, 0, 0});
   }
-  const i64 across = ceil_div(args.columns, kTileColumns), each = across * bands.size(), count = args.batch * each;
+  const i64 column_tiles = ceil_div(args.columns, kTileColumns), each = column_tiles * bands.size(),
+            count = args.batch * each;
   // Long runs of tiles, so that two workers seldom fault in the same page.
   const int workers = workers_for(args.batch * args.rows * args.columns / 2, threads);
   const i64 run = std::max<i64>(1, ceil_div(count, 4 * workers));
   parallel_for(ceil_div(count, run), workers, [&](i64 task, int) {
     for (i64 i = task * run; i < std::min(count, (task + 1) * run); ++i) {
-      Tile tile = bands[i % each / across];
-      tile.batch = i / each, tile.column = i % across * kTileColumns;
+      Tile tile = bands[i % each / column_tiles];
+      tile.batch = i / each, tile.column = i % column_tiles * kTileColumns;
       tile.columns = std::min(kTileColumns, args.columns - tile.column);
       profile::count(0, tile.rows * tile.columns * (size_of(args.values.dtype) + 1));
       body(tile);
@@ -80,13 +81,13 @@ void quantize(const QuantizeArgs& args, int threads) {
 void dequantize(const QuantizeArgs& args, int threads) {
   prefer_huge_pages(args.values, args.batch * args.rows * args.columns);
   for_each_tile(args, threads, [&](const Tile& tile) {
-    Weight weight(args.codes, args.packing, tile.batch);
+    Weight weight(args.codes, args.quantization, tile.batch);
     const View out = offset(args.values, tile.batch, tile.row, tile.column);
     if (!args.groups.ends) return decode(weight, tile.row, tile.rows, tile.column, tile.columns, out, true);
     // The tile is a block, wherever it starts.
     weight.view.data = const_cast<char*>(weight.address(tile.row, 0));
-    weight.packing.scales =
-        static_cast<const char*>(weight.packing.scales) + tile.scale_row * weight.packing.row_stride;
+    weight.quantization.scales =
+        static_cast<const char*>(weight.quantization.scales) + tile.scale_row * weight.quantization.row_stride;
     decode(weight, 0, tile.rows, tile.column, tile.columns, out, true);
   });
 }

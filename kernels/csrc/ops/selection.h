@@ -39,11 +39,11 @@ void each_selected(const Keys& keys, i64 query, Visit&& visit) {
 }
 
 // Vectors as the columns of a product, packed as [group of kLanes][word][lane].
-template <class Words>
+template <class PackedLane>
 class HeadColumns {
  public:
   HeadColumns(Scratch& scratch, i64 columns, i64 width)
-      : words(ceil_div(width, Words::kDepth)),
+      : words(ceil_div(width, PackedLane::kDepth)),
         group_size(round_up(words, kLanes) * kLanes),
         data(scratch.take<float>(ceil_div(columns, kLanes) * group_size)),
         width_(width) {}
@@ -54,11 +54,11 @@ class HeadColumns {
       for (i64 h = 0; h < count; h += kLanes) {
         const auto* from = static_cast<const decltype(type)*>(heads.data) + h * heads.row_stride;
         float* to = data + (column + h) / kLanes * group_size;
-        for (i64 k = 0; k < width_; k += kLanes * Words::kDepth, to += kLanes * kLanes) {
+        for (i64 k = 0; k < width_; k += kLanes * PackedLane::kDepth, to += kLanes * kLanes) {
           Vec block[kLanes];
           HMC_UNROLL
           for (int i = 0; i < kLanes; ++i)
-            block[i] = h + i < count ? Words::along(from + i * heads.row_stride + k, width_ - k) : Vec{};
+            block[i] = h + i < count ? PackedLane::load_run(from + i * heads.row_stride + k, width_ - k) : Vec{};
           transpose(block);
           HMC_UNROLL
           for (int i = 0; i < kLanes; ++i) store(to + i * kLanes, block[i]);
@@ -75,18 +75,18 @@ class HeadColumns {
 };
 
 // Up to kSelectedBlock keys.
-template <class Words>
+template <class PackedLane>
 class KeyBlock {
-  using Value = typename Words::Value;
+  using Value = typename PackedLane::Value;
 
  public:
   KeyBlock(Scratch& scratch, i64 heads, i64 width, Dtype dtype)
       : width_(width),
         dtype_(dtype),
-        in_place_(size_of(dtype) == sizeof(Value) && width % Words::kDepth == 0),
-        copies_(scratch.take<float>(in_place_ ? 0 : kSelectedBlock * row_words<Words>(width))),
-        left_(scratch.take<float>(packed_size(heads, kSelectedBlock / Words::kDepth))),
-        right_(scratch.take<float>(packed_size(width, kSelectedBlock / Words::kDepth))) {}
+        in_place_(size_of(dtype) == sizeof(Value) && width % PackedLane::kDepth == 0),
+        copies_(scratch.take<float>(in_place_ ? 0 : kSelectedBlock * row_words<PackedLane>(width))),
+        left_(scratch.take<float>(packed_size(heads, kSelectedBlock / PackedLane::kDepth))),
+        right_(scratch.take<float>(packed_size(width, kSelectedBlock / PackedLane::kDepth))) {}
 
   // `address(i)` is where key i starts.
   template <class Address>
@@ -96,15 +96,15 @@ class KeyBlock {
       rows_[i] = static_cast<const float*>(address(i));
       __builtin_prefetch(rows_[i]);
       if (in_place_) continue;
-      float* copy = copies_ + i * row_words<Words>(width_);
-      gather_words<Words>({address(i), dtype_, 0, 0, 1}, 1, width_, [](i64) { return 0; }, copy);
+      float* copy = copies_ + i * row_words<PackedLane>(width_);
+      gather_words<PackedLane>({address(i), dtype_, 0, 0, 1}, 1, width_, [](i64) { return 0; }, copy);
       rows_[i] = copy;
     }
     std::fill(rows_ + count, rows_ + round_up(count, kScoreRows), rows_[0]);
   }
 
   // out[key, column] for `count` columns, a multiple of kLanes and the stride of `out`. It writes whole tiles of rows.
-  void scores(const HeadColumns<Words>& columns, i64 count, float* out) const {
+  void scores(const HeadColumns<PackedLane>& columns, i64 count, float* out) const {
     for (i64 c = 0; c < count; c += 2 * kLanes)
       for (i64 key = 0; key < count_; key += kScoreRows) {
         const float* right = columns.data + c / kLanes * columns.group_size;
@@ -119,7 +119,7 @@ class KeyBlock {
   // Rows of `totals` are whole strips.
   void weigh(const float* weights, i64 stride, i64 heads, float* totals, bool add) const {
     const i64 padded = round_up(width_, kStrip);
-    if (Words::kDepth == 1 && padded == width_) {  // the keys' rows are already what packing would make them
+    if (PackedLane::kDepth == 1 && padded == width_) {  // the keys' rows are already what packing would make them
       for (i64 c = 0; c < width_; c += kStrip)
         for (i64 h = 0, rows; h < heads; h += rows) {
           rows = even_piece(heads - h, kTileRows);
@@ -127,9 +127,10 @@ class KeyBlock {
         }
       return;
     }
-    pack_across<Words>([&](i64 i) { return weights + i * stride; }, round_up(heads, kLanes), count_, left_);
-    pack_across<Words>([&](i64 i) { return reinterpret_cast<const Value*>(rows_[i]); }, width_, count_, right_);
-    multiply_packed<Words>(left_, right_, count_, heads, padded, add ? totals : nullptr, padded, totals, padded);
+    pack_column_major<PackedLane>([&](i64 i) { return weights + i * stride; }, round_up(heads, kLanes), count_, left_);
+    pack_column_major<PackedLane>([&](i64 i) { return reinterpret_cast<const Value*>(rows_[i]); }, width_, count_,
+                                  right_);
+    multiply_packed<PackedLane>(left_, right_, count_, heads, padded, add ? totals : nullptr, padded, totals, padded);
   }
 
  private:
@@ -175,7 +176,7 @@ class KeyBlock {
       for (int r = 0; r < kScoreRows; ++r) {
         const Vec word = broadcast_word(rows[r] + w);
         HMC_UNROLL
-        for (int v = 0; v < Vectors; ++v) total[r][v] = Words::multiply_add(total[r][v], heads[v], word);
+        for (int v = 0; v < Vectors; ++v) total[r][v] = PackedLane::multiply_add(total[r][v], heads[v], word);
       }
     }
     HMC_UNROLL
@@ -194,10 +195,10 @@ class KeyBlock {
 
 // The same call with its keys widened once, where many queries would each widen them. Beyond the size of the
 // queries, the copy would cost too much memory.
-template <class Words>
+template <class PackedLane>
 MlaArgs with_keys_as_words(MlaArgs args, i64 most, Scratch& scratch, int workers) {
-  const i64 count = args.original.count + args.compressed.count, stride = row_words<Words>(args.width);
-  if (Words::kDepth > 1 || args.q.dtype == Dtype::f32 || args.queries * std::min(args.heads, most) < 4 * count)
+  const i64 count = args.original.count + args.compressed.count, stride = row_words<PackedLane>(args.width);
+  if (PackedLane::kDepth > 1 || args.q.dtype == Dtype::f32 || args.queries * std::min(args.heads, most) < 4 * count)
     return args;
   for (Keys* keys : {&args.original, &args.compressed}) {
     const View from = keys->rows;
@@ -205,7 +206,7 @@ MlaArgs with_keys_as_words(MlaArgs args, i64 most, Scratch& scratch, int workers
     parallel_for(ceil_div(keys->count, kSelectedBlock), workers, [&](i64 block, int) {
       const i64 first = block * kSelectedBlock, rows = std::min(kSelectedBlock, keys->count - first);
       profile::stage("widen_keys");
-      gather_words<Words>(from, rows, args.width, [&](i64 r) { return first + r; }, to + first * stride);
+      gather_words<PackedLane>(from, rows, args.width, [&](i64 r) { return first + r; }, to + first * stride);
     });
     keys->rows = {to, Dtype::f32, 0, stride, 1};
   }

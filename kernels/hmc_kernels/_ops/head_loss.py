@@ -6,22 +6,27 @@ summing a float32 gradient over the token blocks would, and needs no room for on
 """
 
 from dataclasses import replace
-from types import ModuleType
-from typing import Any
+from typing import Annotated, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from hmc_kernels import _reference
-from hmc_kernels._backends import check_backend, choose, select
-from hmc_kernels._ops.checks import INTEGERS, check, check_rank
-from hmc_kernels._ops.first_derivative import differentiable_once
-from hmc_kernels._ops.operator import Operator, needs_gradient, require_kept
+from hmc_kernels._core.checks import INTEGERS, check, check_rank
+from hmc_kernels._core.dispatch import choose_for, run_kernel, select
+from hmc_kernels._core.draw import TOKENS, Draw
+from hmc_kernels._core.first_derivative import differentiable_once
+from hmc_kernels._core.kernel import Kernel, Out
+from hmc_kernels._core.operator import Needs, Operator, require_saved
+from hmc_kernels._core.quantized import count_blocks
+from hmc_kernels._core.records import Masked, NoGrad, Record, Stored, Tokens, tensors_in
+from hmc_kernels._core.strides import EMPTY, Allocator
+from hmc_kernels._ops.linear import Linear, LinearBackward, LinearGradients
 from hmc_kernels._options import Scoring
-from hmc_kernels._packed import count_blocks
+from hmc_kernels._reference.common import widened
 
 #: The most logits held at once on a CPU. Elsewhere there are eight times as many, to fill the device.
 BLOCK_LOGITS = 1 << 24
+R = TypeVar("R", bound=Record)
 _LEAST_ROWS = 128  # fewer would spend their time reading the weight
 
 
@@ -38,144 +43,184 @@ def head_loss(
 
     A token with the ignored label has a loss of 0, and its logits are never computed.
     """
-    check_backend(backend)
     if not 0 <= scoring.label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {scoring.label_smoothing}")
-    check_rank("weight", weight, "V, H")
-    scoring = replace(scoring, vocabulary=weight.shape[0])
-    losses = _forward(x, weight, bias, labels, needs_gradient(x), backend, scoring)[0]
-    return differentiable_once(losses, "head_loss")
+    scoring = replace(scoring, vocabulary=check_rank("weight", weight, "V, H").shape[0])
+    out = HeadLoss(x=x, weight=weight, bias=bias, labels=labels, scoring=scoring).apply(backend)
+    return differentiable_once(out.losses, "head_loss")
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> None:
-    check_rank("x", x, "T, H")
-    check_rank("weight", weight, "V, H")
-    check("weight", weight, "V, H", (max(1, len(weight)), max(1, x.shape[1])), x, (x.dtype, torch.float32))
-    check("labels", labels, "T", x.shape[:1], x, INTEGERS)
-    if bias is not None:
-        check("bias", bias, "V", weight.shape[:1], x)
+class Scored(Record):
+    losses: Tokens[Tensor | None] = None
+    log_sums: Tokens[Masked[Tensor | None]] = None
+    grad_logits: Annotated[Tokens[Masked[Tensor | None]], Stored("logits")] = None  # it may be the logits
 
 
-def _counted(labels: Tensor, vocabulary: int, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """The tokens that have a loss, and their labels."""
-    rows = (labels != scoring.ignore_index).nonzero()[:, 0]
-    labels = labels[rows].long()
-    if (wrong := (labels < 0) | (labels >= vocabulary)).any():
-        raise IndexError(
-            f"label {int(labels[wrong][0])} is out of range: labels run from 0 to {vocabulary - 1}, "
-            f"and {scoring.ignore_index} is ignored"
+class CrossEntropy(Kernel[Scored]):
+    """Finds `losses` and their `log_sums`. With `weights`, it finds the gradient of their weighted sum.
+
+    Given `log_sums`, it finds no losses. The logits may then be a block of columns, and a label may lie
+    outside it.
+    """
+
+    name = "cross_entropy"
+    both_passes = True
+
+    logits: Tokens[Masked[Tensor]]
+    labels: Tokens[Tensor]
+    log_sums: Tokens[Masked[Tensor | None]] = None
+    weights: Tokens[Tensor | None] = None
+    scoring: Scoring
+
+    def reference(self, out: Scored) -> None:
+        scale, cap, smoothing = self.scoring.scale, self.scoring.cap, self.scoring.label_smoothing
+        scores, log_sums = widened(self.logits) * scale, self.log_sums
+        if cap:
+            scores.div_(cap).tanh_().mul_(cap)
+        places = self.labels.clamp(0, scores.shape[1] - 1)[:, None]
+        if log_sums is None:
+            log_sums = torch.logsumexp(scores, 1, out=out.log_sums)
+            losses = torch.sub(log_sums, scores.gather(1, places)[:, 0], out=out.losses)
+            if smoothing:
+                losses.lerp_(log_sums - scores.mean(1), smoothing)
+        if self.weights is not None:
+            grad = (scores - log_sums[:, None]).exp_()
+            grad.scatter_add_(1, places, (places == self.labels[:, None]).to(grad.dtype) * (smoothing - 1))
+            if smoothing:
+                grad -= smoothing / self.scoring.vocabulary
+            if cap:
+                grad *= scores.div_(cap).square_().neg_().add_(1)
+            torch.mul(grad, self.weights[:, None] * scale, out=out.grad_logits)
+
+    def sample(self, out: Scored, draw: Draw) -> tuple[Self, Scored]:
+        labels = draw.integers(self.labels, self.logits.shape[1], TOKENS)
+        return draw.record(self, labels=labels), draw.record(out)
+
+
+class Losses(Record):
+    losses: Tensor
+    log_sums: NoGrad[Tensor]
+    grad_x: NoGrad[Tensor | None]  # of each loss, for its own row
+
+
+class HeadCall(Operator[Out]):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    labels: Tensor
+    scoring: Scoring
+
+    def check(self) -> None:
+        x, weight = check_rank("x", self.x, "T, H"), check_rank("weight", self.weight, "V, H")
+        check(
+            "weight", weight, "V, H", (max(1, len(weight)), max(1, x.shape[1])), x, (x.dtype, torch.float32)
         )
-    return rows, labels
+        check("labels", self.labels, "T", x.shape[:1], x, INTEGERS)
+        if self.bias is not None:
+            check("bias", self.bias, "V", weight.shape[:1], x)
+
+    def _counted(self) -> tuple[Tensor, Tensor]:
+        """The tokens that have a loss, and their labels."""
+        rows = (self.labels != self.scoring.ignore_index).nonzero()[:, 0]
+        labels, vocabulary = self.labels[rows].long(), len(self.weight)
+        if (wrong := (labels < 0) | (labels >= vocabulary)).any():
+            raise IndexError(
+                f"label {int(labels[wrong][0])} is out of range: labels run from 0 to {vocabulary - 1}, "
+                f"and {self.scoring.ignore_index} is ignored"
+            )
+        return rows, labels
+
+    def _blocks(self, count: int, other: int) -> list[slice]:
+        """`count` rows or columns of logits, in blocks of like size."""
+        most = max(_LEAST_ROWS, BLOCK_LOGITS * (1 if self.x.is_cpu else 8) // max(1, other))
+        step = max(1, count_blocks(count, max(1, count_blocks(count, most))))
+        return [slice(start, start + step) for start in range(0, count, step)]
+
+    def _multiply(self, call: Kernel[R], out: R, backend: str) -> None:
+        """Where torch's matmul is as fast as ours, taking it is no fallback."""
+        with torch.autocast(self.x.device.type, enabled=False):
+            run_kernel(call, out, choose_for(backend, self.x, "dense").name)
+
+    def _logits(self, x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+        call = Linear(x=x, weight=weight, bias=None if bias is None else bias.to(x.dtype))
+        self._multiply(call, out := call.outputs(EMPTY, ()), backend)
+        return out.y
 
 
-def _multiplier(backend: str, x: Tensor) -> ModuleType:
-    """Whose matmul to use. Where torch's is as fast as ours, taking it is no fallback."""
-    dense = choose(backend, x.device.type, x.dtype, "dense")
-    return _reference if dense.reason else select(backend, x)
+class HeadLoss(HeadCall[Losses]):
+    name = "head_loss"
+
+    def outputs(self, empty: Allocator, needs: Needs) -> Losses:
+        x, tokens = self.x, self.x.shape[0]
+        return Losses(
+            losses=empty.wide(x, tokens),
+            log_sums=empty.wide(x, tokens),
+            grad_x=empty(x) if "x" in needs else None,
+        )
+
+    def run(self, out: Losses, backend: str) -> None:
+        (rows, labels), weight = self._counted(), self.weight.to(self.x.dtype)
+        for output in tensors_in(out):
+            output.zero_()
+        for block in self._blocks(len(rows), len(weight)):
+            x = self.x[rows[block]]
+            losses, log_sums = out.losses.new_empty(2, len(x))
+            logits = self._logits(x, weight, self.bias, backend)
+            ones = None if out.grad_x is None else torch.ones_like(losses)
+            call = CrossEntropy(logits=logits, labels=labels[block], weights=ones, scoring=self.scoring)
+            scored = Scored(losses=losses, log_sums=log_sums, grad_logits=None if ones is None else logits)
+            run_kernel(call, scored, select(backend, x))
+            out.losses[rows[block]], out.log_sums[rows[block]] = losses, log_sums
+            if out.grad_x is not None:
+                self._multiply(
+                    LinearBackward(x=x, weight=weight, grad_y=logits), LinearGradients(grad_x=x), backend
+                )
+                out.grad_x[rows[block]] = x
+            del logits, call, scored
+
+    def save_for_backward(self, out: Losses, needs: Needs) -> object:
+        return self.labels, out.grad_x, (self, out.log_sums) if "weight" in needs or "bias" in needs else None
+
+    def backward(self, out: Losses, grad: Losses, needs: Needs, backend: str) -> LinearGradients:
+        # A mean over no labels sends an infinite gradient to the ignored ones.
+        weights = grad.losses.masked_fill(self.labels == self.scoring.ignore_index, 0)
+        grads = LinearGradients()
+        if "weight" in needs or "bias" in needs:
+            grads = HeadLossBackward(**vars(self), log_sums=out.log_sums, grad_losses=weights).apply(backend)
+        if "x" in needs:
+            grads.grad_x = (weights[:, None] * require_saved(out.grad_x, self.name)).to(self.x.dtype)
+        return grads
 
 
-def _block(x: Tensor, count: int, other: int) -> int:
-    """How many of `count` rows or columns of logits to take at a time. Blocks are of like size."""
-    most = max(_LEAST_ROWS, BLOCK_LOGITS * (1 if x.is_cpu else 8) // max(1, other))
-    return max(1, count_blocks(count, max(1, count_blocks(count, most))))
+class HeadLossBackward(HeadCall[LinearGradients]):
+    name = "head_loss_backward"
 
+    log_sums: Tensor
+    grad_losses: Tensor
 
-def _empty(x: Tensor, keep: bool) -> list[Tensor]:
-    """The losses, the log of each softmax's sum, and with `keep`, each loss's gradient for its row of x."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return [x.new_zeros(x.shape[0], dtype=dtype) for _ in range(2)] + [x.new_zeros(x.shape)] * keep
+    def outputs(self, empty: Allocator, needs: Needs) -> LinearGradients:
+        return LinearGradients(
+            grad_weight=empty(self.weight, large=True),
+            grad_bias=None if self.bias is None else empty(self.bias),
+        )
 
-
-def _run(
-    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, keep: bool, backend: str, scoring: Scoring
-) -> list[Tensor]:
-    _check(x, weight, bias, labels)
-    kernels, multiplier, outputs = select(backend, x), _multiplier(backend, x), _empty(x, keep)
-    rows, labels = _counted(labels, len(weight), scoring)
-    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    step = _block(x, len(rows), len(weight))
-    for start in range(0, len(rows), step):
-        block = rows[start : start + step]
-        inputs, (losses, log_sums) = x[block], outputs[0].new_empty(2, len(block))
-        with torch.autocast(x.device.type, enabled=False):
-            logits = multiplier.linear(inputs, weight, bias)
-            ones = torch.ones_like(losses) if keep else None
-            kernels.cross_entropy(logits, labels[start : start + step], log_sums, losses, ones, scoring)
-            if keep:
-                multiplier.linear_backward(logits, inputs, weight, inputs, None)
-        for output, part in zip(outputs, (losses, log_sums, inputs), strict=False):
-            output[block] = part
-        del logits
-    return outputs
-
-
-def _run_backward(
-    grad: Tensor,
-    log_sums: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    backend: str,
-    scoring: Scoring,
-) -> list[Tensor]:
-    _check(x, weight, bias, labels)
-    kernels, multiplier = select(backend, x), _multiplier(backend, x)
-    rows, labels = _counted(labels, len(weight), scoring)
-    x, grad, log_sums = x[rows], grad[rows], log_sums[rows]
-    grads = [kernels.new_empty(t, t.shape) for t in (weight, bias) if t is not None]
-    step = _block(x, len(weight), len(rows))
-    for start in range(0, len(weight), step):
-        block = slice(start, start + step)
-        matrix = weight[block].to(x.dtype)
-        with torch.autocast(x.device.type, enabled=False):
-            logits = multiplier.linear(x, matrix, None if bias is None else bias[block].to(x.dtype))
-            kernels.cross_entropy(logits, labels - start, log_sums, None, grad, scoring)
-            multiplier.linear_backward(logits, x, matrix, None, grads[0][block])
-        if bias is not None:
-            grads[1][block] = logits.sum(0, dtype=log_sums.dtype)
-        del logits
-    return grads
-
-
-def _save(ctx: Any, outputs: list[Tensor], *args: Any) -> None:
-    x, weight, bias, labels, _, *ctx.settings = args
-    ctx.mark_non_differentiable(*outputs[1:])
-    ctx.set_materialize_grads(False)
-    ctx.kept = len(outputs[2:])
-    ctx.trains = weight.requires_grad or (bias is not None and bias.requires_grad)
-    ctx.save_for_backward(*outputs[2:], *((outputs[1], x, weight, bias) if ctx.trains else ()), labels)
-
-
-def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    grad, saved = grads[0], ctx.saved_tensors
-    if grad is None:
-        return ()
-    if ctx.needs_input_grad[0]:
-        require_kept(saved[: ctx.kept], "head_loss")
-    # A mean over no labels sends an infinite gradient to the ignored ones.
-    grad = grad.masked_fill(saved[-1] == ctx.settings[-1].ignore_index, 0)
-    grad_x = (grad[:, None] * saved[0]).to(saved[0].dtype) if ctx.needs_input_grad[0] else None
-    return grad_x, *(_backward(grad, *saved[-5:], *ctx.settings) if ctx.trains else ())
-
-
-_OPERANDS = "Tensor x, Tensor weight, Tensor? bias, Tensor labels"
-_forward = Operator(
-    "head_loss",
-    f"{_OPERANDS}, bool keep, str backend",
-    Scoring,
-    "Tensor[]",
-    _run,
-    lambda x, weight, bias, labels, keep, *_: _empty(x, keep),
-)
-_backward = Operator(
-    "head_loss_backward",
-    f"Tensor grad, Tensor log_sums, {_OPERANDS}, str backend",
-    Scoring,
-    "Tensor[]",
-    _run_backward,
-    lambda grad, log_sums, x, weight, bias, *_: [
-        t.new_empty(t.shape) for t in (weight, bias) if t is not None
-    ],
-)
-_forward.register_autograd(_save, _differentiate)
+    def run(self, out: LinearGradients, backend: str) -> None:
+        assert out.grad_weight is not None
+        rows, labels = self._counted()
+        x, weights, log_sums = self.x[rows], self.grad_losses[rows], self.log_sums[rows]
+        for block in self._blocks(len(self.weight), len(rows)):
+            weight = self.weight[block].to(x.dtype)
+            logits = self._logits(x, weight, None if self.bias is None else self.bias[block], backend)
+            call = CrossEntropy(
+                logits=logits,
+                labels=labels - block.start,
+                log_sums=log_sums,
+                weights=weights,
+                scoring=self.scoring,
+            )
+            run_kernel(call, Scored(grad_logits=logits), select(backend, x))
+            grads = LinearGradients(grad_weight=out.grad_weight[block])
+            self._multiply(LinearBackward(x=x, weight=weight, grad_y=logits), grads, backend)
+            if out.grad_bias is not None:
+                out.grad_bias[block] = logits.sum(0, dtype=log_sums.dtype)
+            del logits, call

@@ -1,17 +1,24 @@
-"""A linear layer, for the two cases in which torch's is slow.
+"""A linear layer on a quantized weight, and on a plain one for the two cases in which torch's is slow.
 
 One is decoding, where a few rows meet a whole weight and reading it takes all the time. The other is a 16-bit
 dtype on a processor that has no instructions for it.
 """
 
-from typing import Any
+from collections.abc import Collection
+from typing import Annotated, Self
 
 import torch
 from torch import Tensor
 
-from hmc_kernels._backends import Matmul, select
-from hmc_kernels._ops.checks import check
-from hmc_kernels._ops.operator import Operator
+from hmc_kernels._core.checks import FLOATS, check, check_dtype, check_quantized
+from hmc_kernels._core.decode import values
+from hmc_kernels._core.draw import Draw
+from hmc_kernels._core.kernel import Matmul
+from hmc_kernels._core.operator import KernelOperator, Needs
+from hmc_kernels._core.quantized import QuantizedWeight
+from hmc_kernels._core.records import Parameter, Record, Reduction, Stored, Tokens
+from hmc_kernels._core.size_classes import MANY_ROWS, RowClass, aligned_alike
+from hmc_kernels._core.strides import Allocator, as_rows
 
 _MOST_STREAMED_ROWS = 32
 
@@ -20,68 +27,151 @@ def linear_size(x: Tensor) -> Matmul:
     return "few" if x.numel() <= _MOST_STREAMED_ROWS * x.shape[-1] else "dense"
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, backend: str = "auto") -> Tensor:
-    """x [..., inputs] times weight [outputs, inputs], plus bias. A float32 x widens a 16-bit weight."""
-    return _forward(x, weight, bias, backend)
-
-
-def _check(x: Tensor, weight: Tensor) -> None:
+def _check_plain(x: Tensor, weight: Tensor) -> None:
     dtypes = (x.dtype, torch.bfloat16, torch.float16) if x.dtype == torch.float32 else (x.dtype,)
     check("weight", weight, "outputs, inputs", (weight.shape[0], x.shape[-1]), x, dtypes)
     if not weight.numel():
         raise ValueError(f"weight has shape {list(weight.shape)}, but must not be empty")
 
 
-def _run(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    _check(x, weight)
-    if bias is not None:
-        check("bias", bias, "outputs", weight.shape[:1], x, (x.dtype,))
-    return select(backend, x, linear_size(x)).linear(x, weight, bias)
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
+    if bias is None:
+        torch.mm(as_rows(x), weight.T, out=as_rows(y))
+    else:
+        torch.addmm(bias.to(x.dtype), as_rows(x), weight.T, out=as_rows(y))
 
 
-def _run_backward(grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool], backend: str) -> list[Tensor]:
-    _check(x, weight)
-    check("the gradient", grad, ", ".join("." * x.ndim), (*x.shape[:-1], weight.shape[0]), x, (x.dtype,))
-    chosen = select(backend, x, linear_size(x))
-    grads = [
-        chosen.new_empty(t, t.shape) if needed else None
-        for t, needed in zip((x, weight), wanted, strict=True)
-    ]
-    chosen.linear_backward(grad, x, weight, *grads)
-    return [tensor for tensor in grads if tensor is not None]
+class Projected(Record):
+    y: Tokens[Tensor]
 
 
-def _fake_backward(grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool], backend: str) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t, needed in zip((x, weight), wanted, strict=True) if needed]
+class LinearGradients(Record):
+    grad_x: Tokens[Tensor | None] = None
+    grad_weight: Reduction[Tensor | None] = None
+    grad_bias: Annotated[Tensor | None, Stored(None)] = None  # a plain sum, which no kernel makes
+
+    def count_products(self) -> int:
+        return (self.grad_x is not None) + (self.grad_weight is not None)
 
 
-def _save(ctx: Any, output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> None:
-    # Only the weight's gradient needs the values of x.
-    ctx.save_for_backward(x if weight.requires_grad else x.new_empty(()).expand(x.shape), weight)
-    ctx.backend = backend
+class Linear(KernelOperator[Projected]):
+    """x [..., inputs] times weight [outputs, inputs], plus bias. A float32 x widens a 16-bit weight."""
+
+    name = "linear"
+
+    x: Tokens[Tensor]
+    weight: Parameter[Tensor]
+    bias: Parameter[Tensor | None] = None
+
+    def check(self) -> None:
+        _check_plain(self.x, self.weight)
+        if self.bias is not None:
+            check("bias", self.bias, "outputs", self.weight.shape[:1], self.x, (self.x.dtype,))
+
+    def matmul(self) -> Matmul:
+        return linear_size(self.x)
+
+    def outputs(self, empty: Allocator, needs: Needs) -> Projected:
+        return Projected(y=empty(self.x, (*self.x.shape[:-1], self.weight.shape[0])))
+
+    def reference(self, out: Projected) -> None:
+        _project(self.x, self.weight.to(self.x.dtype), self.bias, out.y)
+
+    def save_for_backward(self, out: Projected, needs: Needs) -> object:
+        return self.weight, self.x if "weight" in needs else None
+
+    def backward(self, out: Projected, grad: Projected, needs: Needs, backend: str) -> LinearGradients:
+        grads = LinearGradients()
+        if "x" in needs or "weight" in needs:
+            grads = LinearBackward(x=self.x, weight=self.weight, grad_y=grad.y).apply(backend, needs)
+        grads.grad_bias = as_rows(grad.y).sum(0) if "bias" in needs else None
+        return grads
+
+    def flop(self, out: Projected) -> float:
+        return 2 * self.x.numel() * self.weight.shape[0]
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    *wanted, bias_wanted = (*ctx.needs_input_grad, False)[:3]
-    grads = iter(_backward(grad, *ctx.saved_tensors, wanted, ctx.backend) if any(wanted) else ())
-    grad_bias = grad.sum_to_size(grad.shape[-1]) if bias_wanted else None
-    return *(next(grads) if needed else None for needed in wanted), grad_bias
+class LinearBackward(KernelOperator[LinearGradients]):
+    """Only the weight's gradient needs the values of x."""
+
+    name = "linear_backward"
+
+    x: Tokens[Tensor]
+    weight: Parameter[Tensor]
+    grad_y: Tokens[Tensor]
+
+    def check(self) -> None:
+        x = self.x
+        _check_plain(x, self.weight)
+        shape = (*x.shape[:-1], self.weight.shape[0])
+        check("the gradient", self.grad_y, ", ".join("." * x.ndim), shape, x, (x.dtype,))
+
+    def matmul(self) -> Matmul:
+        return linear_size(self.x)
+
+    def outputs(self, empty: Allocator, needs: Needs) -> LinearGradients:
+        return LinearGradients(
+            grad_x=empty(self.x, large=True) if "x" in needs else None,
+            grad_weight=empty(self.weight, large=True) if "weight" in needs else None,
+        )
+
+    def reference(self, out: LinearGradients) -> None:
+        if out.grad_x is not None:
+            _project(self.grad_y, self.weight.to(self.grad_y.dtype).T, None, out.grad_x)
+        if out.grad_weight is not None:
+            out.grad_weight.copy_(as_rows(self.grad_y).T @ as_rows(self.x))
+
+    def unused(self, stored: str, outputs: Collection[str]) -> object:
+        return ... if stored == "x" and "grad_weight" not in outputs else None
+
+    def flop(self, out: LinearGradients) -> float:
+        return 2 * self.x.numel() * len(self.weight) * out.count_products()
 
 
-_forward = Operator(
-    "linear",
-    "Tensor x, Tensor weight, Tensor? bias, str backend",
-    None,
-    "Tensor",
-    _run,
-    lambda x, weight, *_: x.new_empty((*x.shape[:-1], weight.shape[0])),
-)
-_backward = Operator(
-    "linear_backward",
-    "Tensor grad, Tensor x, Tensor weight, bool[] wanted, str backend",
-    None,
-    "Tensor[]",
-    _run_backward,
-    _fake_backward,
-)
-_forward.register_autograd(_save, _differentiate)
+class QuantizedLinear(KernelOperator[Projected]):
+    """`Linear` on a frozen weight. Its activations are not quantized."""
+
+    name = "packed_linear"
+    both_passes = True
+
+    x: Tokens[Tensor]
+    weight: Parameter[QuantizedWeight]
+    bias: Parameter[Tensor | None] = None
+
+    def check(self) -> None:
+        check_quantized("weight", self.weight, self.x)
+        x, shape = self.x, self.weight.shape
+        if len(shape) != 2 or x.shape[-1:] != shape[1:] or 0 in shape:
+            raise ValueError(
+                f"an input of shape {list(x.shape)} does not fit a weight of shape {list(shape)}"
+            )
+        check_dtype("the input", x.dtype, FLOATS)
+        if self.bias is not None:
+            check("bias", self.bias, "outputs", shape[:1], x)
+
+    def outputs(self, empty: Allocator, needs: Needs) -> Projected:
+        return Projected(y=empty(self.x, (*self.x.shape[:-1], self.weight.shape[0])))
+
+    def reference(self, out: Projected) -> None:
+        _project(self.x, values(self.weight, self.x.dtype), self.bias, out.y)
+
+    def save_for_backward(self, out: Projected, needs: Needs) -> object:
+        return self.weight
+
+    def backward(self, out: Projected, grad: Projected, needs: Needs, backend: str) -> LinearGradients:
+        grad_x = QuantizedLinear(x=grad.y, weight=self.weight.mT).apply(backend).y if "x" in needs else None
+        return LinearGradients(grad_x=grad_x, grad_bias=as_rows(grad.y).sum(0) if "bias" in needs else None)
+
+    def flop(self, out: Projected) -> float:
+        return 2 * self.x.numel() * self.weight.shape[0]
+
+    def sample_sizes(self) -> tuple[int, ...]:
+        """For many rows the weight is only dequantized."""
+        rows, shape = RowClass.of(self.x.shape[:-1].numel()), self.weight.shape
+        return rows.fewest(), *(map(aligned_alike, shape) if rows.tile == MANY_ROWS else shape)
+
+    def sample(self, out: Projected, draw: Draw) -> tuple[Self, Projected]:
+        rows, outputs, inputs = self.sample_sizes()
+        weight = draw.like(self.weight, outputs, inputs, size=inputs**-0.5)
+        call = draw.record(self, rows, outputs, x=draw.like(self.x, rows, inputs), weight=weight)
+        return call, Projected(y=draw.like(out.y, rows, outputs))

@@ -1,17 +1,26 @@
 """Sparse flash MLA: attention whose keys have one head and are their own values."""
 
 import math
-from typing import Any
+from collections.abc import Collection, Hashable
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from hmc_kernels._backends import select
-from hmc_kernels._keys import Keys, Queries
-from hmc_kernels._ops.checks import check
-from hmc_kernels._ops.operator import Operator
-from hmc_kernels._ops.sparse_checks import CAUSAL, Batch, new_wide, same_under_autocast
+from hmc_kernels._core.checks import check
+from hmc_kernels._core.dispatch import run_kernel, select
+from hmc_kernels._core.draw import TOKENS, Draw
+from hmc_kernels._core.kernel import Kernel, Out
+from hmc_kernels._core.keys import Keys, Queries
+from hmc_kernels._core.operator import Needs, Operator
+from hmc_kernels._core.records import Masked, Parameter, Record, Reduction, Tokens, map_tensors
+from hmc_kernels._core.strides import Allocator
+from hmc_kernels._ops.attention import Attended
+from hmc_kernels._ops.sparse_checks import CAUSAL, Batch, by_query, same_under_autocast
 from hmc_kernels._options import Layout, require
+from hmc_kernels._reference.common import widened, without_autocast
+from hmc_kernels._reference.selection import Selection, chunks
 
 
 def sparse_flash_mla(
@@ -41,10 +50,18 @@ def sparse_flash_mla(
     from `out`; lse has none.
     """
     q, ori_kv, cmp_kv = same_under_autocast(q, ori_kv, cmp_kv)
-    operands = (q, ori_kv, cmp_kv, sinks, ori_sparse_indices, cmp_sparse_indices)
-    _check(operands, layout, backend)
-    out, lse = _forward(*operands, *_switches(q, window, scale), backend, layout)
-    return out, lse
+    out = SparseFlashMla(
+        q=q,
+        original=ori_kv,
+        compressed=cmp_kv,
+        sinks=sinks,
+        original_indices=ori_sparse_indices,
+        compressed_indices=cmp_sparse_indices,
+        window=window,
+        scale=scale,
+        layout=layout,
+    ).apply(backend)
+    return out.out, out.log_sums
 
 
 def latent_attention(
@@ -52,10 +69,10 @@ def latent_attention(
 ) -> tuple[Tensor, Tensor]:
     """`sparse_flash_mla` in which only the first `values` columns of a key are its value."""
     q, kv = same_under_autocast(q, kv)
-    operands = (q, kv, None, sinks, indices, None)
-    _check(operands, CAUSAL, backend)
-    out, lse = _forward(*operands, *_switches(q, (-1, 0), scale, values), backend, CAUSAL)
-    return out[..., :values], lse
+    out = SparseFlashMla(
+        q=q, original=kv, sinks=sinks, original_indices=indices, values=values, scale=scale, layout=CAUSAL
+    ).apply(backend)
+    return out.out[..., :values], out.log_sums
 
 
 def sparse_flash_mla_backward(
@@ -80,109 +97,240 @@ def sparse_flash_mla_backward(
     float32 and shaped like their indices. They hold each slot's probability, averaged over the heads and not
     renormalised. A result whose input is absent is empty.
     """
-    operands = (q, ori_kv, cmp_kv, sinks, ori_sparse_indices, cmp_sparse_indices)
-    batch = _check(operands, layout, backend)
-    for name, tensor in (("grad", grad), ("out", out)):
-        batch.by_query(name, tensor, "H, d", *q.shape[-2:], dtypes=(q.dtype,))
-    batch.by_query("lse", lse, "H", q.shape[-2])
+    call = SparseFlashMlaBackward(
+        q=q,
+        original=ori_kv,
+        compressed=cmp_kv,
+        sinks=sinks,
+        original_indices=ori_sparse_indices,
+        compressed_indices=cmp_sparse_indices,
+        window=window,
+        scale=scale,
+        layout=layout,
+        forward=Attended(out=out, log_sums=lse),
+        grad_out=grad,
+        shares=True,
+    )
     with torch.no_grad():
-        return _backward(grad, out, lse, True, *operands, *_switches(q, window, scale), backend, layout)
-
-
-def _check(operands: tuple[Any, ...], layout: Layout, backend: str) -> Batch:
-    q, ori_kv, cmp_kv, sinks, ori_indices, cmp_indices = operands
-    batch = Batch("q", q, layout, backend)
-    for part, keys, indices in (("ori", ori_kv, ori_indices), ("cmp", cmp_kv, cmp_indices)):
-        if keys is not None:
-            batch.keys(f"{part}_kv", keys, q.shape[-1])
-        require(keys is not None or indices is None, f"{part}_sparse_indices needs {part}_kv")
-        batch.indices(f"{part}_sparse_indices", indices)
-    if sinks is not None:
-        check("sinks", sinks, "H", q.shape[-2:-1], q)
-    return batch
-
-
-def _switches(
-    q: Tensor, window: tuple[int, int], scale: float | None, values: int | None = None
-) -> tuple[int | None, int, int, float]:
-    valid = isinstance(window, (tuple, list)) and len(window) == 2  # torch 2.9 cannot compile a union
-    if not valid or not all(isinstance(side, int) and side >= -1 for side in window):
-        raise ValueError(f"window must be two integers of at least -1, not {window!r}")
-    if scale is not None and not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, not {scale}")
-    return values, *window, q.shape[-1] ** -0.5 if scale is None else scale
-
-
-def _select(q: Tensor, *args: Any) -> tuple[Keys | None, Keys | None]:
-    ori_kv, cmp_kv, _, ori_indices, cmp_indices, values, left, right, _, _, layout = args
-    queries, original, compressed = Queries(q, layout), None, None
-    if ori_kv is not None:
-        original = queries.original(ori_kv, ori_indices, left, right)._replace(values=values)
-    if cmp_kv is not None:
-        tokens = None if ori_kv is None else ori_kv.shape[-2]
-        compressed = queries.compressed(cmp_kv, "cmp_sparse_indices", cmp_indices, tokens)
-    return original, compressed
-
-
-def _fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), new_wide(q, *q.shape[:-1])
-
-
-def _run(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    (out, lse), sinks, (scale, backend, _) = _fake(q), args[2], args[-3:]
-    flat = out.flatten(0, -3), lse.flatten(0, -2)
-    select(backend, q).mla(q.flatten(0, -3), *_select(q, *args), sinks, scale, *flat)
-    return out, lse
-
-
-def _fake_backward(
-    grad: Tensor, out: Tensor, lse: Tensor, shares: bool, q: Tensor, *args: Any
-) -> tuple[Tensor, ...]:
-    ori_kv, cmp_kv, sinks, *indices = args[:5]
-    return (
-        *(q.new_empty(0 if t is None else t.shape) for t in (q, ori_kv, cmp_kv)),
-        new_wide(q, 0 if sinks is None else len(sinks)),
-        *(new_wide(q, *(t.shape if shares and t is not None else [0])) for t in indices),
+        grads = call.apply(backend)
+    d_ori, d_cmp = (q.new_empty(0) if t is None else t for t in (grads.grad_original, grads.grad_compressed))
+    d_sinks, ori_shares, cmp_shares = (
+        widened(q.new_empty(0)) if t is None else t
+        for t in (grads.grad_sinks, grads.original_shares, grads.compressed_shares)
     )
+    return grads.grad_q, d_ori, d_cmp, d_sinks, ori_shares, cmp_shares
 
 
-def _run_backward(
-    grad: Tensor, out: Tensor, lse: Tensor, shares: bool, q: Tensor, *args: Any
-) -> tuple[Tensor, ...]:
-    sinks, (scale, backend, layout) = args[2], args[-3:]
-    _check((q, *args[:5]), layout, backend)  # parameters can be replaced between the two passes
-    results = grad_q, *grad_keys, grad_sinks, _, _ = _fake_backward(grad, out, lse, shares, q, *args)
-    by_key = [t.flatten(0, -2) if t.ndim > 1 and t.numel() else None for t in (*grad_keys, *results[4:])]
-    by_head = [t.flatten(0, -3) for t in (q, out, grad, grad_q)]
-    select(backend, q).mla_backward(
-        *by_head, lse.flatten(0, -2), _select(q, *args), sinks, scale, by_key[:2], by_key[2:], grad_sinks
-    )
-    return results
+def _finite(log_sums: Tensor) -> Tensor:
+    """A query with no keys and no sink has -inf, which cannot be subtracted."""
+    return log_sums.masked_fill(log_sums == -math.inf, 0)
 
 
-def _save(ctx: Any, outputs: tuple[Tensor, Tensor], *args: Any) -> None:
-    ctx.mark_non_differentiable(outputs[1])
-    ctx.save_for_backward(*outputs, *args[:6])
-    ctx.settings = args[6:]
+class MlaGradients(Record):
+    grad_q: Tokens[Tensor]
+    grad_original: Reduction[Tensor | None] = None
+    grad_compressed: Reduction[Tensor | None] = None
+    grad_sinks: Reduction[Tensor | None] = None
+    #: Each slot's probability, averaged over the heads.
+    original_shares: Tokens[Tensor | None] = None
+    compressed_shares: Tokens[Tensor | None] = None
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    out, lse, *operands = ctx.saved_tensors
-    grads = _backward(grad, out, lse, False, *operands, *ctx.settings)
-    return tuple(None if t is None else g.to(t.dtype) for t, g in zip(operands[:4], grads, strict=False))
+class MlaCall(Kernel[Out]):
+    task_tokens = 128
+
+    q: Tokens[Tensor]  # [T, H, d]
+    original: Keys | None
+    compressed: Keys | None = None
+    sinks: Parameter[Masked[Tensor | None]] = None
+    scale: float
+
+    def parts(self) -> list[Keys]:
+        return [keys for keys in (self.original, self.compressed) if keys is not None]
+
+    def unused(self, stored: str, outputs: Collection[str]) -> object:
+        values = self.original and self.original.values
+        return (..., slice(values, None)) if stored == "out" and values else None
+
+    def sample_sizes(self) -> Hashable:
+        return self.q.shape[1:]
+
+    def _sample(self, draw: Draw) -> Self:
+        original, compressed = (keys and draw.keys(keys, TOKENS) for keys in (self.original, self.compressed))
+        return draw.record(self, original=original, compressed=compressed, scale=1.0)
 
 
-_INPUTS = (
-    "Tensor q, Tensor? ori_kv, Tensor? cmp_kv, Tensor? sinks, Tensor? ori_indices, Tensor? cmp_indices, "
-    "int? values, int left, int right, float scale, str backend"
-)
-_forward = Operator("sparse_flash_mla", _INPUTS, Layout, "(Tensor, Tensor)", _run, _fake)
-_backward = Operator(
-    "sparse_flash_mla_backward",
-    f"Tensor grad, Tensor out, Tensor lse, bool shares, {_INPUTS}",
-    Layout,
-    f"({', '.join(['Tensor'] * 6)})",
-    _run_backward,
-    _fake_backward,
-)
-_forward.register_autograd(_save, _differentiate)
+class Mla(MlaCall[Attended]):
+    name = "mla"
+
+    @without_autocast
+    def reference(self, out: Attended) -> None:
+        for chunk in chunks(self.q, *self.parts()):
+            heads, total = widened(self.q[chunk]) * self.scale, out.log_sums[chunk]
+            parts = [Selection(keys, chunk) for keys in self.parts()]
+            scores = [part.hide(part.scores(heads), -math.inf) for part in parts]
+            total[:] = -math.inf if self.sinks is None else self.sinks
+            for by_head in scores:
+                torch.logaddexp(total, by_head.logsumexp(2), out=total)
+            result = torch.zeros_like(heads)
+            for part, by_head in zip(parts, scores, strict=True):
+                result += part.weigh(by_head.sub_(_finite(total)[..., None]).exp_())
+            out.out[chunk] = result
+
+    def sample(self, out: Attended, draw: Draw) -> tuple[Self, Attended]:
+        return self._sample(draw), draw.record(out)
+
+
+class MlaBackward(MlaCall[MlaGradients]):
+    name = "mla_backward"
+
+    forward: Attended
+    grad_out: Tokens[Tensor]
+
+    @without_autocast
+    def reference(self, out: MlaGradients) -> None:
+        sides = (
+            (self.original, out.grad_original, out.original_shares),
+            (self.compressed, out.grad_compressed, out.compressed_shares),
+        )
+        parts = [
+            (keys, widened(torch.zeros_like(keys.rows)), grad, shares)
+            for keys, grad, shares in sides
+            if keys is not None
+        ]
+        if out.grad_sinks is not None:
+            out.grad_sinks.zero_()
+        for chunk in chunks(self.q, *self.parts()):
+            heads, grads = widened(self.q[chunk]) * self.scale, widened(self.grad_out[chunk])
+            shift, means = _finite(self.forward.log_sums[chunk]), (grads * self.forward.out[chunk]).sum(2)
+            result = torch.zeros_like(heads)
+            if self.sinks is not None and out.grad_sinks is not None:
+                out.grad_sinks -= ((self.sinks - shift).exp() * means).sum(0)
+            for keys, total, _, shares in parts:
+                part = Selection(keys, chunk)
+                share = part.hide(part.scores(heads).sub_(shift[..., None]), -math.inf).exp_()
+                grad_scores = part.scores(grads).sub_(means[..., None]).mul_(share)
+                result += part.weigh(grad_scores)
+                part.add_to(total, torch.cat((grad_scores, share), dim=1), torch.cat((heads, grads), dim=1))
+                if shares is not None:
+                    shares[chunk] = share.mean(1)
+            out.grad_q[chunk] = result * self.scale
+        for _, total, grad, _ in parts:
+            if grad is not None:
+                grad.copy_(total)
+
+    def sample(self, out: MlaGradients, draw: Draw) -> tuple[Self, MlaGradients]:
+        call = replace(self._sample(draw), forward=draw.record(self.forward))
+        call.cast_to(Mla).reference(call.forward)
+        if call.original and call.original.values:
+            call.grad_out[..., call.original.values :] = 0
+        given: dict[str, Any] = {}
+        for name, keys in (("original", call.original), ("compressed", call.compressed)):
+            if keys is not None:
+                given[f"grad_{name}"] = draw.like(keys.rows, *keys.rows.shape)
+            if keys is not None and keys.indices is not None:
+                given[f"{name}_shares"] = draw.like(getattr(out, f"{name}_shares"), *keys.indices.shape)
+        return call, draw.record(out, **given)
+
+
+class SparseFlashMlaCall(Operator[Out]):
+    """The kernel's call, before its layout has been reduced to spans."""
+
+    q: Tensor
+    original: Tensor | None
+    compressed: Tensor | None = None
+    sinks: Tensor | None = None
+    original_indices: Tensor | None = None
+    compressed_indices: Tensor | None = None
+    values: int | None = None
+    window: tuple[int, int] = (-1, 0)
+    scale: float | None = None
+    layout: Layout = CAUSAL
+
+    def check(self) -> None:
+        q, window, batch = self.q, self.window, Batch("q", self.q, self.layout)
+        for part, keys, indices in (
+            ("ori", self.original, self.original_indices),
+            ("cmp", self.compressed, self.compressed_indices),
+        ):
+            if keys is not None:
+                batch.keys(f"{part}_kv", keys, q.shape[-1])
+            require(keys is not None or indices is None, f"{part}_sparse_indices needs {part}_kv")
+            batch.indices(f"{part}_sparse_indices", indices)
+        if self.sinks is not None:
+            check("sinks", self.sinks, "H", q.shape[-2:-1], q)
+        valid = isinstance(window, tuple | list) and len(window) == 2
+        if not valid or not all(isinstance(side, int) and side >= -1 for side in window):
+            raise ValueError(f"window must be two integers of at least -1, not {window!r}")
+        if self.scale is not None and not -math.inf < self.scale < math.inf:
+            raise ValueError(f"scale must be finite, not {self.scale}")
+
+    def _kernel(self) -> Mla:
+        queries, original, compressed = Queries(self.q, self.layout), None, None
+        if self.original is not None:
+            original = queries.original(self.original, self.original_indices, *self.window)
+            original = original._replace(values=self.values)
+        if self.compressed is not None:
+            tokens = None if self.original is None else self.original.shape[-2]
+            compressed = queries.compressed(
+                self.compressed, "cmp_sparse_indices", self.compressed_indices, tokens
+            )
+        scale = self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
+        return Mla(
+            q=self.q.flatten(0, -3), original=original, compressed=compressed, sinks=self.sinks, scale=scale
+        )
+
+
+class SparseFlashMla(SparseFlashMlaCall[Attended]):
+    name = "sparse_flash_mla"
+
+    def outputs(self, empty: Allocator, needs: Needs) -> Attended:
+        return Attended(out=empty(self.q), log_sums=empty.wide(self.q, *self.q.shape[:-1]))
+
+    def run(self, out: Attended, backend: str) -> None:
+        run_kernel(self._kernel(), by_query(self.q, out), select(backend, self.q))
+
+    def save_for_backward(self, out: Attended, needs: Needs) -> object:
+        return self, out
+
+    def backward(self, out: Attended, grad: Attended, needs: Needs, backend: str) -> MlaGradients:
+        return SparseFlashMlaBackward(**vars(self), forward=out, grad_out=grad.out).apply(backend)
+
+
+class SparseFlashMlaBackward(SparseFlashMlaCall[MlaGradients]):
+    name = "sparse_flash_mla_backward"
+
+    forward: Attended
+    grad_out: Tensor
+    shares: bool = False
+
+    def check(self) -> None:
+        super().check()
+        q, batch = self.q, Batch("q", self.q, self.layout)
+        for name, tensor in (("grad", self.grad_out), ("out", self.forward.out)):
+            batch.by_query(name, tensor, "H, d", *q.shape[-2:], dtypes=(q.dtype,))
+        batch.by_query("lse", self.forward.log_sums, "H", q.shape[-2])
+
+    def outputs(self, empty: Allocator, needs: Needs) -> MlaGradients:
+        def wide(like: Tensor | None) -> Tensor | None:
+            return None if like is None else empty.wide(self.q, *like.shape)
+
+        return MlaGradients(
+            grad_q=empty(self.q),
+            grad_original=None if self.original is None else empty(self.original),
+            grad_compressed=None if self.compressed is None else empty(self.compressed),
+            grad_sinks=wide(self.sinks),
+            original_shares=wide(self.original_indices if self.shares else None),
+            compressed_shares=wide(self.compressed_indices if self.shares else None),
+        )
+
+    def run(self, out: MlaGradients, backend: str) -> None:
+        q = self.q
+        call = MlaBackward(
+            **vars(self._kernel()), forward=by_query(q, self.forward), grad_out=by_query(q, self.grad_out)
+        )
+        flat = map_tensors(
+            lambda t: t.flatten(0, q.ndim - 3) if t.numel() else None, replace(out, grad_sinks=None)
+        )
+        flat.grad_q, flat.grad_sinks = by_query(q, out.grad_q), out.grad_sinks
+        run_kernel(call, flat, select(backend, q))

@@ -1,22 +1,38 @@
-"""The mixture-of-experts feed-forward operator."""
+"""The mixture-of-experts feed-forward."""
 
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+import math
+from collections.abc import Collection, Hashable
+from dataclasses import replace
+from typing import Annotated, Self
 
 import torch
 from torch import Tensor
 
-from hmc_kernels._backends import check_backend, matmul_size, select
-from hmc_kernels._layout import empty_gradient
-from hmc_kernels._low_rank import LowRank, Updates, empty_factor_gradient
-from hmc_kernels._ops.checks import FLOATS, QUANTIZABLE, check, check_rank, check_type
-from hmc_kernels._ops.moe_checks import check_operands, check_stack
-from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient, require_kept
+from hmc_kernels._core.checks import (
+    FLOATS,
+    INTEGERS,
+    QUANTIZABLE,
+    check,
+    check_rank,
+    check_type,
+    check_weight,
+)
+from hmc_kernels._core.compare import MXFP8_TOLERANCE, Error, measure
+from hmc_kernels._core.decode import values
+from hmc_kernels._core.draw import Draw
+from hmc_kernels._core.kernel import Matmul, Out, matmul_size, operands
+from hmc_kernels._core.lora import LoRAGradients, LoRAWeights
+from hmc_kernels._core.operator import KernelOperator, Needs, compute_dtype, require_saved
+from hmc_kernels._core.quantized import ROWWISE, QuantizedWeight, Weight
+from hmc_kernels._core.records import NoGrad, Parameter, Record, Reduction, Stored, Tokens, tensors_in
+from hmc_kernels._core.size_classes import GROUPS, RowClass
+from hmc_kernels._core.strides import Allocator
 from hmc_kernels._options import Activation
-from hmc_kernels._packed import ROWWISE, Packed, empty_mxfp8, from_layout
+from hmc_kernels._reference.common import widened
+from hmc_kernels._reference.rows import Rows
 
 SWIGLU = Activation()
+_FACTORS = "gate_up_inward gate_up_outward down_inward down_outward"
 
 
 def moe_ffn(
@@ -47,163 +63,295 @@ def moe_ffn(
     """
     check_rank("gate_up", gate_up, "E, 2I, H")
     check_rank("down", down, "E, H, I")
-    return run_experts(
-        x, indices, weights, gate_up, down, gate_up_bias, down_bias, activation, bool(mxfp8), backend
-    )
-
-
-def run_experts(
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    gate_up: Tensor | Packed,
-    down: Tensor | Packed,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: Activation,
-    mxfp8: bool,
-    backend: str,
-    updates: Updates = (None, None),
-) -> Tensor:
-    """`moe_ffn`, in which either stack may be packed, and is then frozen, and may have a low-rank update.
-
-    Updates are never rounded to MXFP8.
-    """
-    check_backend(backend)
-    check_type("activation", activation, Activation)
     check_rank("x", x, "T, H", QUANTIZABLE if mxfp8 else FLOATS)
-    (first, first_scales, first_layout), (second, second_scales, second_layout) = (
-        _flatten(gate_up),
-        _flatten(down),
+    call = MoeFfn(
+        x=x.to(compute_dtype(x, gate_up)),
+        indices=indices,
+        weights=weights,
+        gate_up=gate_up,
+        down=down,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        activation=activation,
+        mxfp8=bool(mxfp8),
     )
-    dtype = compute_dtype(x, first if first_scales is None else second)
-    cast = x if dtype == x.dtype else x.to(dtype)
-    check_operands(cast, indices, weights, gate_up, down, gate_up_bias, down_bias, updates, activation)
-    factors = [t for u in updates for t in ((None, None) if u is None else (u.inward, u.outward))]
-    operands = (cast, indices, weights, first, second, gate_up_bias, down_bias, *factors)
-    update_scales = [0.0 if update is None else float(update.scale) for update in updates]
-    packing = (first_scales, second_scales, first_layout + second_layout, update_scales, mxfp8)
-    y = _forward(*operands, *packing, needs_gradient(*operands), backend, activation)[0]
-    return y if dtype == x.dtype else y.to(x.dtype)
+    return call.apply(backend).y.to(x.dtype)
 
 
-def _flatten(stack: Tensor | Packed) -> tuple[Tensor, Tensor | None, list[int]]:
-    if isinstance(stack, Packed):
-        return stack.codes.detach() if stack.codes.requires_grad else stack.codes, stack.scales, stack.layout
-    return stack, None, [0, 0, 0]
+class MoeSaved(Record):
+    """A row for each slot, in expert order. Those of the unused slots come last, and may hold anything."""
+
+    projected: Weight | None = None  # [T * K, 2I]
+    gate_up_lora_hidden: Annotated[Tensor | None, Stored("gate_up_narrow")] = None  # [T * K, rank], scaled
+    down_lora_hidden: Annotated[Tensor | None, Stored("down_narrow")] = None
 
 
-def _unflatten(args: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
-    """An operator's operands with stacks and updates whole again, and its arguments from `mxfp8` on."""
-    operands, factors = list(args[:_FIRST_FACTOR]), args[_FIRST_FACTOR:_COUNT]
-    gate_up_scales, down_scales, layouts, update_scales = args[_COUNT : _COUNT + 4]
-    if gate_up_scales is not None:
-        operands[3] = from_layout(operands[3], gate_up_scales, layouts[:3])
-    if down_scales is not None:
-        operands[4] = from_layout(operands[4], down_scales, layouts[3:])
-    parts = zip(factors[::2], factors[1::2], update_scales, strict=True)
-    operands.append(tuple(None if part[0] is None else LowRank(*part) for part in parts))
-    return operands, args[_COUNT + 4 :]
+class MoeOutputs(Record):
+    y: Tokens[Tensor]
+    saved: NoGrad[MoeSaved]
 
 
-def _select(backend: str, operands: list[Any], mxfp8: bool) -> ModuleType:
-    """Where values are decoded or rounded on the way in, no matmul would repay doing that in torch."""
-    x, indices, _, gate_up, down = operands[:5]
-    coded = mxfp8 or isinstance(gate_up, Packed) or isinstance(down, Packed)
-    return select(backend, x, None if coded else matmul_size(indices.numel(), gate_up.shape[0]))
+class MoeGradients(Record):
+    grad_x: Tokens[Tensor | None] = None
+    grad_weights: Tokens[Tensor | None] = None
+    grad_gate_up: Reduction[Tensor | None] = None
+    grad_down: Reduction[Tensor | None] = None
+    grad_gate_up_bias: Reduction[Tensor | None] = None
+    grad_down_bias: Reduction[Tensor | None] = None
+    grad_gate_up_adapter: Annotated[Reduction[LoRAGradients], Stored("grad_gate_up")]
+    grad_down_adapter: Annotated[Reduction[LoRAGradients], Stored("grad_down")]
 
 
-def _empty_kept(operands: list[Any], mxfp8: bool) -> list[Tensor]:
-    """Room for all that backward needs: the projected rows, or their codes and scales, and narrow rows."""
-    x, shape = operands[0], (operands[1].numel(), operands[3].shape[1])
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    narrow = [x.new_empty(shape[0], update.inward.shape[1], dtype=dtype) for update in operands[-1] if update]
-    return (empty_mxfp8(x, shape, ROWWISE) if mxfp8 else [x.new_empty(shape)]) + narrow
+class MoeCall(KernelOperator[Out]):
+    """What both passes take. A quantized stack is frozen. Adapters are never rounded to MXFP8."""
+
+    task_tokens = 128
+
+    x: Tokens[Tensor]
+    indices: Tokens[Tensor]
+    weights: Tokens[Tensor]
+    gate_up: Parameter[Weight]
+    down: Parameter[Weight]
+    gate_up_bias: Parameter[Tensor | None] = None
+    down_bias: Parameter[Tensor | None] = None
+    gate_up_adapter: Annotated[Parameter[LoRAWeights | None], Stored("gate_up")] = None
+    down_adapter: Annotated[Parameter[LoRAWeights | None], Stored("down")] = None
+    activation: Activation = SWIGLU
+    mxfp8: bool = False
+
+    def check(self) -> None:
+        check_type("activation", self.activation, Activation)
+        x = check_rank("x", self.x, "T, H", QUANTIZABLE if self.mxfp8 else FLOATS)
+        check_rank("indices", self.indices, "T, K", INTEGERS)
+        (tokens, hidden), top_k, (experts, _, width) = x.shape, self.indices.shape[1], self.down.shape
+        if 0 in (hidden, top_k, experts, width):
+            raise ValueError(f"only T may be 0, but H, K, E, I are {hidden}, {top_k}, {experts}, {width}")
+        stored, floats = (x.dtype, torch.float32), FLOATS if x.dtype == torch.float64 else QUANTIZABLE
+        projected, letters = self.activation._inputs * width, "2I" if self.activation._inputs == 2 else "I"
+        check("indices", self.indices, "T, K", (tokens, top_k), x, INTEGERS)
+        check("weights", self.weights, "T, K", (tokens, top_k), x, floats)
+        check_weight("down", self.down, "E, H, I", (experts, hidden, width), x, stored)
+        check_weight("gate_up", self.gate_up, f"E, {letters}, H", (experts, projected, hidden), x, stored)
+        if self.gate_up_bias is not None:
+            check("gate_up_bias", self.gate_up_bias, f"E, {letters}", (experts, projected), x, stored)
+        if self.down_bias is not None:
+            check("down_bias", self.down_bias, "E, H", (experts, hidden), x, stored)
+        if self.gate_up_adapter is not None:
+            self.gate_up_adapter.check("gate_up", self.gate_up, x, floats)
+        if self.down_adapter is not None:
+            self.down_adapter.check("down", self.down, x, floats)
+
+    def matmul(self) -> Matmul | None:
+        """Where values are decoded or rounded on the way in, no matmul would repay doing that in torch."""
+        plain = isinstance(self.gate_up, Tensor) and isinstance(self.down, Tensor) and not self.mxfp8
+        return matmul_size(self.indices.numel(), self.down.shape[0]) if plain else None
+
+    def reference(self, out: Out) -> None:
+        self.compute(Rows(self.indices, self.down.shape[0], self.mxfp8), out)
+
+    def compute(self, rows: Rows, out: Out) -> None:
+        """A backend may bring its own kind of `Rows`."""
+        raise NotImplementedError
+
+    def _forward(self, rows: Rows, saved: MoeSaved) -> Tensor:
+        x = rows.spread(self.x)
+        x = rows.project(x, self.gate_up, self.gate_up_bias, self.gate_up_adapter, saved.gate_up_lora_hidden)
+        if saved.projected is not None:
+            rows.save(x, saved.projected)
+        x = rows.activate(x, self.activation)
+        x = rows.project(x, self.down, self.down_bias, self.down_adapter, saved.down_lora_hidden)
+        return rows.combine(x, self.weights)
+
+    def _flop(self, gate_up_products: int, down_products: int) -> float:
+        first, second = (math.prod(stack.shape[1:]) for stack in (self.gate_up, self.down))
+        return 2 * self.indices.numel() * (first * gate_up_products + second * down_products)
+
+    def bytes(self, out: Out) -> float:
+        idle = max(0, 1 - self.indices.numel() / self.down.shape[0])
+        return super().bytes(out) - idle * sum(t.nbytes for t in tensors_in((self.gate_up, self.down)))
+
+    def unused(self, stored: str, outputs: Collection[str]) -> slice | None:
+        by_slot = stored in ("projected", "gate_up_narrow", "down_narrow")
+        return slice(int((self.indices != self.down.shape[0]).sum()), None) if by_slot else None
+
+    def tolerance(self) -> float | None:
+        return MXFP8_TOLERANCE if self.mxfp8 else None
+
+    def _row_class(self) -> RowClass:
+        return RowClass.of(self.indices.shape[0], self.down.shape[0], self.indices.shape[1], self.mxfp8)
+
+    def sample_sizes(self) -> Hashable:
+        ranks = tuple(adapter and adapter.rank for adapter in (self.gate_up_adapter, self.down_adapter))
+        return self._row_class(), self.indices.shape[1], *self.down.shape[1:], ranks
+
+    def _sample(self, saved: MoeSaved, draw: Draw) -> tuple[Self, MoeSaved]:
+        (real_experts, hidden, width), top_k, rows = self.down.shape, self.indices.shape[1], self._row_class()
+        # The fewest tokens that are aligned as the call's are may need more experts, to leave each few rows.
+        least = top_k * max(rows.alignments[:1], default=1)
+        experts = max(GROUPS, min(real_experts, least // (rows.tile + 1) + 1))
+        tokens = rows.fewest(experts, top_k)
+        # Expert 0 may fill more than a tile, expert 1 is idle, and the last id marks unused slots.
+        ids = draw.integers(self.indices, experts + 2, tokens, top_k)
+        reach = min(max((self.activation.limit or 0) / 2, 1), 5)  # so that some values pass the limit
+        call = draw.record(
+            self,
+            tokens,
+            experts,
+            indices=ids.masked_fill((ids == 1) | (ids > experts), 0),
+            gate_up=draw.like(
+                self.gate_up, experts, self.gate_up.shape[1], hidden, size=reach * hidden**-0.5
+            ),
+            down=draw.like(self.down, experts, hidden, width, size=width**-0.5),
+            gate_up_adapter=draw.adapter(self.gate_up_adapter, experts),
+            down_adapter=draw.adapter(self.down_adapter, experts),
+        )
+        return call, draw.record(saved, others=tokens * top_k)
 
 
-def _hand_out(kept: list[Tensor], updates: Updates) -> Any:
-    """Gives each update its narrow rows, which come last, and returns the projected rows."""
-    rest = list(kept)
-    for update in filter(None, reversed(updates)):
-        update.narrow = rest.pop() if rest else None
-    return Packed(rest[0], rest[1], ROWWISE) if len(rest) == 2 else next(iter(rest), None)
+class MoeFfn(MoeCall[MoeOutputs]):
+    name = "moe_ffn"
+    stages = {
+        "dispatch": "x indices",
+        "turn_factors": _FACTORS,
+        "shrink1": "gate_up_inward gate_up_narrow | x",
+        "gmm1": "x gate_up gate_up_bias gate_up_inward gate_up_outward gate_up_narrow projected",
+        "swiglu": "projected",
+        "shrink2": "down_inward down_narrow",
+        "gmm2": "down down_bias down_outward down_narrow",
+        "keep": "projected",
+        "combine": "indices weights y",
+    }
+
+    def outputs(self, empty: Allocator, needs: Needs) -> MoeOutputs:
+        x, shape, saved = self.x, (self.indices.numel(), self.gate_up.shape[1]), MoeSaved()
+        if needs:
+            saved.projected = empty.quantized(x, shape, ROWWISE) if self.mxfp8 else empty(x, shape)
+            if self.gate_up_adapter is not None:
+                saved.gate_up_lora_hidden = empty.wide(x, shape[0], self.gate_up_adapter.rank)
+            if self.down_adapter is not None:
+                saved.down_lora_hidden = empty.wide(x, shape[0], self.down_adapter.rank)
+        return MoeOutputs(y=empty(x), saved=saved)
+
+    def compute(self, rows: Rows, out: MoeOutputs) -> None:
+        out.y.copy_(self._forward(rows, out.saved))
+
+    def save_for_backward(self, out: MoeOutputs, needs: Needs) -> object:
+        return self, out.saved
+
+    def backward(self, out: MoeOutputs, grad: MoeOutputs, needs: Needs, backend: str) -> MoeGradients:
+        require_saved(out.saved.projected, self.name)
+        return MoeFfnBackward(**vars(self), saved=out.saved, grad_y=grad.y).apply(backend, needs)
+
+    def flop(self, out: MoeOutputs) -> float:
+        return self._flop(1, 1)
+
+    def sample(self, out: MoeOutputs, draw: Draw) -> tuple[Self, MoeOutputs]:
+        call, saved = self._sample(out.saved, draw)
+        return call, draw.record(out, len(call.x), saved=saved)
+
+    def sample_errors(self, got: MoeOutputs, want: MoeOutputs, allowed: float) -> list[Error]:
+        """A device's backward may multiply the unused rows by zero, so its forward zeroes them."""
+        unused = self.unused("projected", ())
+        own, true = (
+            [
+                (values(rows, torch.float32) if isinstance(rows, QuantizedWeight) else rows)[unused]
+                for _, rows in operands(side.saved)
+            ]
+            for side in (got, want)
+        )
+        return [measure(own, true, allowed)]
 
 
-def _run(*args: Any) -> list[Tensor]:
-    operands, (mxfp8, keep, backend, activation) = _unflatten(args)
-    kept = _empty_kept(operands, mxfp8) if keep else []
-    projected = _hand_out(kept, operands[-1])
-    return [_select(backend, operands, mxfp8).moe_ffn(*operands, mxfp8, projected, activation), *kept]
+class MoeFfnBackward(MoeCall[MoeGradients]):
+    name = "moe_ffn_backward"
+    stages = {
+        "dispatch_grad": "grad_y indices",
+        "turn_factors": _FACTORS,
+        "restore": "projected",
+        "shrink2": "down_outward | grad_y",
+        "act_grad": "grad_y weights projected down down_bias down_inward grad_weights",
+        "swiglu_grad": "projected",
+        "shrink1": "gate_up_outward",
+        "gate_grad": "gate_up gate_up_inward",
+        "w1_grad": "grad_gate_up | x",
+        "w2_grad": "grad_down | grad_y weights projected",
+        "factor_grad": "grad_gate_up_inward grad_gate_up_outward grad_down_inward grad_down_outward"
+        " | x grad_y gate_up_narrow down_narrow",
+        "bias_grad": "grad_gate_up_bias grad_down_bias | grad_y weights",
+        "combine_grad": "grad_x | indices",
+    }
 
+    saved: MoeSaved
+    grad_y: Tokens[Tensor]
 
-def _fake(*args: Any) -> list[Tensor]:
-    operands, (mxfp8, keep, _, _) = _unflatten(args)
-    return [operands[0].new_empty(operands[0].shape), *(_empty_kept(operands, mxfp8) if keep else [])]
+    def check(self) -> None:
+        super().check()  # parameters can be replaced between the passes
+        x, saved, slots = self.x, self.saved, self.indices.numel()
+        check_weight(
+            "the saved rows", saved.projected, "T * K, 2I", (slots, self.gate_up.shape[1]), x, (x.dtype,)
+        )
+        for adapter, hidden in (
+            (self.gate_up_adapter, saved.gate_up_lora_hidden),
+            (self.down_adapter, saved.down_lora_hidden),
+        ):
+            if adapter is not None:
+                check("lora_hidden", hidden, "T * K, rank", (slots, adapter.rank), x, FLOATS[2:])
 
+    def outputs(self, empty: Allocator, needs: Needs) -> MoeGradients:
+        def factors(name: str, adapter: LoRAWeights | None) -> LoRAGradients:
+            wanted = (factor for factor in ("lora_a", "lora_b") if f"{name}_{factor}" in needs)
+            return LoRAGradients(
+                **{factor: empty.factor_gradient(getattr(adapter, factor)) for factor in wanted}
+            )
 
-def _run_backward(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
-    operands, (mxfp8, wanted, backend, activation) = _unflatten(args)
-    check_operands(*operands, activation)  # type: ignore[call-arg]  # parameters can be replaced between the passes
-    x, indices, _, gate_up = operands[:4]
-    projected, slots = _hand_out(kept, operands[-1]), indices.numel()
-    check_stack("the kept rows", projected, "T * K, 2I", (slots, gate_up.shape[1]), x, (x.dtype,))
-    for update in filter(None, operands[-1]):
-        check("the narrow rows", update.narrow, "T * K, rank", (slots, update.inward.shape[1]), x, FLOATS[2:])
-    chosen = _select(backend, operands, mxfp8)
-    grads = _empty_gradients(args[:_COUNT], wanted, chosen.new_empty)
-    chosen.moe_ffn_backward(grad, projected, *operands, mxfp8, activation, grads)
-    return [tensor for tensor in grads if tensor is not None]
+        return MoeGradients(
+            **empty.gradients(self, needs),
+            grad_gate_up_adapter=factors("gate_up_adapter", self.gate_up_adapter),
+            grad_down_adapter=factors("down_adapter", self.down_adapter),
+        )
 
+    def compute(self, rows: Rows, out: MoeGradients) -> None:
+        grad, weight, saved = rows.spread(self.grad_y), rows.of_slot(self.weights), self.saved
+        projected = require_saved(saved.projected, "moe_ffn")
+        if isinstance(projected, QuantizedWeight):
+            projected = values(projected, self.x.dtype)
+        projected = projected[: rows.count]
+        activated = rows.activate(projected, self.activation)
+        unweighted = rows.multiply(grad, self.down)
+        if self.down_adapter is not None:
+            unweighted += rows.adapter_backward(
+                self.down_adapter, saved.down_lora_hidden, grad, activated, weight, out.grad_down_adapter
+            )
+        if out.grad_weights is not None:
+            dots = (widened(unweighted) * activated).sum(1, keepdim=True)
+            if self.down_bias is not None:
+                dots += (widened(grad) * rows.of_expert(self.down_bias)).sum(1, keepdim=True)
+            out.grad_weights.copy_(rows.by_slot(dots)[..., 0])
+        if out.grad_down is not None:
+            rows.outer(grad, activated.mul_(weight), out.grad_down)
+        if out.grad_down_bias is not None:
+            rows.sum_by_expert(widened(grad) * weight, out.grad_down_bias)
+        del grad, activated
+        grad = rows.activate_backward(unweighted.mul_(weight), projected, self.activation)
+        if out.grad_gate_up is not None:
+            rows.outer(grad, rows.spread(self.x), out.grad_gate_up)
+        if out.grad_gate_up_bias is not None:
+            rows.sum_by_expert(grad, out.grad_gate_up_bias)
+        extra = None
+        if self.gate_up_adapter is not None:
+            adapter, hidden, x = self.gate_up_adapter, saved.gate_up_lora_hidden, self.x
+            extra = rows.adapter_backward(adapter, hidden, grad, rows.spread(x), 1, out.grad_gate_up_adapter)
+        if out.grad_x is not None:
+            inputs = rows.multiply(grad, self.gate_up)
+            rows.sum_by_token(inputs if extra is None else inputs.add_(extra), out.grad_x)
 
-def _fake_backward(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
-    _, (_, wanted, _, _) = _unflatten(args)
-    return [grad for grad in _empty_gradients(args[:_COUNT], wanted, Tensor.new_empty) if grad is not None]
+    def flop(self, out: MoeGradients) -> float:
+        return self._flop(
+            (out.grad_x is not None) + (out.grad_gate_up is not None), 1 + (out.grad_down is not None)
+        )
 
-
-def _empty_gradients(
-    tensors: tuple[Tensor, ...], wanted: list[bool], new_empty: Callable[..., Tensor]
-) -> list[Tensor | None]:
-    def empty(place: int, tensor: Tensor) -> Tensor:
-        if place >= _FIRST_FACTOR:
-            return empty_factor_gradient(tensor)
-        return empty_gradient(tensor, new_empty) if tensor.ndim == 3 else tensor.new_empty(tensor.shape)
-
-    return [empty(place, tensors[place]) if needed else None for place, needed in enumerate(wanted)]
-
-
-def _save(ctx: Any, outputs: list[Tensor], *args: Any) -> None:
-    *tensors, layouts, update_scales, mxfp8, _, backend, activation = args
-    ctx.mark_non_differentiable(*outputs[1:])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, *outputs[1:])
-    ctx.settings = (layouts, update_scales, mxfp8, backend, activation)
-
-
-def _differentiate(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    if output_grads[0] is None:
-        return ()
-    saved, (*settings, backend, activation) = ctx.saved_tensors, ctx.settings
-    tensors, kept = saved[: _COUNT + 2], list(saved[_COUNT + 2 :])
-    require_kept(kept, "moe_ffn")
-    wanted = list(ctx.needs_input_grad[:_COUNT])
-    grads = iter(_backward(output_grads[0], kept, *tensors, *settings, wanted, backend, activation))
-    return tuple(next(grads) if needed else None for needed in wanted)
-
-
-_FIRST_FACTOR, _COUNT = 7, 11  # of the operands that come before the scales
-_OPERANDS = (
-    "Tensor x, Tensor indices, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
-    "Tensor? down_bias, Tensor? gate_up_inward, Tensor? gate_up_outward, Tensor? down_inward, "
-    "Tensor? down_outward, Tensor? gate_up_scales, Tensor? down_scales, int[] layouts, "
-    "float[] update_scales, bool mxfp8"
-)
-_forward = Operator("moe_ffn", f"{_OPERANDS}, bool keep, str backend", Activation, "Tensor[]", _run, _fake)
-_backward = Operator(
-    "moe_ffn_backward",
-    f"Tensor grad, Tensor[] kept, {_OPERANDS}, bool[] wanted, str backend",
-    Activation,
-    "Tensor[]",
-    _run_backward,
-    _fake_backward,
-)
-_forward.register_autograd(_save, _differentiate)
+    def sample(self, out: MoeGradients, draw: Draw) -> tuple[Self, MoeGradients]:
+        call, saved = self._sample(self.saved, draw)
+        experts = call.down.shape[0]
+        call._forward(Rows(call.indices, experts, call.mxfp8), saved)
+        return replace(call, saved=saved), draw.record(out, len(call.x), experts)

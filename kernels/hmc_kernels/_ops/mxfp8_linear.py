@@ -1,15 +1,20 @@
 """A linear layer that trains in MXFP8."""
 
-import math
-from typing import Any
+from typing import Annotated, Self
 
 import torch
 from torch import Tensor
 
-from hmc_kernels._backends import check_backend, select
-from hmc_kernels._ops.checks import QUANTIZABLE, check, check_rank, check_tensor
-from hmc_kernels._ops.operator import Operator, compute_dtype, needs_gradient, require_kept
-from hmc_kernels._packed import COLUMNWISE, Packed, empty_mxfp8
+from hmc_kernels._core.checks import QUANTIZABLE, check, check_rank, check_tensor
+from hmc_kernels._core.draw import Draw
+from hmc_kernels._core.kernel import Out
+from hmc_kernels._core.operator import KernelOperator, Needs, compute_dtype, require_saved
+from hmc_kernels._core.quantized import COLUMNWISE, QuantizedWeight
+from hmc_kernels._core.records import Parameter, Record, Stored, Tokens
+from hmc_kernels._core.size_classes import RowClass
+from hmc_kernels._core.strides import Allocator, as_rows
+from hmc_kernels._ops.linear import LinearGradients
+from hmc_kernels._reference.quantize import multiply_into, quantize_into, quantized
 
 
 def mxfp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str = "auto") -> Tensor:
@@ -19,109 +24,100 @@ def mxfp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backe
     and only if the weight needs a gradient. It quantizes the weight again, since a kept copy would add half
     its size.
     """
-    check_backend(backend)
     check_rank("weight", weight, "N, K", QUANTIZABLE)
-    check_tensor("x", x, QUANTIZABLE)
-    if x.ndim == 0:
+    if check_tensor("x", x, QUANTIZABLE).ndim == 0:
         raise ValueError("x has shape [], but must be [..., K]")
-    check("weight", weight, "N, K", (weight.shape[0], x.shape[-1]), x)
-    if bias is not None:
-        check("bias", bias, "N", weight.shape[:1], x)
-    if not weight.numel():
-        raise ValueError(f"weight has shape {list(weight.shape)}, but must not be empty")
-    return _forward(x, weight, bias, compute_dtype(x, weight), needs_gradient(weight), backend)[0]
+    y = Mxfp8Linear(x=as_rows(x), weight=weight, bias=bias, dtype=compute_dtype(x, weight)).apply(backend).y
+    return y.view(*x.shape[:-1], weight.shape[0])
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+class Mxfp8Projected(Record):
+    y: Tokens[Tensor]
+    x_by_column: QuantizedWeight | None = None
 
 
-def _allocate(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, keep: bool, backend: str
-) -> list[Tensor]:
-    """The result, and then the codes and scales of x, column-wise."""
-    y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
-    return [y, *empty_mxfp8(x, (math.prod(x.shape[:-1]), x.shape[-1]), COLUMNWISE)] if keep else [y]
+class Mxfp8LinearCall(KernelOperator[Out]):
+    """Its first operand has a row for each token."""
+
+    def sample_sizes(self) -> tuple[int, torch.Size]:
+        return RowClass.of(len(self.like()), quantized=True).fewest(), vars(self)["weight"].shape
+
+    def sample(self, out: Out, draw: Draw) -> tuple[Self, Out]:
+        rows, _ = self.sample_sizes()
+        return draw.record(self, rows, others=rows), draw.record(out, rows, others=rows)
 
 
-def _whole(kept: list[Tensor]) -> Packed | None:
-    return Packed(kept[0], kept[1], COLUMNWISE) if kept else None
+class Mxfp8Linear(Mxfp8LinearCall[Mxfp8Projected]):
+    name = "mxfp8_linear"
 
+    x: Tokens[Tensor]  # [T, K]
+    weight: Parameter[Tensor]
+    bias: Parameter[Tensor | None] = None
+    dtype: Annotated[torch.dtype | None, Stored(None)] = None  # of y
 
-def _run(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, keep: bool, backend: str
-) -> list[Tensor]:
-    y, *kept = _allocate(x, weight, bias, dtype, keep, backend)
-    select(backend, x).mxfp8_linear(_as_matrix(x), weight, bias, _whole(kept), _as_matrix(y))
-    return [y, *kept]
+    def check(self) -> None:
+        x, weight = self.x, self.weight
+        check("weight", weight, "N, K", (weight.shape[0], x.shape[-1]), x)
+        if self.bias is not None:
+            check("bias", self.bias, "N", weight.shape[:1], x)
+        if not weight.numel():
+            raise ValueError(f"weight has shape {list(weight.shape)}, but must not be empty")
 
-
-def _empty_gradients(
-    grad: Tensor, kept: list[Tensor], weight: Tensor, x_dtype: torch.dtype | None, new_empty: Any
-) -> list[Tensor | None]:
-    grad_x = None if x_dtype is None else grad.new_empty((grad.shape[0], weight.shape[1]), dtype=x_dtype)
-    return [grad_x, new_empty(weight, weight.shape) if kept else None]
-
-
-def _run_backward(
-    grad: Tensor, kept: list[Tensor], weight: Tensor, x_dtype: torch.dtype | None, backend: str
-) -> list[Tensor]:
-    """It makes the gradient of x if that has a dtype, and the weight's if x was kept."""
-    check(
-        "weight", weight, "N, K", (grad.shape[1], (kept[0] if kept else weight).shape[1]), grad, QUANTIZABLE
-    )
-    chosen = select(backend, grad)
-    grads = _empty_gradients(grad, kept, weight, x_dtype, chosen.new_empty)
-    chosen.mxfp8_linear_backward(grad, _whole(kept), weight, *grads)
-    return [tensor for tensor in grads if tensor is not None]
-
-
-def _fake_backward(
-    grad: Tensor, kept: list[Tensor], weight: Tensor, x_dtype: torch.dtype | None, _: str
-) -> list[Tensor]:
-    return [t for t in _empty_gradients(grad, kept, weight, x_dtype, Tensor.new_empty) if t is not None]
-
-
-def _save(ctx: Any, outputs: list[Tensor], x: Tensor, weight: Tensor, *args: Any) -> None:
-    ctx.mark_non_differentiable(*outputs[1:])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(weight, *outputs[1:])
-    ctx.x_shape, ctx.x_dtype, ctx.backend = x.shape, x.dtype, args[-1]
-
-
-def _differentiate(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    if output_grads[0] is None:
-        return ()
-    (weight, *kept), grad = ctx.saved_tensors, _as_matrix(output_grads[0])
-    x_wanted, weight_wanted, bias_wanted = ctx.needs_input_grad[:3]
-    if weight_wanted:
-        require_kept(kept, "mxfp8_linear")
-    grads = []
-    if x_wanted or weight_wanted:
-        grads = _backward(
-            grad, kept if weight_wanted else [], weight, ctx.x_dtype if x_wanted else None, ctx.backend
+    def outputs(self, empty: Allocator, needs: Needs) -> Mxfp8Projected:
+        return Mxfp8Projected(
+            y=empty(self.x, (self.x.shape[0], self.weight.shape[0]), self.dtype),
+            x_by_column=empty.quantized(self.x, self.x.shape, COLUMNWISE) if "weight" in needs else None,
         )
-    return (
-        grads[0].view(ctx.x_shape) if x_wanted else None,
-        grads[-1] if weight_wanted else None,
-        grad.sum(0, dtype=torch.float32) if bias_wanted else None,
-    )
+
+    def reference(self, out: Mxfp8Projected) -> None:
+        if out.x_by_column is not None:
+            quantize_into(out.x_by_column, self.x)
+        multiply_into(out.y, quantized(self.x), quantized(self.weight).mT, self.bias)
+
+    def save_for_backward(self, out: Mxfp8Projected, needs: Needs) -> object:
+        return self.weight, out.x_by_column
+
+    def backward(
+        self, out: Mxfp8Projected, grad: Mxfp8Projected, needs: Needs, backend: str
+    ) -> LinearGradients:
+        saved = require_saved(out.x_by_column, self.name) if "weight" in needs else None
+        grads = LinearGradients()
+        if "x" in needs or "weight" in needs:
+            call = Mxfp8LinearBackward(
+                grad_y=grad.y, x_by_column=saved, weight=self.weight, x_dtype=self.x.dtype
+            )
+            grads = call.apply(backend, needs)
+        grads.grad_bias = grad.y.sum(0, dtype=torch.float32) if "bias" in needs else None
+        return grads
+
+    def flop(self, out: Mxfp8Projected) -> float:
+        return 2 * self.x.numel() * len(self.weight)
 
 
-_forward = Operator(
-    "mxfp8_linear",
-    "Tensor x, Tensor weight, Tensor? bias, ScalarType dtype, bool keep, str backend",
-    None,
-    "Tensor[]",
-    _run,
-    _allocate,
-)
-_backward = Operator(
-    "mxfp8_linear_backward",
-    "Tensor grad, Tensor[] kept, Tensor weight, ScalarType? x_dtype, str backend",
-    None,
-    "Tensor[]",
-    _run_backward,
-    _fake_backward,
-)
-_forward.register_autograd(_save, _differentiate)
+class Mxfp8LinearBackward(Mxfp8LinearCall[LinearGradients]):
+    name = "mxfp8_linear_backward"
+
+    grad_y: Tokens[Tensor]
+    x_by_column: QuantizedWeight | None  # for the weight's gradient
+    weight: Parameter[Tensor]
+    x_dtype: Annotated[torch.dtype | None, Stored(None)] = None
+
+    def check(self) -> None:
+        inputs = (self.weight if self.x_by_column is None else self.x_by_column).shape[1]
+        check("weight", self.weight, "N, K", (self.grad_y.shape[1], inputs), self.grad_y, QUANTIZABLE)
+
+    def outputs(self, empty: Allocator, needs: Needs) -> LinearGradients:
+        shape = (self.grad_y.shape[0], self.weight.shape[1])
+        return LinearGradients(
+            grad_x=empty(self.grad_y, shape, self.x_dtype) if "x" in needs else None,
+            grad_weight=empty(self.weight, large=True) if "weight" in needs else None,
+        )
+
+    def reference(self, out: LinearGradients) -> None:
+        if out.grad_x is not None:
+            multiply_into(out.grad_x, quantized(self.grad_y), quantized(self.weight.mT).mT)
+        if out.grad_weight is not None and self.x_by_column is not None:
+            multiply_into(out.grad_weight, quantized(self.grad_y.mT), self.x_by_column)
+
+    def flop(self, out: LinearGradients) -> float:
+        return 2 * len(self.grad_y) * self.weight.numel() * out.count_products()

@@ -1,26 +1,34 @@
 """Products of two MXFP8 tensors, plain and grouped."""
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from hmc_kernels._backends import check_backend, select
-from hmc_kernels._mxfp8_tensor import MXFP8Tensor
-from hmc_kernels._ops.checks import (
+from hmc_kernels._core.checks import (
     QUANTIZABLE,
     check,
     check_dtype,
-    check_packed,
+    check_quantized,
     check_same,
     check_type,
     checked_ends,
     group_ends,
 )
-from hmc_kernels._ops.operator import Operator
+from hmc_kernels._core.decode import spans, split_groups
+from hmc_kernels._core.dispatch import run_kernel, select
+from hmc_kernels._core.draw import Draw
+from hmc_kernels._core.kernel import Kernel
+from hmc_kernels._core.operator import Needs, Operator
+from hmc_kernels._core.quantized import QuantizedWeight
+from hmc_kernels._core.records import Grouped, NoGrad, Parameter, Record, Reduction, Tokens, map_tensors
+from hmc_kernels._core.size_classes import GROUPS, RowClass, aligned_alike, sample_ends
+from hmc_kernels._core.strides import Allocator, as_rows
+from hmc_kernels._mxfp8_tensor import MXFP8Tensor
 from hmc_kernels._options import require
-from hmc_kernels._packed import COLUMNWISE, ROWWISE, Packed
+from hmc_kernels._reference.quantize import multiply_into
 
 #: Blocks must run along the contracted axis.
 _DIRECTIONS = {
@@ -43,8 +51,9 @@ def mxfp8_matmul(
     "NN": left [..., M, K] row-wise, right [K, N] column-wise. "NT": right [N, K] row-wise.
     "TN": left [K, M] and right [K, N], both column-wise. The result is [..., M, N].
     """
-    operands = _operands(left, right, layout, (2, 2) if layout == "TN" else (None, 2), grouped=False)
-    return _product(*operands, layout, output_dtype or left.dtype, backend=backend)
+    one, other = _operands(left, right, layout, (2, 2) if layout == "TN" else (None, 2), grouped=False)
+    call = Mxfp8Product(left=one, right=other, layout=layout, dtype=output_dtype or left.dtype)
+    return call.apply(backend).out
 
 
 def mxfp8_grouped_matmul(
@@ -76,7 +85,7 @@ def mxfp8_grouped_matmul(
         require((layout == "TN") == contracted, f"layout {layout!r} needs group_type {2 - group_type}")
     require(bias is None or not contracted, "group_type 2 takes no bias")
     one, other = _operands(left, right, layout, (2, 2 if contracted else 3), contracted)
-    ends = group_ends(group_list, group_list_type, one.codes)
+    ends = group_ends(group_list, group_list_type, one.qdata)
     if not contracted:
         groups = ends.shape[0]
         require(
@@ -84,31 +93,26 @@ def mxfp8_grouped_matmul(
             f"group_list has {groups} groups, but right has {right.shape[0]} matrices",
         )
         if bias is not None:
-            check("bias", bias, "G, N", (groups, right.shape[1 if layout == "NT" else 2]), one.codes)
-    made_with = [left.group_ends, right.group_ends] if contracted else []
-    return _product(
-        one,
-        other,
-        layout,
-        output_dtype or left.dtype,
-        bias=bias,
-        ends=ends,
-        made_with=made_with,
-        backend=backend,
+            check("bias", bias, "G, N", (groups, right.shape[1 if layout == "NT" else 2]), one.qdata)
+    call = Mxfp8Product(
+        left=one, right=other, bias=bias, ends=ends, layout=layout, dtype=output_dtype or left.dtype
     )
+    if contracted:
+        call.left_ends, call.right_ends = left.group_ends, right.group_ends
+    return call.apply(backend).out
 
 
 def _operands(
-    left: Any, right: Any, layout: str, ranks: tuple[int | None, int], grouped: bool
-) -> tuple[Packed, Packed]:
+    left: MXFP8Tensor, right: MXFP8Tensor, layout: str, ranks: tuple[int | None, int], grouped: bool
+) -> tuple[QuantizedWeight, QuantizedWeight]:
     check_type("left", left, MXFP8Tensor)
     check_type("right", right, MXFP8Tensor)
     require(layout in _DIRECTIONS, f"unknown layout {layout!r}: use one of {tuple(_DIRECTIONS)}")
-    packed = []
+    found = []
     for name, tensor, direction, rank in zip(
         ("left", "right"), (left, right), _DIRECTIONS[layout], ranks, strict=True
     ):
-        packed.append(tensor._packed(name, direction))
+        found.append(tensor._quantized(name, direction))
         if rank not in (None, len(tensor.shape)):
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but needs {rank} axes here")
         if direction == "columnwise" and (tensor.group_ends is not None) != grouped:
@@ -121,70 +125,123 @@ def _operands(
             f"layout {layout!r} contracts {sizes[0]} values of left {list(left.shape)} "
             f"with {sizes[1]} of right {list(right.shape)}"
         )
-    return packed[0], packed[1]
+    return found[0], found[1]
 
 
-def _product(
-    left: Packed,
-    right: Packed,
-    layout: str,
-    dtype: torch.dtype,
-    *,
-    bias: Tensor | None = None,
-    ends: Tensor | None = None,
-    made_with: list[Any] | None = None,
-    backend: str,
-) -> Tensor:
-    """The operator, on operands whose shapes fit. `made_with` are the ends that they were quantized with."""
-    check_backend(backend)
-    check_dtype("output_dtype", dtype, QUANTIZABLE)
-    tensors = (left.codes, left.scales, right.codes, right.scales, bias if bias is None else bias.detach())
-    return _multiply(*tensors, ends, made_with or [], layout, dtype, backend)
+class Product(Record):
+    out: Tokens[Tensor]
 
 
-def _result_shape(left: Tensor, right: Tensor, ends: Tensor | None, layout: str) -> torch.Size:
-    if layout == "TN":
-        return torch.Size((*(() if ends is None else ends.shape), left.shape[1], right.shape[1]))
-    return torch.Size((*left.shape[:-1], right.shape[-2 if layout == "NT" else -1]))
+class Sums(Record):
+    out: Reduction[Tensor]
 
 
-def _run(
-    left_codes: Tensor, left_scales: Tensor, right_codes: Tensor, right_scales: Tensor, *args: Any
-) -> Tensor:
-    bias, ends, made_with, layout, dtype, backend = args
-    left = Packed(left_codes, left_scales, COLUMNWISE if layout == "TN" else ROWWISE)
-    right = Packed(right_codes, right_scales, ROWWISE if layout == "NT" else COLUMNWISE)
-    ends = checked_ends(ends, len(left_codes))
-    for name, own in zip(("left", "right"), made_with, strict=False):
-        assert ends is not None
-        check_same(own, ends, f"{name} has other groups: quantize it with this group_list")
-    for name, packed in (("left", left), ("right", right)):
-        check_packed(name, packed, left_codes, ends if layout == "TN" else None)
-    like = left_codes.new_empty(0, dtype=dtype)
-    chosen = select(backend, like)
-    out = chosen.new_empty(like, _result_shape(left_codes, right_codes, ends, layout))
-    if layout == "TN":
-        chosen.mxfp8_outer(left, right, ends, out)
-    elif out.numel():
-        rows = math.prod(out.shape[:-1])
-        left.codes, left.scales = left_codes.flatten(0, -2), left_scales.flatten(0, -2)
-        if not left_codes.shape[-1]:  # the kernels take no empty sum
-            chosen = select("reference", like)
-        chosen.mxfp8_matmul(left, right.mT if layout == "NT" else right, ends, bias, out.view(rows, -1))
-    return out
+class Mxfp8Matmul(Kernel[Product]):
+    """out [M, N] = left [M, K] times right [K, N], or each group of rows times its own of right [G, K, N]."""
+
+    name = "mxfp8_matmul"
+    both_passes = True
+
+    left: Tokens[QuantizedWeight]
+    right: Parameter[QuantizedWeight]
+    ends: Tensor | None = None
+    bias: Parameter[Tensor | None] = None
+
+    def reference(self, out: Product) -> None:
+        if self.ends is None:
+            return multiply_into(out.out, self.left, self.right, self.bias)
+        for group, span in enumerate(spans(self.ends)):
+            if span.start < span.stop:
+                bias = None if self.bias is None else self.bias[group]
+                multiply_into(out.out[span], self.left[span], self.right[group], bias)
+
+    def flop(self, out: Product) -> float:
+        return 2 * out.out.numel() * self.left.shape[1]
+
+    def sample_sizes(self) -> tuple[RowClass, tuple[int, ...]]:
+        groups = None if self.ends is None else len(self.ends)
+        return RowClass.of(self.left.shape[0], groups, quantized=True), self.right.shape[-2:]
+
+    def sample(self, out: Product, draw: Draw) -> tuple[Self, Product]:
+        groups = None if self.ends is None else GROUPS
+        rows = self.sample_sizes()[0].fewest(groups)
+        return draw.record(self, rows, groups, ends=sample_ends(self.ends, rows)), draw.record(out, rows)
 
 
-def _fake(left: Tensor, _: Tensor, right: Tensor, *args: Any) -> Tensor:
-    _, _, ends, _, layout, dtype, _ = args
-    return left.new_empty(_result_shape(left, right, ends, layout), dtype=dtype)
+class Mxfp8Outer(Kernel[Sums]):
+    """out [M, N] = left [K, M] transposed times right [K, N], or out [G, M, N] over each group's rows."""
+
+    name = "mxfp8_outer"
+    both_passes = True
+
+    left: Grouped[QuantizedWeight]
+    right: Grouped[QuantizedWeight]
+    ends: Tensor | None = None
+
+    def reference(self, out: Sums) -> None:
+        if self.ends is None:
+            return multiply_into(out.out, self.left.mT, self.right)
+        parts = split_groups(self.left, self.ends), split_groups(self.right, self.ends)
+        for target, left, right in zip(out.out, *parts, strict=True):
+            multiply_into(target, left.mT, right)
+
+    def flop(self, out: Sums) -> float:
+        return 2 * math.prod(self.left.shape) * self.right.shape[1]
+
+    def sample_sizes(self) -> tuple[int, int, int]:
+        return aligned_alike(self.left.shape[0], 32), self.left.shape[1], self.right.shape[1]
+
+    def sample(self, out: Sums, draw: Draw) -> tuple[Self, Sums]:
+        rows, height, width = self.sample_sizes()
+        ends = sample_ends(self.ends, rows)
+        left = draw.like(self.left, rows, height, ends=ends)
+        right = draw.like(self.right, rows, width, ends=ends)
+        out = draw.record(out, experts=None if ends is None else GROUPS)
+        return replace(self, left=left, right=right, ends=ends), out
 
 
-_multiply = Operator(
-    "mxfp8_matmul",
-    "Tensor left, Tensor left_scales, Tensor right, Tensor right_scales, Tensor? bias, Tensor? ends, "
-    "Tensor[] made_with, str layout, ScalarType dtype, str backend",
-    None,
-    "Tensor",
-    _run,
-    _fake,
-)
+class Mxfp8Product(Operator[Product]):
+    """Either kernel, on operands whose shapes fit."""
+
+    name = "mxfp8_matmul"
+
+    left: QuantizedWeight
+    right: QuantizedWeight
+    bias: NoGrad[Tensor | None] = None
+    ends: Tensor | None = None
+    #: Those with which the operands were quantized.
+    left_ends: Tensor | None = None
+    right_ends: Tensor | None = None
+    layout: str
+    dtype: torch.dtype
+
+    def check(self) -> None:
+        check_dtype("output_dtype", self.dtype, QUANTIZABLE)
+
+    def like(self) -> Tensor:
+        return self.left.qdata.new_empty(0, dtype=self.dtype)
+
+    def outputs(self, empty: Allocator, needs: Needs) -> Product:
+        left, right = self.left.shape, self.right.shape
+        if self.layout == "TN":
+            shape = (*(() if self.ends is None else self.ends.shape), left[1], right[1])
+        else:
+            shape = (*left[:-1], right[-2 if self.layout == "NT" else -1])
+        return Product(out=empty(self.left.qdata, shape, self.dtype, large=True))
+
+    def run(self, out: Product, backend: str) -> None:
+        ends, backend = checked_ends(self.ends, self.left.shape[0]), select(backend, out.out)
+        for name, operand, own in (
+            ("left", self.left, self.left_ends),
+            ("right", self.right, self.right_ends),
+        ):
+            if own is not None and ends is not None:
+                check_same(own, ends, f"{name} has other groups: quantize it with this group_list")
+            check_quantized(name, operand, self.left.qdata, ends if self.layout == "TN" else None)
+        if self.layout == "TN":
+            run_kernel(Mxfp8Outer(left=self.left, right=self.right, ends=ends), Sums(out=out.out), backend)
+        elif out.out.numel():
+            right = self.right.mT if self.layout == "NT" else self.right
+            call = Mxfp8Matmul(left=map_tensors(as_rows, self.left), right=right, ends=ends, bias=self.bias)
+            # The kernels take no empty sum.
+            run_kernel(call, map_tensors(as_rows, out), backend if self.left.shape[-1] else "reference")

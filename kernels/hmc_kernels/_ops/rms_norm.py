@@ -1,49 +1,66 @@
-"""The RMSNorm operator."""
+"""RMSNorm."""
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from hmc_kernels._backends import select
-from hmc_kernels._ops.checks import check
-from hmc_kernels._ops.operator import Operator
+from hmc_kernels._core.checks import check
+from hmc_kernels._core.kernel import Out
+from hmc_kernels._core.operator import KernelOperator, Needs
+from hmc_kernels._core.records import Parameter, Record, Reduction, Tokens
+from hmc_kernels._core.strides import Allocator
 from hmc_kernels._options import Norm
+from hmc_kernels._reference.common import inverse_rms, widened
 
 
-def rms_norm(x: Tensor, weight: Tensor, norm: Norm, *, backend: str = "auto") -> Tensor:
-    """x [..., H], weight [H] -> [..., H]. Backward keeps only the inputs."""
-    return _forward(x, weight, backend, norm)
+class Normed(Record):
+    y: Tokens[Tensor]
 
 
-def _run(x: Tensor, weight: Tensor, backend: str, norm: Norm) -> Tensor:
-    check("weight", weight, "H", x.shape[-1:], x)
-    return select(backend, x).rms_norm(x, weight, norm)
+class NormGradients(Record):
+    grad_x: Tokens[Tensor]
+    grad_weight: Reduction[Tensor]
 
 
-def _run_backward(grad: Tensor, x: Tensor, weight: Tensor, backend: str, norm: Norm) -> tuple[Tensor, Tensor]:
-    check("weight", weight, "H", x.shape[-1:], x)
-    return select(backend, x).rms_norm_backward(grad, x, weight, norm)
+class NormCall(KernelOperator[Out]):
+    x: Tokens[Tensor]  # [..., H]
+    weight: Parameter[Tensor]  # [H]
+    norm: Norm
+
+    def check(self) -> None:
+        check("weight", self.weight, "H", self.x.shape[-1:], self.x)
+
+    def _gain(self) -> Tensor:
+        return widened(self.weight) + self.norm.weight_offset if self.norm.weight_offset else self.weight
 
 
-def _save(ctx: Any, output: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> None:
-    ctx.save_for_backward(x, weight)
-    ctx.settings = settings
+class RmsNorm(NormCall[Normed]):
+    name = "rms_norm"
+
+    def outputs(self, empty: Allocator, needs: Needs) -> Normed:
+        return Normed(y=empty(self.x, dtype=self.norm._output_dtype(self.x, self.weight)))
+
+    def reference(self, out: Normed) -> None:
+        wide = widened(self.x)
+        normed = wide * inverse_rms(wide, self.norm.epsilon)
+        torch.mul(
+            self._gain(), normed.to(self.x.dtype) if self.norm.round_before_weight else normed, out=out.y
+        )
+
+    def backward(self, out: Normed, grad: Normed, needs: Needs, backend: str) -> NormGradients:
+        return RmsNormBackward(**vars(self), grad_y=grad.y).apply(backend)
 
 
-_forward = Operator(
-    "rms_norm",
-    "Tensor x, Tensor weight, str backend",
-    Norm,
-    "Tensor",
-    _run,
-    lambda x, weight, _, norm: x.new_empty(x.shape, dtype=norm._output_dtype(x, weight)),
-)
-_backward = Operator(
-    "rms_norm_backward",
-    "Tensor grad, Tensor x, Tensor weight, str backend",
-    Norm,
-    "(Tensor, Tensor)",
-    _run_backward,
-    lambda grad, x, weight, *_: (x.new_empty(x.shape), weight.new_empty(weight.shape)),
-)
-_forward.register_autograd(_save, lambda ctx, grad: tuple(_backward(grad, *ctx.saved_tensors, *ctx.settings)))
+class RmsNormBackward(NormCall[NormGradients]):
+    name = "rms_norm_backward"
+
+    grad_y: Tokens[Tensor]
+
+    def outputs(self, empty: Allocator, needs: Needs) -> NormGradients:
+        return NormGradients(grad_x=empty(self.x), grad_weight=empty(self.weight))
+
+    def reference(self, out: NormGradients) -> None:
+        wide, grad = widened(self.x), widened(self.grad_y)
+        scale = inverse_rms(wide, self.norm.epsilon)
+        normed, gained = wide * scale, grad * self._gain()
+        torch.mul(scale, gained - normed * (gained * normed).mean(-1, keepdim=True), out=out.grad_x)
+        out.grad_weight.copy_((grad * normed).sum_to_size(self.weight.shape))

@@ -1,23 +1,23 @@
 """Checks of the operands that the indexer and sparse attention share."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from hmc_kernels._backends import check_backend
-from hmc_kernels._ops.checks import FLOATS, INTEGERS, check, check_rank, check_type
-from hmc_kernels._ops.operator import compute_dtype
+from hmc_kernels._core.checks import FLOATS, INTEGERS, check, check_rank, check_type
+from hmc_kernels._core.operator import compute_dtype
+from hmc_kernels._core.records import map_tensors
 from hmc_kernels._options import Layout, require
 
+T = TypeVar("T")
 CAUSAL = Layout()
 
 
 class Batch:
     """Checks operands against the queries q, which are [B, S, H, d] when padded and [T, H, d] when packed."""
 
-    def __init__(self, name: str, q: Tensor, layout: Layout, backend: str) -> None:
-        check_backend(backend)
+    def __init__(self, name: str, q: Tensor, layout: Layout) -> None:
         check_type("layout", layout, Layout)
         offsets = layout.cu_seq_lens_q
         self.q, self.packed = q, offsets is not None
@@ -36,32 +36,34 @@ class Batch:
     def by_query(
         self,
         name: str,
-        tensor: Tensor,
+        tensor: Tensor | None,
         axes: str,
         *shape: int | None,
         dtypes: tuple[torch.dtype, ...] = FLOATS,
-    ) -> None:
+    ) -> Tensor:
         """A size of None is free."""
         layout = f"{self.axes}, {axes}" if axes else self.axes
-        check_rank(name, tensor, layout, dtypes)
+        tensor = check_rank(name, tensor, layout, dtypes)
         found = tensor.shape[self.q.ndim - 2 :]
         sizes = [size if want is None else want for size, want in zip(found, shape, strict=True)]
         check(name, tensor, layout, (*self.q.shape[:-2], *sizes), self.q, dtypes)
+        return tensor
 
-    def keys(self, name: str, tensor: Tensor, width: int, count: int | None = None) -> None:
+    def keys(self, name: str, tensor: Tensor | None, width: int, count: int | None = None) -> Tensor:
         layout = "N, d" if self.packed else "B, N, d"
-        check_rank(name, tensor, layout, (self.q.dtype,))
+        tensor = check_rank(name, tensor, layout, (self.q.dtype,))
         shape = (*self.q.shape[:-3], tensor.shape[-2] if count is None else count, width)
         check(name, tensor, layout, shape, self.q, (self.q.dtype,))
+        return tensor
 
     def indices(self, name: str, tensor: Tensor | None) -> None:
         if tensor is not None:
             self.by_query(name, tensor, "K", None, dtypes=INTEGERS)
 
 
-def new_wide(like: Tensor, *shape: int) -> Tensor:
-    """An empty tensor in the dtype of sums."""
-    return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
+def by_query(q: Tensor, value: T) -> T:
+    """Its tensors, which begin with the axes of q's batch and positions, with one axis for those."""
+    return map_tensors(lambda tensor: tensor.flatten(0, q.ndim - 3), value)
 
 
 def same_under_autocast(q: Any, *others: Any) -> tuple[Any, ...]:

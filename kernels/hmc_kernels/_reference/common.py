@@ -7,19 +7,19 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from hmc_kernels._deferred import refuse_later
+from hmc_kernels._core.deferred import refuse_later
+from hmc_kernels._core.records import tensors_in
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 def without_autocast(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a function whose products must keep their dtype. Its first argument is a tensor."""
+    """For a function whose products must keep their dtype. Its first argument is a tensor, or holds one."""
 
     @functools.wraps(function)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        assert isinstance(args[0], Tensor)
-        with torch.autocast(args[0].device.type, enabled=False):
+        with torch.autocast(next(tensors_in(args)).device.type, enabled=False):
             return function(*args, **kwargs)
 
     return run
@@ -28,6 +28,10 @@ def without_autocast(function: Callable[Arguments, Result]) -> Callable[Argument
 def widened(tensor: Tensor) -> Tensor:
     """In float32, the dtype of sums and scores; float64 stays float64."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
 
 def argsort_ids(ids: Tensor) -> Tensor:

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hmc_kernels._layout import is_transposed
-from hmc_kernels._older_torch import grouped_mm
+from hmc_kernels._compat import grouped_mm
+from hmc_kernels._core.decode import values
+from hmc_kernels._core.lora import LoRAGradients, LoRAWeights
+from hmc_kernels._core.quantized import QuantizedWeight, Weight
+from hmc_kernels._core.strides import is_transposed
 from hmc_kernels._options import Activation
-from hmc_kernels._packed import Packed
 from hmc_kernels._reference.activation import activate, activate_backward
 from hmc_kernels._reference.common import argsort_ids, check_ids, widened
-from hmc_kernels._reference.quantize import quantize, rounded, values
+from hmc_kernels._reference.quantize import quantize_into, rounded
 
 
 def _has_grouped_kernel(rows: Tensor) -> bool:
@@ -93,26 +95,65 @@ class Rows:
     def activate_backward(self, grad: Tensor, projected: Tensor, activation: Activation) -> Tensor:
         return activate_backward(grad, projected, activation)
 
-    def keep(self, rows: Tensor, kept: Tensor | Packed) -> None:
-        """`kept` has a row for every slot, and those of the unused ones are zero."""
-        if isinstance(kept, Packed):
-            quantize(
-                functional.pad(rows, (0, 0, 0, self.indices.numel() - self.count)), None, True, kept, None
-            )
+    def save(self, rows: Tensor, saved: Weight) -> None:
+        """`saved` has a row for every slot, and those of the unused ones are zero."""
+        if isinstance(saved, QuantizedWeight):
+            quantize_into(saved, functional.pad(rows, (0, 0, 0, self.indices.numel() - self.count)))
         else:
-            kept[: self.count], kept[self.count :] = rows, 0
+            saved[: self.count], saved[self.count :] = rows, 0
+
+    def project(
+        self,
+        x: Tensor,
+        stack: Weight,
+        bias: Tensor | None,
+        adapter: LoRAWeights | None,
+        lora_hidden: Tensor | None,
+    ) -> Tensor:
+        """Fills `lora_hidden`, if backward will need it."""
+        out = self.multiply(x, stack.mT)
+        if bias is not None:
+            out.add_(self.of_expert(bias))
+        if adapter is None:
+            return out
+        hidden = self.exact().multiply(x, adapter.lora_a.mT).mul_(adapter.scale)
+        if lora_hidden is not None:
+            self.save(hidden, lora_hidden)
+        return out.add_(self.exact().multiply(hidden, adapter.lora_b))
+
+    def adapter_backward(
+        self,
+        adapter: LoRAWeights,
+        lora_hidden: Tensor | None,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor | int,
+        out: LoRAGradients,
+    ) -> Tensor:
+        """Fills `out`, to which each row counts `weight` times. Returns the adapter's gradient for x."""
+        assert lora_hidden is not None
+        rows = self.exact()
+        grad_hidden = rows.multiply(grad, adapter.lora_b.mT).mul_(adapter.scale)
+        for left, right, target in (
+            (grad_hidden, x, out.lora_a),
+            (lora_hidden[: rows.count], grad, out.lora_b),
+        ):
+            if target is not None:
+                rows.outer((left * weight).to(x.dtype), right, dense := target.new_empty(target.shape))
+                target.copy_(dense)
+        return rows.multiply(grad_hidden, adapter.lora_a)
 
     def _is_grouped(self, rows: Tensor, stack: Tensor) -> bool:
         dense = stack.is_contiguous() or stack.mT.is_contiguous()
         aligned = stack.shape[1] % 8 == 0 and stack.shape[2] % 8 == 0 and stack.storage_offset() % 8 == 0
         return self.count > 0 and dense and aligned and not self.mxfp8 and _has_grouped_kernel(rows)
 
-    def _matrix(self, matrix: Tensor | Packed, dtype: torch.dtype) -> Tensor:
-        if isinstance(matrix, Packed):
+    def _matrix(self, matrix: Weight, dtype: torch.dtype) -> Tensor:
+        if isinstance(matrix, QuantizedWeight):
             return values(matrix, dtype)
         return (rounded(matrix, columnwise=True) if self.mxfp8 else matrix).to(dtype)
 
-    def multiply(self, rows: Tensor, stack: Tensor | Packed) -> Tensor:
+    def multiply(self, rows: Tensor, stack: Weight) -> Tensor:
         """rows [R, M] times each one's matrix of stack [E, M, N]."""
         if self.mxfp8:
             rows = rounded(rows)

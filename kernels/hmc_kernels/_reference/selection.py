@@ -5,19 +5,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from hmc_kernels._keys import Keys
+from hmc_kernels._core.keys import Keys
 from hmc_kernels._reference.common import widened
 
 _CPU_CHUNK_VALUES, _DEVICE_CHUNK_VALUES = 1 << 21, 1 << 26
 
 
-def chunks(q: Tensor, *parts: Keys | None) -> Iterator[slice]:
+def chunks(q: Tensor, *parts: Keys) -> Iterator[slice]:
     """Runs of queries whose scores, or whose gathered keys, are of a moderate size."""
     (queries, heads, width), values = q.shape, 0
     for keys in parts:
-        if keys is not None and keys.indices is not None:
+        if keys.indices is not None:
             values += keys.indices.shape[1] * max(heads, width)
-        elif keys is not None and queries:
+        elif queries:
             values += int((keys.spans[:, 2] - keys.spans[:, 1]).max()) * max(heads, width // 4)
     step = max((_CPU_CHUNK_VALUES if q.is_cpu else _DEVICE_CHUNK_VALUES) // max(values, heads * width), 1)
     return (slice(start, start + step) for start in range(0, queries, step))

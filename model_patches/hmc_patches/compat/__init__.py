@@ -6,7 +6,7 @@ Importing needs none of them. A feature asks for its own before it changes anyth
 import pkgutil
 from collections.abc import Iterable
 
-from hmc_kernels._versions import VersionError, installed
+from hmc_kernels._interface import VersionError, installed
 
 TESTED = {"torch": "2.13.0", "transformers": "5.27.1", "peft": "0.22.0", "accelerate": "1.16.0"}
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hmc_kernels._older_torch import is_before
+from hmc_kernels._interface import is_before
 from hmc_patches import compat
 from hmc_patches.compat.transformers import implementation_of
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from hmc_kernels._versions import VersionError
+from hmc_kernels._interface import VersionError
 from hmc_patches import compat
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import nn
 from torch.nn.modules import module as shared
 
+from hmc_kernels._interface import is_tracking_hook
 from hmc_patches import compat
 
 PARAMETERS, BUFFERS, CHILDREN, APPLY = "_parameters", "_buffers", "_modules", "_apply"
@@ -36,11 +37,13 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-    )
+    ) and bool(hooks_of(module))
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
+    """Without those by which dumps follow the layers, which must not change what runs."""
     forward = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    forward = [hook for hook in forward if not is_tracking_hook(hook)]
     return [*forward, *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
 
 

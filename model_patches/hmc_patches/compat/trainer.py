@@ -1,15 +1,16 @@
 """The private names that the fine-tuning command uses. Each package is imported only when it is needed."""
 
 import contextlib
-import pkgutil
 import time
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+
+from hmc_kernels._interface import VersionError
+from hmc_patches import compat
 
 #: The methods of `Trainer` that the command overrides. If one were renamed, ours would never be called.
 OVERRIDDEN = (
@@ -26,27 +27,14 @@ REQUIRED = (
     "accelerate:PartialState._shared_state",
     "torch.nn.parallel:DistributedDataParallel._set_params_and_buffers_to_ignore_for_model",
 )
-TESTED = {"transformers": "5.27.1", "accelerate": "1.16.0", "torch": "2.13.0"}
 #: What activation checkpointing and `torch.compile` add to the name of a weight.
 WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
 #: A schedule has one of these for each group of weights, and sharding changes the number of groups.
 _BY_GROUP = ("min_lrs", "max_lrs", "_init_lrs", "_last_lr")
 
 
-def _lacking(package: str, name: str) -> ImportError:
-    return ImportError(
-        f"fine-tuning needs {name}, which {package} {metadata.version(package)} does not have: "
-        f"upgrade hmc_hf, or pip install '{package}=={TESTED[package]}'"
-    )
-
-
 def require() -> None:
-    for path in REQUIRED:
-        module, name = path.split(":")
-        try:
-            pkgutil.resolve_name(path)
-        except (ImportError, AttributeError) as error:
-            raise _lacking(module.partition(".")[0], name) from error
+    compat.require("fine-tuning", REQUIRED)
 
 
 def model_class(auto_class: Any, config: object) -> type[nn.Module]:
@@ -63,7 +51,7 @@ def use_one_device(training: Any) -> None:
     """Or `Trainer` would wrap the model in `DataParallel`."""
     training._n_gpu = 1
     if training.n_gpu != 1:
-        raise _lacking("transformers", "TrainingArguments._n_gpu")
+        raise VersionError(f"fine-tuning {compat.lacking('transformers', 'TrainingArguments._n_gpu')}")
 
 
 def declare_fsdp() -> None:

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers.core_model_loading import WeightRenaming, WeightTransform, revert_weight_conversion
 from transformers.utils import hub
 
-from hmc_kernels._versions import VersionError
+from hmc_kernels._interface import VersionError
 from hmc_patches import compat
 from hmc_patches.compat.torch import MODULES
 
@@ -23,10 +23,8 @@ APPLY_GATE, IS_EXPERT_PARALLEL = "_apply_gate", "_is_expert_parallel"
 CONVERSIONS, EP_PLAN, HAS_ADAPTERS = "_weight_conversions", "_ep_plan", "_hf_peft_config_loaded"
 #: Marks that keep a module, and the model of a config, from being initialized.
 IS_INITIALIZED, IS_QUANTIZED = "_is_hf_initialized", "_is_quantized"
-_IN_FLOAT32, _IGNORED = (
-    ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
-    "_keys_to_ignore_on_load_unexpected",
-)
+_IN_FLOAT32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+_IGNORED = "_keys_to_ignore_on_load_unexpected"
 #: The methods of `HfQuantizer` that ours overrides. If one were renamed, ours would never be called.
 OVERRIDDEN = ("_process_model_before_weight_loading", "_process_model_after_weight_loading", "_dequantize")
 PATCHING = (

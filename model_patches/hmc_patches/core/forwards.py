@@ -8,9 +8,10 @@ from typing import Any
 
 from transformers.utils.deprecation import deprecate_kwarg
 
+from hmc_kernels._interface import running
 from hmc_patches.core import probe
 from hmc_patches.core.copies import ModuleClass
-from hmc_patches.core.state import Forward, UnsupportedError, needs_stock
+from hmc_patches.core.state import Forward, needs_stock
 
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _accepts_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -28,7 +29,8 @@ def restating(
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if needs_stock() and not only_ours(args, kwargs):
             return stock.forward(self, *args, **kwargs)
-        return ours(self, *args, **kwargs)
+        with running(self):  # checkpointing runs a layer's forward again without calling the layer
+            return ours(self, *args, **kwargs)
 
     return _accepts_old_cache_name(forward)
 
@@ -55,12 +57,12 @@ def uses(stock: ModuleClass, name: str) -> bool:
 
 def require_names(stock: ModuleClass, *names: str) -> None:
     if missing := [name for name in names if not uses(stock, name)]:
-        raise UnsupportedError(f"with {probe.version()} its forward does not use {min(missing)}")
+        raise probe.changed(f"its forward does not use {min(missing)}")
 
 
-def require_parameters(stock: ModuleClass, ours: Forward) -> None:
-    if (found := parameters_of(stock.forward)) != parameters_of(ours):
-        raise UnsupportedError(f"with {probe.version()} its forward takes {found}, which we do not know")
+def require_parameters(stock: ModuleClass, names: list[str]) -> None:
+    if (found := parameters_of(stock.forward)) != names:
+        raise probe.changed(f"its forward takes {found}, which we do not know")
 
 
 def with_globals(function: Any, names: Mapping[str, object]) -> Forward:
@@ -71,7 +73,7 @@ def with_globals(function: Any, names: Mapping[str, object]) -> Forward:
     namespace, closure = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         if not any(cell.cell_contents is inner for cell in closure or ()):
-            raise UnsupportedError(f"with {probe.version()} its forward has a decorator that we do not know")
+            raise probe.changed("its forward has a decorator that we do not know")
         closure = tuple(
             CellType(with_globals(inner, names)) if c.cell_contents is inner else c for c in closure
         )

@@ -130,5 +130,10 @@ def compare(
             raise mismatch()
 
 
+def changed(how: str) -> UnsupportedError:
+    """For a module that this release of transformers writes in another way than we know."""
+    return UnsupportedError(f"with {version()} {how}")
+
+
 def mismatch() -> UnsupportedError:
-    return UnsupportedError(f"with {version()} it computes something else than our operator does")
+    return changed("it computes something else than our operator does")

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from hmc_kernels._backends import Matmul, choose
-from hmc_kernels._fallback import warn_once
-from hmc_kernels._observers import PLAIN_TENSORS, interception
-from hmc_kernels._ops.checks import FLOATS
+from hmc_kernels._interface import FLOATS, PLAIN_TENSORS, Matmul, has_fused_kernel, interception, warn_once
 from hmc_patches.compat.torch import FAKE_TENSORS, has_global_hooks
 from hmc_patches.core.marks import Mark
 from hmc_patches.core.weights import Quantization
@@ -82,18 +79,13 @@ def require_readable(tensors: Iterable[tuple[str, Tensor]]) -> None:
             raise UnsupportedError(reason)
 
 
-@torch.compiler.assume_constant_result
-def _has_kernel(backend: str, device_type: str, dtype: torch.dtype, matmul: Matmul | None) -> bool:
-    return (
-        backend in ("auto", "cpu")
-        and choose("auto", device_type, dtype, matmul if backend == "auto" else None).name == "cpu"
-    )
+_has_fused_kernel = torch.compiler.assume_constant_result(has_fused_kernel)
 
 
-def is_fused(backend: str, x: Tensor, matmul: Matmul | None = None) -> bool:
-    """Whether a dense layer has a fused kernel for `x`. Only the CPU has any. Without one, stock's runs."""
+def is_fused(kernel: str, backend: str, x: Tensor, matmul: Matmul | None = None) -> bool:
+    """Whether a dense layer has a fused kernel for `x`. Without one, stock's code runs."""
     device_type = "cpu" if x.is_cpu else x.device.type
-    return _has_kernel(backend, device_type, x.dtype, matmul) and not is_intercepted()
+    return _has_fused_kernel(kernel, backend, device_type, x.dtype, matmul) and not is_intercepted()
 
 
 def is_intercepted() -> bool:

@@ -1,4 +1,4 @@
-"""How a module holds a quantized weight: codes under the weight's own name, and scales beside them."""
+"""How a module holds a quantized weight: `qdata` under the weight's own name, and scales beside them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from hmc_kernels._ops.quantize import dequantize
-from hmc_kernels._packed import BLOCK, FP4, Packed
+from hmc_kernels._interface import BLOCK, QuantizedWeight, dequantize
 from hmc_patches.compat.accelerate import WRAPPING
 from hmc_patches.compat.torch import PARAMETERS, own_parameters
-from hmc_patches.core.copies import shallow_clone
+from hmc_patches.core.copies import ModuleClass, shallow_clone
 from hmc_patches.core.marks import Mark
 
 #: A weight's name, followed by this, is that of its scales. Despite the name, they multiply.
@@ -20,14 +19,16 @@ QUANTIZATION = "_hmc_packing"
 UNQUANTIZED = "_hmc_unquantized"  # why `quantize_model` left a module as it was
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantization(Mark):
     """
     Attributes:
-        blocks: For each quantized weight, the rows and columns that share a scale.
+        formats: For each quantized weight, its row in the table of formats.
+        blocks: For each, the rows and columns that share a scale.
         unsupported_reason: Why no kernel reads them, so that they are dequantized for each call.
     """
 
+    formats: dict[str, str]
     blocks: dict[str, tuple[int, int]]
     unsupported_reason: str | None
 
@@ -36,34 +37,33 @@ def quantization_of(module: nn.Module) -> Quantization | None:
     return vars(module).get(QUANTIZATION)
 
 
-def unquantized_class(module: nn.Module) -> Any:
+def unquantized_class(module: nn.Module) -> ModuleClass:
     return getattr(type(module), "_hmc_unquantized_class", type(module))
 
 
-def stored(module: Any, name: str) -> Packed:
+def stored(module: Any, name: str) -> QuantizedWeight:
     """A quantized weight, standing for the stock parameter. GPT-OSS stores its transpose, cut into blocks."""
     own = own_parameters(module)
-    codes = own[name] if name in own else module.parametrizations[name].original
-    block = vars(module)[QUANTIZATION].blocks[name]
-    if codes.ndim == 4:
-        return Packed(codes.flatten(2), own[name + SCALE], block, True)
-    return Packed(codes, own[name + SCALE], block)
+    qdata = own[name] if name in own else module.parametrizations[name].original
+    quantization, transposed = vars(module)[QUANTIZATION], qdata.ndim == 4
+    form = quantization.formats[name], quantization.blocks[name]
+    return QuantizedWeight(qdata.flatten(2) if transposed else qdata, own[name + SCALE], *form, transposed)
 
 
-def weight_of(module: Any, name: str, dtype: torch.dtype) -> Tensor | Packed:
-    """What a kernel should read. An adapter on a parameter applies to its values, never to its codes."""
+def weight_of(module: Any, name: str, dtype: torch.dtype) -> Tensor | QuantizedWeight:
+    """What a kernel should read. An adapter on a parameter applies to its values, never to its `qdata`."""
     quantization = quantization_of(module)
     if quantization is None or name not in quantization.blocks:
         return getattr(module, name)
-    packed = stored(module, name)
+    quantized = stored(module, name)
     if name in own_parameters(module):
-        return packed
-    if packed.codes.dtype in FP4:
+        return quantized
+    if quantized.spec.per_byte > 1:
         raise NotImplementedError(
             f"{name} is FP4, so a parametrization would take the bytes' shape for the weight's: "
             "call model.dequantize() first"
         )
-    values = dequantize(packed, dtype)
+    values = dequantize(quantized, dtype)
     for parametrization in module.parametrizations[name]:
         values = parametrization(values)
     return values.to(dtype)
@@ -71,7 +71,7 @@ def weight_of(module: Any, name: str, dtype: torch.dtype) -> Tensor | Packed:
 
 def values_of(module: Any, name: str, dtype: torch.dtype) -> Tensor:
     weight = weight_of(module, name, dtype)
-    return dequantize(weight, dtype) if isinstance(weight, Packed) else weight
+    return dequantize(weight, dtype) if isinstance(weight, QuantizedWeight) else weight
 
 
 def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
@@ -99,7 +99,7 @@ def format_of(module: nn.Module) -> str | None:
     quantization = quantization_of(module)
     if quantization is None:
         return None
-    packed = stored(module, next(iter(quantization.blocks)))
-    if packed.codes.dtype in FP4:
+    quantized = stored(module, next(iter(quantization.blocks)))
+    if quantized.spec.element == "e2m1":
         return "mxfp4"
-    return "mxfp8" if sorted(packed.block) == [1, BLOCK] and packed.scales.element_size() == 1 else "fp8"
+    return "mxfp8" if sorted(quantized.block) == [1, BLOCK] and quantized.spec.scale == "e8m0" else "fp8"

@@ -11,11 +11,15 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from hmc_kernels._backends import matmul_size
-from hmc_kernels._cpu.repeats import repeatable
-from hmc_kernels._ops.attention import attention
-from hmc_kernels._ops.operator import needs_gradient
-from hmc_kernels._ops.rotary import fits, rotary
+from hmc_kernels._interface import (
+    Attention,
+    Rotary,
+    apply_and_bind,
+    fits,
+    launch_bound,
+    matmul_size,
+    needs_gradient,
+)
 from hmc_patches.compat.torch import has_global_hooks
 from hmc_patches.compat.transformers import ATTENTION
 from hmc_patches.core import probe
@@ -39,16 +43,18 @@ def _plain(*tensors: Tensor) -> bool:
     return all(map(is_readable, tensors))
 
 
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    out = apply_and_bind(Rotary(q=q, k=k, cos=cos, sin=sin), backend, None, backend, q, k, cos, sin)
+    return out.q_out, out.k_out
+
+
 def _fused_rotary(stock: Forward, backend: str) -> Forward:
-    @repeatable
     def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        if (
-            _plain(q, k, cos, sin)
-            and is_fused(backend, q)
-            and fits(q, k, cos, sin)
-            and not needs_gradient(cos, sin)
-        ):
-            return rotary(q, k, cos, sin, backend=backend)
+        if out := launch_bound(Rotary, None, backend, q, k, cos, sin):
+            return out.q_out, out.k_out
+        fused = _plain(q, k, cos, sin) and is_fused(Rotary.name, backend, q)
+        if fused and fits(q, k, cos, sin) and not needs_gradient(cos, sin):
+            return _rotate(q, k, cos, sin, backend)
         return stock(q, k, cos, sin)
 
     def apply(*args: Any, **kwargs: Any) -> Any:
@@ -87,7 +93,7 @@ def _attention(
         q, k, v, mask = args
         if q.is_cpu and q.dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
             q, k, v = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (q, k, v))
-        if q.dtype == k.dtype == v.dtype and is_fused(backend, q, matmul_size(q.shape[2])):
+        if q.dtype == k.dtype == v.dtype and is_fused(Attention.name, backend, q, matmul_size(q.shape[2])):
             return _attend(module, q, k, v, mask, kwargs, backend), None
     return stock(module, *args, **kwargs)
 
@@ -107,9 +113,11 @@ def _attend(
     if mask is not None:
         mask = mask[:, 0].expand(q.shape[0], q.shape[2], -1)
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    return attention(
-        q, k, v, mask, causal=bool(causal and mask is None and q.shape[2] > 1), scale=scale, backend=backend
-    ).transpose(1, 2)
+    causal = bool(causal and mask is None and q.shape[2] > 1)
+    if out := launch_bound(Attention, None, guard := (backend, causal, scale), q, k, v, mask):
+        return out.out.transpose(1, 2)
+    call = Attention(q=q, k=k, v=v, mask=mask, causal=causal, scale=scale)
+    return apply_and_bind(call, backend, None, guard, q, k, v, mask).out.transpose(1, 2)
 
 
 def build(stock: ModuleClass, patch: Patch[bool]) -> Forward:
@@ -124,7 +132,7 @@ def _rotary_matches(stock: Forward) -> bool:
         with probe.probing():
             q, k = probe.random(2, 4, 3, 8), probe.random(2, 2, 3, 8)
             cos, sin = torch.randn(2, 2, 3, 8, dtype=torch.float32)
-            ours = lambda: rotary(q, k, cos, sin, backend="reference")  # noqa: E731
+            ours = lambda: _rotate(q, k, cos, sin, "reference")  # noqa: E731
             probe.compare(nn.Module(), lambda: stock(q, k, cos, sin), ours, [q, k])
     except UnsupportedError:
         return False
@@ -152,9 +160,7 @@ def plan(module: nn.Module, backend: str, probed: Probed) -> Patch[bool]:
     stock = stock_class(module)
     if stock not in probed:
         if not uses(stock, "get_interface") or REGISTRY not in globals_of(stock):
-            raise UnsupportedError(
-                f"with {probe.version()} it looks its attention up in a way that we do not know"
-            )
+            raise probe.changed("it looks its attention up in a way that we do not know")
         probe.once(probed, _probe_sdpa, _probe_sdpa)
         fuse_rotary = (
             _ROTARY in globals_of(stock)

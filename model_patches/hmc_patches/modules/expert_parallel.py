@@ -6,17 +6,14 @@ backward overlaps in the same way. As in transformers' own form, a row is one (t
 rank that owns the token applies the routing weight.
 """
 
-import itertools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers.distributed.expert_parallel import AllToAllEP, EPImplementationInterface
+from transformers.distributed.expert_parallel import AllToAllEP
 
-from hmc_kernels._profile import session
-from hmc_kernels._profile.flights import Flight
-from hmc_kernels._reference.common import argsort_ids
+from hmc_kernels._interface import CommSpan, argsort_ids, session
 from hmc_patches.core.state import warn
 from hmc_patches.modules import expert_calls
 
@@ -25,15 +22,15 @@ IMPLEMENTATION = "hmc_hf"
 STAGES = 4
 
 
-def _flight(
+def _span(
     group: dist.ProcessGroup, like: Tensor, name: str, backward: bool = False, stage: int = 0
-) -> Flight | None:
+) -> CommSpan | None:
     """Only while a profile is recorded. Gradients of the outputs travel as the inputs did, and so on."""
     if session.active is None:
         return None
     if backward:
         name = "dispatch_grad" if name == "combine" else "combine_grad"
-    return Flight(session.active.timeline, like.device, str(dist.get_backend(group)), name, backward, stage)
+    return CommSpan(session.active.timeline, like.device, str(dist.get_backend(group)), name, backward, stage)
 
 
 class Transfer:
@@ -51,20 +48,20 @@ class Transfer:
     def launch(self, rows: Tensor, backward: bool) -> None:
         sent, received = self._sizes[::-1] if backward else self._sizes
         rows, out = rows.detach().contiguous(), rows.new_empty(sum(received), rows.shape[1])
-        flight = _flight(self._group, rows, self._name, backward, self._stage)
+        span = _span(self._group, rows, self._name, backward, self._stage)
         work = dist.all_to_all_single(out, rows, received, sent, self._group, async_op=True)
-        if flight:
-            flight.launched()
-        self._pending = work, out, flight
+        if span:
+            span.launched()
+        self._pending = work, out, span
 
     def wait(self) -> Tensor:
-        (work, out, flight), self._pending = self._pending, None
-        if flight:
-            flight.waiting()
+        (work, out, span), self._pending = self._pending, None
+        if span:
+            span.waiting()
         work.wait()
-        if flight:
+        if span:
             crossing = sum(sum(sizes) - sizes[self._group.rank()] for sizes in self._sizes)
-            flight.arrived(crossing * out.shape[1] * out.element_size())
+            span.arrived(crossing * out.shape[1] * out.element_size())
         return out
 
     def start(self, rows: Tensor) -> Tensor:
@@ -161,10 +158,10 @@ class Overlapped(AllToAllEP):
             return y
         ids = indices.flatten().long()
         sent = ids.new_zeros(ranks * count).scatter_add_(0, ids, torch.ones_like(ids)).view(ranks, count)
-        flight = _flight(group, sent, "counts")
+        span = _span(group, sent, "counts")
         dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
-        if flight:
-            flight.arrived(2 * (ranks - 1) * sent[0].nbytes)
+        if span:
+            span.arrived(2 * (ranks - 1) * sent[0].nbytes)
         # Rows are sent by stage, then by rank, then by expert.
         stage_of = ids.new_tensor([stage for stage, size in enumerate(self._sizes) for _ in range(size)])
         order = argsort_ids(stage_of[ids % count] * ranks * count + ids)
@@ -177,18 +174,12 @@ class Overlapped(AllToAllEP):
         rows = _Spread.apply(x, order // indices.shape[1], places).split([sum(out) for out, _ in sizes])
         there = [Transfer(group, out, into, "dispatch", stage) for stage, (out, into) in enumerate(sizes)]
         back = [Transfer(group, into, out, "combine", stage) for stage, (out, into) in enumerate(sizes)]
-        coming = list(itertools.starmap(Transfer.start, zip(there, rows, strict=True)))
+        coming = [transfer.start(part) for transfer, part in zip(there, rows, strict=True)]
         going = []
         for stage, run in enumerate(stages):
-            local = (
-                torch.arange(self._sizes[stage]).repeat(ranks).repeat_interleave(counts[stage][1].flatten())
-            )
-            local = local.to(x.device)[:, None]
+            experts = torch.arange(self._sizes[stage]).repeat(ranks)
+            local = experts.repeat_interleave(counts[stage][1].flatten()).to(x.device)[:, None]
             outputs = run(there[stage].finish(coming[stage]), local, x.new_ones(local.shape))
             going.append(back[stage].start(outputs))
-        results = list(itertools.starmap(Transfer.finish, zip(back, going, strict=True)))
+        results = [transfer.finish(ticket) for transfer, ticket in zip(back, going, strict=True)]
         return _Combine.apply(torch.cat(results), weights, places)
-
-
-def register() -> None:
-    EPImplementationInterface.register(IMPLEMENTATION, Overlapped)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import ExpertsInterface
 
 from hmc_patches import compat
 from hmc_patches.compat.accelerate import OLD_FORWARD
@@ -30,21 +29,12 @@ from hmc_patches.families import presets
 from hmc_patches.families.moe import EXPERTS
 from hmc_patches.families.specs import Stock
 from hmc_patches.modules import expert_calls
-from hmc_patches.modules.expert_calls import (
-    IMPLEMENTATION,
-    activation_of,
-    forward,
-    names_of,
-    run,
-)
+from hmc_patches.modules.expert_calls import IMPLEMENTATION, activation_of, names_of, operands_of, run
 
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
-_PROBE_SIZES = {"num_experts": 3, "hidden_dim": 16, "hidden_size": 16}
-_PROBE_SIZES |= {"intermediate_dim": 12, "intermediate_size": 12}
-
-
-def register() -> None:
-    ExpertsInterface.register(IMPLEMENTATION, forward)
+_EXPERTS, _HIDDEN, _WIDTH = 3, 16, 12  # of the probe
+_PROBE_SIZES = {"num_experts": _EXPERTS, "hidden_dim": _HIDDEN, "hidden_size": _HIDDEN}
+_PROBE_SIZES |= {"intermediate_dim": _WIDTH, "intermediate_size": _WIDTH}
 
 
 def _uses_interface(module: nn.Module) -> bool:
@@ -66,29 +56,26 @@ def unsupported_reason(module: nn.Module) -> str | None:
 
 
 def _probe(module: Any, name: str) -> None:
-    experts, hidden, width = (
-        _PROBE_SIZES[size] for size in ("num_experts", "hidden_dim", "intermediate_dim")
-    )
-    projected = 2 * width if module.has_gate else width
-    shapes = dict(
-        zip(names_of(module), [(projected, hidden), (hidden, width), (projected,), (hidden,)], strict=False)
-    )
+    projected = 2 * _WIDTH if module.has_gate else _WIDTH
+    each = [(projected, _HIDDEN), (_HIDDEN, _WIDTH), (projected,), (_HIDDEN,)]
+    shapes = dict(zip(names_of(module), each, strict=False))
 
     def draw(name: str, _: Tensor) -> Tensor:
-        return probe.random(experts, *shapes[name][:: -1 if module.is_transposed else 1], scale=0.25)
+        return probe.random(_EXPERTS, *shapes[name][:: -1 if module.is_transposed else 1], scale=0.25)
 
     small = probe.randomized(module, draw)
     vars(small).update({size: value for size, value in _PROBE_SIZES.items() if size in vars(small)})
     # Tokens of every size, so that any limit or cap is reached.
-    x = probe.random(32, hidden, scale=torch.logspace(-1, 2.5, 32, dtype=torch.float32)[:, None])
-    inputs = (x, torch.rand(32, experts).topk(2).indices, probe.random(32, 2))
-    tensors = [getattr(small, tensor) for tensor in shapes]
+    x = probe.random(32, _HIDDEN, scale=torch.logspace(-1, 2.5, 32, dtype=torch.float32)[:, None])
+    inputs = (x, torch.rand(32, _EXPERTS).topk(2).indices, probe.random(32, 2))
 
     def stock() -> list[Tensor]:
         small.config = selecting(module.config, EXPERTS_IMPLEMENTATION, "eager")
         return [small.forward(*inputs)]
 
-    probe.compare(small, stock, lambda: [run(small, Patch("reference", name), tensors, *inputs)], inputs)
+    probe.compare(
+        small, stock, lambda: [run(small, Patch("reference", name), operands_of(small), *inputs)], inputs
+    )
     # A class may dispatch through an interface of its own, as quantized experts do, and never reach ours.
     small.config = selecting(module.config, EXPERTS_IMPLEMENTATION, IMPLEMENTATION)
     setattr(small, PATCH, Patch("reference", name))
@@ -109,15 +96,11 @@ def plan(module: Any, backend: str, probed: Probed) -> Patch[str]:
         raise UnsupportedError(f"{name} does not use the experts interface of {probe.version()}")
     if not hasattr(module, APPLY_GATE):
         raise UnsupportedError(f"it {compat.lacking('transformers', APPLY_GATE)}")
+    unknown = f"unknown layout with {probe.version()}"
     if set(tensors) != set(names_of(module)):
-        raise UnsupportedError(
-            f"unknown layout with {probe.version()}: it holds {sorted(tensors)}, "
-            f"not {sorted(names_of(module))}"
-        )
+        raise UnsupportedError(f"{unknown}: it holds {sorted(tensors)}, not {sorted(names_of(module))}")
     if any(tensors[stack].ndim != 3 for stack in names_of(module)[:2]):
-        raise UnsupportedError(
-            f"unknown layout with {probe.version()}: its weights are not stacks of matrices"
-        )
+        raise UnsupportedError(f"{unknown}: its weights are not stacks of matrices")
     if is_replaced(module):
         raise UnsupportedError("another library has replaced its forward")
     with probe.probing():

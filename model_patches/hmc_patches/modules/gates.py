@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hmc_kernels import Routing, _multicore, route
-from hmc_kernels._cpu.repeats import repeatable
-from hmc_kernels._ops.checks import FLOATS
+from hmc_kernels import Routing
+from hmc_kernels._interface import FLOATS, Route, apply_and_bind, launch_bound, multicore
 from hmc_patches.compat.torch import own_children
 from hmc_patches.core import probe
 from hmc_patches.core.children import child_unsupported_reason
 from hmc_patches.core.copies import ModuleClass
-from hmc_patches.core.forwards import parameters_of
-from hmc_patches.core.state import Forward, Patch, Probed, UnsupportedError, make, needs_stock, warn_stock
+from hmc_patches.core.forwards import require_parameters
+from hmc_patches.core.state import Forward, Patch, Probed, make, needs_stock, warn_stock
 from hmc_patches.core.swap import stock_class, swappable_row
 from hmc_patches.families.moe import GATES
 from hmc_patches.families.specs import Gate, resolve
@@ -43,7 +42,7 @@ def _project(gate: Any, row: Gate, backend: str, x: Tensor) -> Tensor:
     if row.child:
         return getattr(gate, row.child)(x)
     bias = gate.bias if row.has_logit_bias else None
-    return project(x, weight, bias, backend, widen=row.project_in == "float32")
+    return project(gate, x, weight, bias, backend, widen=row.project_in == "float32")
 
 
 def _logits(gate: nn.Module, row: Gate, backend: str, x: Tensor) -> Tensor:
@@ -80,22 +79,13 @@ def _run(
         row.weights_dtype
     ]
     routing = _routing(gate, row)
-    routed = _multicore.gate(logits, bias, routing, dtype, backend) if table is None else None
-    return logits, *(routed or _route(logits, bias, table, ids, routing, dtype, backend))
-
-
-@repeatable
-def _route(
-    logits: Tensor,
-    bias: Tensor | None,
-    table: Tensor | None,
-    ids: Tensor | None,
-    routing: Routing,
-    dtype: torch.dtype,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
+    guard, operands = (backend, routing, dtype), (logits, bias, table, ids)
+    if out := launch_bound(Route, gate, guard, *operands):
+        return logits, out.weights, out.indices
     scored = logits.double() if dtype == torch.float64 else logits
-    return route(scored, routing, bias=bias, hash_table=table, token_ids=ids, dtype=dtype, backend=backend)
+    call = Route(logits=scored, bias=bias, hash_table=table, token_ids=ids, dtype=dtype, routing=routing)
+    routes = multicore.gate(call, backend) or apply_and_bind(call, backend, gate, guard, *operands)
+    return logits, routes.weights, routes.indices
 
 
 def unsupported_reason(gate: nn.Module) -> str | None:
@@ -164,9 +154,7 @@ def _probe(module: nn.Module, row: Gate) -> None:
 
 def plan(module: nn.Module, backend: str, probed: Probed) -> Patch:
     stock, row = stock_class(module), swappable_row(module, GATES)
-    parameters = parameters_of(stock.forward)
-    if parameters != ["hidden_states", *filter(None, [row.argument])]:
-        raise UnsupportedError(f"with {probe.version()} its forward takes {parameters}, which we do not know")
+    require_parameters(stock, ["hidden_states", *filter(None, [row.argument])])
     with probe.probing():
         switches = [getattr(module, name) for name in (row.multiplier, row.cap, row.bias_if) if name]
         key = (stock, _routing(module, row), *switches, *(t.shape for t in module.parameters()))

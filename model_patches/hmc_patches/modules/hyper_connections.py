@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from hmc_patches.core.copies import ModuleClass
-from hmc_patches.core.state import Patch, Probed, patch_of
+from hmc_patches.core.state import Forward, Patch, Probed, patch_of
 from hmc_patches.core.swap import inherited_row, swappable_row
 from hmc_patches.families.architectures import MIXERS
 from hmc_patches.families.specs import Layer, Mixer
@@ -25,14 +25,12 @@ def plan(module: nn.Module, backend: str, probed: Probed) -> Patch:
     return _SOURCES[type(swappable_row(module, MIXERS))].plan(module, backend, probed)
 
 
-def build(stock: ModuleClass, patch: Patch) -> Any:
+def build(stock: ModuleClass, patch: Patch) -> Forward:
     return _SOURCES[type(MIXERS[stock.__name__])].build(stock, patch)
 
 
 def unsupported_reason(module: nn.Module) -> str | None:
     patch = patch_of(module)
-    return (
-        mixers.unsupported_reason(module, patch)
-        if patch and isinstance(inherited_row(module, MIXERS), Mixer)
-        else None
-    )
+    if patch and isinstance(inherited_row(module, MIXERS), Mixer):
+        return mixers.unsupported_reason(module, patch)
+    return None

@@ -152,19 +152,17 @@ def _probe(layer: Any, patch: Patch[FusedNorm | None]) -> None:
             unwrapped(getattr(layer, name)), lambda *_: probe.random(mixers.PROBE_HIDDEN)
         )
     if unknown := set(own_children(layer)) - set(children):
-        raise UnsupportedError(f"with {probe.version()} it has a {min(unknown)}, which we do not know")
+        raise probe.changed(f"it has a {min(unknown)}, which we do not know")
     small, x = probe.randomized(layer, probe.draw_like, children), mixers.probe_streams(children["attn_hc"])
     arguments = {name: 0.1 * (i + 1) for i, name in enumerate(parameters_of(stock.forward)[1:])}
 
-    def results(forward: Forward) -> Callable[[], list[Tensor]]:
-        def run() -> list[Tensor]:
-            found = forward(small, x, **arguments)
-            return [t for t in found if t is not None] if isinstance(found, tuple) else [found]
-
-        return run
+    def results(forward: Forward) -> list[Tensor]:
+        found = forward(small, x, **arguments)
+        return [t for t in found if t is not None] if isinstance(found, tuple) else [found]
 
     # Mixers and norms are probed by themselves, so here both sides call stock's.
-    probe.compare(small, results(stock.forward), results(build(stock, Patch("reference", patch.detail))), [x])
+    ours = build(stock, Patch("reference", patch.detail))
+    probe.compare(small, lambda: results(stock.forward), lambda: results(ours), [x])
 
 
 def _norm_variant(layer: Any, probed: Probed) -> FusedNorm | None:
@@ -180,6 +178,6 @@ def plan(layer: Any, backend: str, probed: Probed) -> Patch[FusedNorm | None]:
     stock = stock_class(layer)
     with probe.probing():
         patch = Patch(backend, _norm_variant(layer, probed))
-    require_parameters(stock, build(stock, patch))
+    require_parameters(stock, parameters_of(build(stock, patch)))
     probe.once(probed, (stock, getattr(layer, "block_type", None)), _probe, layer, patch)
     return patch

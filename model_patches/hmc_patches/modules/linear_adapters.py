@@ -36,5 +36,6 @@ def run(wrapper: "LoraLayer", x: Tensor) -> Tensor | None:
     out, backend = wrapper.base_layer(x), backend_of(wrapper.base_layer)
     for adapter in adapters:
         a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight * wrapper.scaling[adapter]
-        out = out + project(project(x, a.to(x.dtype), None, backend), b.to(x.dtype), None, backend)
+        lora_hidden = project(wrapper, x, a.to(x.dtype), None, backend)
+        out = out + project(wrapper, lora_hidden, b.to(x.dtype), None, backend)
     return out

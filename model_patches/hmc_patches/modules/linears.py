@@ -5,9 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hmc_kernels import mxfp8_linear
-from hmc_kernels._cpu.repeats import repeatable
-from hmc_kernels._observers import interception
-from hmc_kernels._ops.linear import linear, linear_size
+from hmc_kernels._interface import Linear, apply_and_bind, interception, launch_bound, linear_size
 from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.state import (
     Forward,
@@ -28,21 +26,21 @@ def recognises(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear)
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, widen: bool = False) -> Tensor:
+def project(
+    module: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, widen: bool = False
+) -> Tensor:
     """`functional.linear`, on our kernel where that is faster. With `widen`, of the weight in float32."""
-    return _project(x, weight, bias, backend, widen)
-
-
-@repeatable
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, widen: bool) -> Tensor:
+    if out := launch_bound(Linear, module, (backend, widen), x, weight, bias):
+        return out.y
     if x.is_cpu and _is_plain(x, weight):
         autocast = torch.is_autocast_enabled("cpu")
         dtype = torch.get_autocast_dtype("cpu") if autocast else x.dtype
         readable = weight.dtype == dtype or (widen and dtype == torch.float32)
         if readable and (bias is None or bias.dtype == dtype):
             cast = x.to(dtype) if autocast else x
-            if is_fused(backend, cast, linear_size(x)):
-                return linear(cast, weight, bias, backend=backend)
+            if is_fused(Linear.name, backend, cast, linear_size(x)):
+                call = Linear(x=cast, weight=weight, bias=bias)
+                return apply_and_bind(call, backend, module, (backend, widen), x, weight, bias).y
     return functional.linear(x, weight.float() if widen else weight, bias)
 
 
@@ -54,7 +52,7 @@ def _is_plain(x: Tensor, weight: Tensor) -> bool:
 
 def build(stock: ModuleClass, patch: Patch) -> Forward:
     def forward(self: nn.Linear, input: Tensor) -> Tensor:
-        return project(input, self.weight, self.bias, patch.backend)
+        return project(self, input, self.weight, self.bias, patch.backend)
 
     def forward_in_mxfp8(self: nn.Linear, input: Tensor) -> Tensor:
         weight = self.weight

@@ -11,16 +11,7 @@ from hmc_patches.core import probe
 from hmc_patches.core.children import kernel_unsupported_reason
 from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.forwards import parameters_of
-from hmc_patches.core.state import (
-    Forward,
-    Patch,
-    Probed,
-    UnsupportedError,
-    make,
-    needs_stock,
-    require_readable,
-    warn_stock,
-)
+from hmc_patches.core.state import Forward, Patch, Probed, make, needs_stock, require_readable, warn_stock
 from hmc_patches.core.swap import stock_class
 from hmc_patches.families.architectures import MIXERS
 from hmc_patches.families.specs import resolve
@@ -99,7 +90,7 @@ def plan(module: nn.Module, backend: str, probed: Probed) -> Patch[str]:
     stock = stock_class(module)
     patch = Patch(backend, stock.__name__)  # kept, because a parametrization renames the class
     if len(parameters_of(stock.forward)) != 1:
-        raise UnsupportedError(f"with {probe.version()} its forward takes more than the streams")
+        raise probe.changed("its forward takes more than the streams")
     require_readable(module.named_parameters())
     with probe.probing():
         key = (stock, module.hc_mult, mixing(module, patch))

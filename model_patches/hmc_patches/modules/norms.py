@@ -1,15 +1,12 @@
 """RMSNorms. They need no table: a probe finds which of four variants a class computes."""
 
 import inspect
-import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hmc_kernels._cpu.repeats import repeatable
-from hmc_kernels._ops.rms_norm import rms_norm
-from hmc_kernels._options import Norm
+from hmc_kernels._interface import Norm, RmsNorm, apply_and_bind, launch_bound
 from hmc_patches.core import probe
 from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.state import (
@@ -37,22 +34,15 @@ def _norm(epsilon: float, variant: Variant) -> Norm:
 
 
 def build(stock: ModuleClass, patch: Patch[Variant]) -> Forward:
-    @repeatable
-    def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
-        if (
-            weight.dtype != torch.float64
-            and is_fused(patch.backend, x)
-            and is_readable(weight)
-            and is_readable(x)
-        ):
-            return rms_norm(x, weight, _norm(epsilon, patch.detail), backend=patch.backend)
-        return None
-
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) == 1 and not kwargs:
-            y = normalize(args[0], self.weight, getattr(self, patch.detail[0]))
-            if y is not None:
-                return y
+            (x,), weight, epsilon = args, self.weight, getattr(self, patch.detail[0])
+            if out := launch_bound(RmsNorm, self, (patch.backend, epsilon), x, weight):
+                return out.y
+            readable = weight.dtype != torch.float64 and is_readable(weight) and is_readable(x)
+            if readable and is_fused(RmsNorm.name, patch.backend, x):
+                call = RmsNorm(x=x, weight=weight, norm=_norm(epsilon, patch.detail))
+                return apply_and_bind(call, patch.backend, self, (patch.backend, epsilon), x, weight).y
         return stock.forward(self, *args, **kwargs)
 
     return forward
@@ -67,10 +57,8 @@ def _probe(module: Any, epsilon: str) -> Variant:
     # Only a norm that adds 1 to its weight gives anything with a weight of zeros.
     adds_one = probe.randomized(small, lambda _, weight: torch.zeros_like(weight)).forward(x).any()
     variant = (epsilon, float(adds_one), round_before_weight)
-    norm = _norm(getattr(small, epsilon), variant)
-    probe.compare(
-        small, lambda: [small.forward(x)], lambda: [rms_norm(x, small.weight, norm, backend="reference")], [x]
-    )
+    call = RmsNorm(x=x, weight=small.weight, norm=_norm(getattr(small, epsilon), variant))
+    probe.compare(small, lambda: [small.forward(x)], lambda: [call.apply("reference").y], [x])
     return variant
 
 
@@ -78,7 +66,7 @@ def plan(module: Any, backend: str, probed: Probed) -> Patch[Variant]:
     stock = stock_class(module)
     if len(inspect.signature(stock.forward).parameters) != 2:
         raise UnsupportedError("it takes a gate beside its input")
-    tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    tensors = dict((*module.named_parameters(), *module.named_buffers()))
     if not tensors:
         raise UnsupportedError("it has no weight, so it is fused only as part of its parent")
     if list(tensors) != ["weight"] or module.weight.ndim != 1:

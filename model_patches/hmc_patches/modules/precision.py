@@ -1,6 +1,6 @@
 """Which linear layers and experts keep high precision, in MXFP8 training and in a quantized model alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -28,7 +28,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
 
 
-def check_patterns(option: str, patterns: Any) -> tuple[str, ...]:
+def check_patterns(option: str, patterns: object) -> tuple[str, ...]:
     if isinstance(patterns, str):
         return (patterns,)
     if not isinstance(patterns, list | tuple | set | frozenset) or not all(
@@ -36,12 +36,6 @@ def check_patterns(option: str, patterns: Any) -> tuple[str, ...]:
     ):
         raise TypeError(f"{option} must be a list of module names, not {patterns!r}")
     return tuple(patterns)
-
-
-def _heads(model: nn.Module) -> Iterator[Any]:
-    for module in model.modules():
-        if hasattr(type(module), "get_output_embeddings"):
-            yield module.get_output_embeddings()  # type: ignore[operator]
 
 
 def _tower_configs(model: nn.Module) -> set[type]:
@@ -59,7 +53,8 @@ def high_precision(model: nn.Module, skip: Sequence[str]) -> dict[str, str]:
 
     What is named in `skip` must exist.
     """
-    heads = {id(head) for head in _heads(model)}
+    with_heads: list[Any] = [m for m in model.modules() if hasattr(type(m), "get_output_embeddings")]
+    heads = {id(module.get_output_embeddings()) for module in with_heads}
     embedded = {
         id(own_parameters(m).get("weight")) for m in model.modules() if isinstance(m, nn.Embedding)
     } - {id(None)}

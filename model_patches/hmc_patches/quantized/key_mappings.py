@@ -5,7 +5,7 @@ a scale's key for its weight's key with an ending, and do to it what they do to 
 """
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,7 @@ _CUTTING = {"Chunk", "Split"}
 _BY_ROW = _JOINING | _CUTTING | {"Interleave", "PermuteForRope", "Transpose", "Inkling2LoopDequantizeExperts"}
 
 
-def _rename(rename: Any, key: str) -> tuple[str, str | None]:
+def _rename(rename: Callable[[str], tuple[str, str | None]], key: str) -> tuple[str, str | None]:
     weight = key.removesuffix(SCALE)
     renamed, pattern = rename(weight)
     return renamed + key[len(weight) :], pattern
@@ -104,7 +104,7 @@ def _spread(scales: Tensor, height: int, rows: int) -> Tensor:
 
 
 def with_scales(transforms: Iterable[WeightTransform]) -> list[WeightTransform]:
-    def wrap(one: WeightTransform) -> Any:
+    def wrap(one: WeightTransform) -> WeightTransform:
         if isinstance(one, Aliases | ScaleRenaming | ScaleConverter):
             return one
         if not isinstance(one, loading.WeightConverter):

@@ -1,16 +1,21 @@
 """Quantizes and dequantizes a module. A quantized one runs on the kernels, patched or not."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hmc_kernels._cpu.repeats import repeatable
-from hmc_kernels._ops.packed_linear import packed_linear
-from hmc_kernels._ops.quantize import dequantize
-from hmc_kernels._packed import Packed
+from hmc_kernels._interface import (
+    QuantizedLinear,
+    QuantizedWeight,
+    apply_and_bind,
+    compute_dtype,
+    dequantize,
+    launch_bound,
+)
 from hmc_patches.compat.fsdp import let_integers_shard
 from hmc_patches.compat.torch import APPLY, own_parameters
 from hmc_patches.compat.transformers import IS_INITIALIZED
@@ -21,7 +26,7 @@ from hmc_patches.core.weights import (
     QUANTIZATION,
     SCALE,
     Quantization,
-    quantization_of,
+    stored,
     unquantized_class,
     values_of,
     weight_of,
@@ -33,34 +38,33 @@ from hmc_patches.modules.linears import project
 _GROUPED = "DeepseekV4GroupedLinear"
 
 
-@repeatable
-def _multiply(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, block: tuple[int, int], backend: str
-) -> Tensor:
-    weight = Packed(codes, scales, block)
+def _multiply(module: nn.Module, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    backend, operands = backend_of(module), (x, weight.qdata, weight.scale, bias)
+    if out := launch_bound(
+        QuantizedLinear, module, guard := (backend, weight.format, weight.block), *operands
+    ):
+        return out.y
     if is_intercepted():
         return functional.linear(x, dequantize(weight, x.dtype), bias if bias is None else bias.to(x.dtype))
-    return packed_linear(x, weight, bias, backend=backend)
+    call = QuantizedLinear(x=x.to(compute_dtype(x, weight)), weight=weight, bias=bias)
+    return apply_and_bind(call, backend, module, guard, *operands).y
 
 
 def _linear(self: Any, input: Tensor) -> Tensor:
-    own = own_parameters(self)
-    if "weight" not in own:  # an adapter has taken it
-        return project(input, values_of(self, "weight", self.compute_dtype), self.bias, backend_of(self))
-    block = vars(self)[QUANTIZATION].blocks["weight"]
-    return _multiply(input, own["weight"], own["weight" + SCALE], self.bias, block, backend_of(self))
+    if "weight" in own_parameters(self):
+        return _multiply(self, input, stored(self, "weight"), self.bias)
+    weight = values_of(self, "weight", self.compute_dtype)  # an adapter has taken it
+    return project(self, input, weight, self.bias, backend_of(self))
 
 
 def _grouped_linear(self: Any, x: Tensor) -> Tensor:
     weight, groups = weight_of(self, "weight", self.compute_dtype), self.n_groups
     if is_intercepted():
         return _on_values(self, x)
-    if not isinstance(weight, Packed) or weight.shape[0] // groups % weight.block[0]:
+    if not isinstance(weight, QuantizedWeight) or weight.shape[0] // groups % weight.block[0]:
         return _dequantizing(self, x)
-    parts = zip(x.unbind(-2), weight.codes.chunk(groups), weight.scales.chunk(groups), strict=True)
-    outputs = [
-        _multiply(rows, codes, scales, None, weight.block, backend_of(self)) for rows, codes, scales in parts
-    ]
+    parts = zip(x.unbind(-2), weight.qdata.chunk(groups), weight.scale.chunk(groups), strict=True)
+    outputs = [_multiply(self, rows, replace(weight, qdata=q, scale=scale), None) for rows, q, scale in parts]
     return torch.stack(outputs, -2)
 
 
@@ -73,7 +77,7 @@ def _dequantizing(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _on_values(self: Any, *args: Any, **kwargs: Any) -> Any:
     weights = {name: values_of(self, name, self.compute_dtype) for name in vars(self)[QUANTIZATION].blocks}
-    return with_weights(self, expert_calls.with_updates(self, weights)).forward(*args, **kwargs)
+    return with_weights(self, expert_calls.with_adapters(self, weights)).forward(*args, **kwargs)
 
 
 def unsupported_reason(module: nn.Module, probed: Probed) -> str | None:
@@ -92,12 +96,9 @@ def unsupported_reason(module: nn.Module, probed: Probed) -> str | None:
 
 def quantized_members(stock: ModuleClass, fused: bool) -> Members:
     def apply(self: Any, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """A cast changes what the module computes in, and leaves its codes and scales alone."""
-        own = [
-            own_parameters(self).get(name + end)
-            for name in vars(self)[QUANTIZATION].blocks
-            for end in ("", SCALE)
-        ]
+        """A cast changes what the module computes in, and leaves its qdata and scales alone."""
+        names = [name + end for name in vars(self)[QUANTIZATION].blocks for end in ("", SCALE)]
+        own = [own_parameters(self).get(name) for name in names]
         self.compute_dtype = function(torch.empty(0, dtype=self.compute_dtype)).dtype
 
         def keeping(tensor: Tensor) -> Tensor:
@@ -113,21 +114,25 @@ def quantized_members(stock: ModuleClass, fused: bool) -> Members:
         if stock is nn.Linear
         else _grouped_linear
         if stock.__name__ == _GROUPED
-        else expert_calls.run_quantized
+        else expert_calls.forward
     )
     return {"forward": kernel if fused else _dequantizing, APPLY: apply, "_hmc_unquantized_class": stock}
 
 
-def set_quantized(module: Any, weights: Mapping[str, Packed], unsupported_reason: str | None) -> None:
+def set_quantized(
+    module: Any, weights: Mapping[str, QuantizedWeight], unsupported_reason: str | None
+) -> None:
     """Puts these in the places of the module's weights of the same names."""
     let_integers_shard()
     unswap(module)
     module.compute_dtype = getattr(module, next(iter(weights))).dtype  # PEFT gives adapters this dtype
-    for name, packed in weights.items():
-        for key, tensor in ((name, packed.codes), (name + SCALE, packed.scales)):
+    for name, quantized in weights.items():
+        for key, tensor in ((name, quantized.qdata), (name + SCALE, quantized.scale)):
             own_parameters(module)[key] = nn.Parameter(tensor, requires_grad=False)
     vars(module)[QUANTIZATION] = Quantization(
-        {name: packed.block for name, packed in weights.items()}, unsupported_reason
+        formats={name: quantized.format for name, quantized in weights.items()},
+        blocks={name: quantized.block for name, quantized in weights.items()},
+        unsupported_reason=unsupported_reason,
     )
     setattr(module, IS_INITIALIZED, True)
     set_class(module, make_subclass(stock_class(module), quantized_members, unsupported_reason is None))
@@ -143,12 +148,9 @@ def freeze(module: Any) -> None:
 
 
 def set_dequantized(module: Any, dtype: torch.dtype | None = None) -> None:
-    quantization = quantization_of(module)
-    assert quantization is not None
+    names = vars(module)[QUANTIZATION].blocks
     with torch.no_grad():
-        values = {
-            name: values_of(module, name, dtype or module.compute_dtype) for name in quantization.blocks
-        }
+        values = {name: values_of(module, name, dtype or module.compute_dtype) for name in names}
     for name, tensor in values.items():
         del own_parameters(module)[name + SCALE]
         own_parameters(module)[name] = nn.Parameter(tensor.contiguous())

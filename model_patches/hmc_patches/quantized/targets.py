@@ -8,13 +8,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any, cast
+from typing import cast
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from hmc_kernels._ops.checks import QUANTIZABLE
-from hmc_kernels._packed import BLOCK
+from hmc_kernels._interface import BLOCK, QUANTIZABLE
 from hmc_patches.compat.torch import own_parameters
 from hmc_patches.core.state import Probed, tensor_unsupported_reason
 from hmc_patches.core.swap import has_forward_override, stock_class
@@ -89,12 +88,12 @@ class Choice:
 
     Attributes:
         weights: The names of a module's weights to quantize.
-        kept: Why a module is meant to keep high precision.
+        high_precision: Why a module is meant to keep high precision.
         refused: Why a module cannot be quantized.
     """
 
     weights: dict[str, list[str]] = field(default_factory=dict)
-    kept: dict[str, str] = field(default_factory=dict)
+    high_precision: dict[str, str] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
 
     def parameters(self) -> set[str]:
@@ -104,7 +103,7 @@ class Choice:
         self, model: nn.Module, mappings: Iterable[KeyMapping], shapes: Mapping[str, Sequence[int]]
     ) -> None:
         """Gives up the modules whose place in files with these keys has no room for scales."""
-        eligible = self.weights.keys() | self.kept.keys() | self.refused.keys()
+        eligible = self.weights.keys() | self.high_precision.keys() | self.refused.keys()
         groups = [
             (mapping, set(mapping.convert(model, shapes)))
             for mapping in mappings
@@ -131,7 +130,7 @@ def _owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
-def _unsupported_reason(module: nn.Module, weights: Mapping[str, Any], probed: Probed) -> str | None:
+def _unsupported_reason(module: nn.Module, weights: Mapping[str, nn.Parameter], probed: Probed) -> str | None:
     for name, weight in weights.items():
         if reason := tensor_unsupported_reason(name, weight):
             return reason
@@ -149,11 +148,12 @@ def _unsupported_reason(module: nn.Module, weights: Mapping[str, Any], probed: P
 
 
 def choose(model: nn.Module, skip: Sequence[str]) -> Choice:
-    choice, probed = Choice(kept=precision.high_precision(model, skip)), {}  # type: ignore[var-annotated]
+    choice = Choice(high_precision=precision.high_precision(model, skip))
+    probed: Probed = {}
     exposed = read_by_parents(model)
     owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     for name, module in model.named_modules():
-        if not precision.is_eligible(module) or name in choice.kept:
+        if not precision.is_eligible(module) or name in choice.high_precision:
             continue
         own = module.named_parameters(recurse=False)
         weights = {key: weight for key, weight in own if weight.ndim > 1 and not key.endswith("bias")}

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from hmc_kernels._interface import running
 from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.forwards import by_name, parameters_of
 from hmc_patches.core.state import Forward, Patch, Probed, UnsupportedError, patch_of
@@ -81,7 +82,8 @@ def build(stock: ModuleClass, patch: Patch[Losses]) -> Forward:
         def run(model: PreTrainedModel) -> ModelOutput:
             return stock.forward(model, *args, **kwargs)
 
-        output = head.without_logits(self, run, current.backend) if fused else run(self)
+        with running(self):  # PEFT calls this method, and not the model
+            output = head.without_logits(self, run, current.backend) if fused else run(self)
         if trains_indexers:
             output = training.add_loss(output, kwargs[KEYWORD], indexers.coefficient, call)
         return (

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hmc_kernels._ops.head_loss import head_loss
-from hmc_kernels._options import Scoring
+from hmc_kernels._interface import Scoring, head_loss
 from hmc_patches.core.state import Forward, warn
 
 

@@ -79,5 +79,5 @@ def without_logits(
     clone, before = shallow_clone(model, type(model), changes), vars(model) | changes
     output = forward(clone)
     vars(model).update({key: value for key, value in vars(clone).items() if before.get(key) is not value})
-    kept = {key: value for key, value in output.items() if not isinstance(value, DeferredLogits)}
-    return type(output)(**kept)
+    computed = {key: value for key, value in output.items() if not isinstance(value, DeferredLogits)}
+    return type(output)(**computed)

@@ -6,7 +6,7 @@ from torch import nn
 
 from hmc_patches.compat.torch import own_children
 from hmc_patches.core.copies import ModuleClass
-from hmc_patches.core.state import Patch, Probed
+from hmc_patches.core.state import Forward, Patch, Probed
 from hmc_patches.core.swap import inherited_row, swappable_row
 from hmc_patches.families.architectures import SPARSE
 from hmc_patches.families.specs import Indexer, LatentAttention, V4Part
@@ -33,7 +33,7 @@ def plan(module: nn.Module, backend: str, probed: Probed) -> Patch:
     return _SOURCES[type(swappable_row(module, SPARSE))].plan(module, backend, probed)
 
 
-def build(stock: ModuleClass, patch: Patch) -> Any:
+def build(stock: ModuleClass, patch: Patch) -> Forward:
     return _SOURCES[type(SPARSE[stock.__name__])].build(stock, patch)
 
 

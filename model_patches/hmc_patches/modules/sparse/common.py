@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from hmc_kernels._keys import check_offsets
+from hmc_kernels._interface import check_offsets
 from hmc_patches.compat.transformers import ATTENTION
 
 _PLAIN_ATTENTION = ("eager", "sdpa")

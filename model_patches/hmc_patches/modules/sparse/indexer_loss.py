@@ -89,7 +89,9 @@ class IndexerLossContext:
         loss = indexer_kl_loss(
             q.to(dtype),
             keys.to(dtype),
-            *indexer_inputs[:3],
+            indexer_inputs.q,
+            indexer_inputs.k,
+            indexer_inputs.weights,
             lse,
             scale=attention.scaling,
             indices=None if self.dense else indexer_inputs.picks,
@@ -98,11 +100,8 @@ class IndexerLossContext:
             backend=backend,
         )
         if self._closed:
-            return (
-                _AttachLoss.apply(output, loss, self)
-                if attention.layer_idx in self._without_graph
-                else output
-            )
+            is_rerun = attention.layer_idx in self._without_graph
+            return _AttachLoss.apply(output, loss, self) if is_rerun else output
         self._losses.append(loss)
         if not torch.is_grad_enabled():
             self._without_graph.add(attention.layer_idx)

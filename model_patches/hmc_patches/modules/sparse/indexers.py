@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import Cache
 
 from hmc_kernels import Layout, lightning_indexer
-from hmc_kernels._shared_spans import spans_follow_from
+from hmc_kernels._interface import spans_follow_from
 from hmc_patches.compat.torch import own_children
 from hmc_patches.core import probe
 from hmc_patches.core.copies import ModuleClass
@@ -65,16 +65,13 @@ def _by_token(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: _C
     if row.own_query:
         q = indexer.softmax_scaling(q, call.position_ids, head_dim_first=False)
     k = indexer.wk(x)
-    k = (
-        indexer.k_norm(k.to(indexer.k_norm.weight.dtype)).to(x.dtype)
-        if row.rotates_tail
-        else indexer.k_norm(k)
-    )
+    if row.rotates_tail:
+        k = indexer.k_norm(k.to(indexer.k_norm.weight.dtype)).to(x.dtype)
+    else:
+        k = indexer.k_norm(k)
     if getattr(indexer, "use_rope", True):
-        sizes, at = (
-            [indexer.qk_rope_head_dim, indexer.head_dim - indexer.qk_rope_head_dim],
-            int(row.rotates_tail),
-        )
+        sizes = [indexer.qk_rope_head_dim, indexer.head_dim - indexer.qk_rope_head_dim]
+        at = int(row.rotates_tail)
         q_parts, k_parts = (list(t.split(sizes[:: 1 - 2 * at], dim=-1)) for t in (q, k[:, :, None]))
         q_parts[at], k_parts[at] = stock[row.rotary](
             q_parts[at], k_parts[at], *call.position_embeddings, unsqueeze_dim=2
@@ -121,11 +118,8 @@ def _by_gated_sum(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call
 
 
 def _by_mean(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: _Call) -> _Operands:
-    (cos, sin), width, rotate = (
-        call.position_embeddings,
-        indexer.index_head_dim,
-        stock["apply_rotary_pos_emb"],
-    )
+    cos, sin = call.position_embeddings
+    width, rotate = indexer.index_head_dim, stock["apply_rotary_pos_emb"]
     heads = indexer.index_qk_proj(call.hidden_states).unflatten(2, (-1, width))
     q, k = heads.split([indexer.index_n_heads, 1], dim=2)
 
@@ -232,9 +226,7 @@ def _probe(indexer: Any) -> None:
 def plan(indexer: Any, backend: str, probed: Probed) -> Patch:
     stock = stock_class(indexer)
     if unknown := set(parameters_of(stock.forward)) - {*_Call._fields, "kwargs"}:
-        raise UnsupportedError(
-            f"with {probe.version()} its forward takes {min(unknown)}, which we do not know"
-        )
+        raise probe.changed(f"its forward takes {min(unknown)}, which we do not know")
     if getattr(indexer, "index_topk", getattr(indexer, "token_budget", 0)) < _group(indexer):
         raise UnsupportedError("its budget is less than one group of tokens")
     probe.once(probed, (stock, getattr(indexer, "use_rope", True)), _probe, indexer)

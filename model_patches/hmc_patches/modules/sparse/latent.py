@@ -15,7 +15,7 @@ from torch.nn import functional
 from transformers import PreTrainedConfig
 
 from hmc_kernels import Layout, sparse_flash_mla
-from hmc_kernels._ops.mla import latent_attention
+from hmc_kernels._interface import latent_attention
 from hmc_patches.compat.accelerate import hook_setting
 from hmc_patches.core import probe
 from hmc_patches.core.children import can_fuse
@@ -85,11 +85,8 @@ def _is_absorbable(module: Any, x: Tensor) -> bool:
 
 def _saves_work(module: Any, queries: int, keys: int, picks: int) -> bool:
     """An absorbed key is several times as wide, so on a short prompt stock's form does less work."""
-    latent, rotated, own = (
-        module.kv_lora_rank,
-        module.qk_rope_head_dim,
-        module.qk_nope_head_dim + module.v_head_dim,
-    )
+    latent, rotated = module.kv_lora_rank, module.qk_rope_head_dim
+    own = module.qk_nope_head_dim + module.v_head_dim
     absorbed = queries * (min(picks, keys - queries // 2) * 2 * (latent + rotated) + latent * own)
     return absorbed <= keys * (queries * (own + rotated) + latent * own)
 
@@ -222,7 +219,6 @@ def plan(module: Any, backend: str, probed: Probed) -> Patch:
 def remark(module: Any) -> str | None:
     projection = module.kv_b_proj
     weight = next(projection.parameters(), torch.empty(0))
-    offloaded = hook_setting(projection, "offload")
-    return (
-        _WRAPPED if offloaded or not _is_absorbable(module, weight) else other_implementation(module.config)
-    )
+    if hook_setting(projection, "offload") or not _is_absorbable(module, weight):
+        return _WRAPPED
+    return other_implementation(module.config)

@@ -12,7 +12,7 @@ from hmc_patches.compat.torch import CHILDREN, own_children
 from hmc_patches.compat.transformers import WINDOWS
 from hmc_patches.core import probe
 from hmc_patches.core.copies import ModuleClass, shallow_clone
-from hmc_patches.core.forwards import globals_of, require_names, require_parameters
+from hmc_patches.core.forwards import globals_of, parameters_of, require_names, require_parameters
 from hmc_patches.core.state import Forward, Patch, Probed, UnsupportedError
 from hmc_patches.core.swap import stock_class, swap
 from hmc_patches.families.architectures import SPARSE
@@ -41,7 +41,7 @@ _SMALL = {
 _PROBE_TOKENS = 21
 
 
-def build(stock: ModuleClass, patch: Patch) -> Any:
+def build(stock: ModuleClass, patch: Patch) -> Forward:
     return _BUILDS[SPARSE[stock.__name__].part](stock, patch)
 
 
@@ -52,7 +52,7 @@ def _patched_clone(module: nn.Module) -> nn.Module:
         module, stock, {CHILDREN: {name: child and _patched_clone(child) for name, child in children.items()}}
     )
     if stock.__name__ in SPARSE:
-        require_parameters(stock, build(stock, Patch("reference")))
+        require_parameters(stock, parameters_of(build(stock, Patch("reference"))))
         swap(clone, build, Patch("reference"))
     return clone
 
@@ -71,10 +71,8 @@ def _decoded(compressor: Any, config: PreTrainedConfig, x: torch.Tensor) -> torc
 
 def _probe(stock: Mapping[str, Forward], config: PreTrainedConfig) -> None:
     config = probe.small_config(config, **_SMALL)
-    x, real = (
-        probe.random(2, _PROBE_TOKENS, config.hidden_size),
-        torch.arange(_PROBE_TOKENS) >= torch.tensor([[0], [3]]),
-    )
+    x = probe.random(2, _PROBE_TOKENS, config.hidden_size)
+    real = torch.arange(_PROBE_TOKENS) >= torch.tensor([[0], [3]])
     call = {"config": config, "inputs_embeds": x, "attention_mask": real, "cache": None, "position_ids": None}
     dense = {
         "compression": stock["create_compression_mask"](**call),

@@ -10,7 +10,6 @@ from transformers import Cache
 from transformers.masking_utils import build_selection_mask
 
 from hmc_kernels import sparse_flash_mla
-from hmc_kernels._ops.pair_rotary import pair_rotary
 from hmc_patches.compat.transformers import ATTENTION
 from hmc_patches.core.children import can_fuse
 from hmc_patches.core.copies import ModuleClass
@@ -20,7 +19,7 @@ from hmc_patches.core.swap import is_watched
 from hmc_patches.modules.linears import project
 from hmc_patches.modules.sparse import indexer_loss
 from hmc_patches.modules.sparse.common import call_unsupported_reason, has_our_keywords
-from hmc_patches.modules.sparse.v4_compression import WANTS_PICKS, entry_mask, visible_entries
+from hmc_patches.modules.sparse.v4_compression import WANTS_PICKS, entry_mask, pair_rotary, visible_entries
 from hmc_patches.modules.sparse.v4_model import is_window
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def _project_groups(projection: "DeepseekV4GroupedLinear", grouped: Tensor, back
     if not (grouped.is_cpu and can_fuse(projection, grouped, "o_a_proj")):
         return projection(grouped).flatten(2)
     pairs = zip(grouped.flatten(0, 1).unbind(1), projection.weight.chunk(projection.n_groups), strict=True)
-    return torch.cat([project(x, weight, None, backend) for x, weight in pairs], dim=1).unflatten(
+    return torch.cat([project(projection, x, weight, None, backend) for x, weight in pairs], dim=1).unflatten(
         0, grouped.shape[:2]
     )
 

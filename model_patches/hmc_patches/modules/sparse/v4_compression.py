@@ -10,8 +10,7 @@ from transformers import Cache
 from transformers.masking_utils import build_selection_mask
 
 from hmc_kernels import Layout, lightning_indexer
-from hmc_kernels._ops.pair_rotary import pair_rotary
-from hmc_kernels._shared_spans import spans_follow_from
+from hmc_kernels._interface import PairRotary, apply_and_bind, launch_bound, spans_follow_from
 from hmc_patches.core.children import can_fuse, child_unsupported_reason
 from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.forwards import globals_of, restating
@@ -25,6 +24,15 @@ if TYPE_CHECKING:
 
 #: Asks a compressor for its picks, or None where all visible entries count, in place of a mask.
 WANTS_PICKS = "hmc_wants_picks"
+
+
+def pair_rotary(
+    x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False, epsilon: float | None = None, backend: str
+) -> Tensor:
+    if out := launch_bound(PairRotary, None, guard := (backend, inverse, epsilon), x, cos, sin):
+        return out.out
+    call = PairRotary(x=x, cos=cos, sin=sin, inverse=inverse, epsilon=epsilon)
+    return apply_and_bind(call, backend, None, guard, x, cos, sin).out
 
 
 def visible_entries(counts: Tensor, queries: int, ratio: int, kwargs: dict[str, Any]) -> Layout:

@@ -1,0 +1,1 @@
+"""How each kernel's call fills its struct in api.h. Every module here is imported."""

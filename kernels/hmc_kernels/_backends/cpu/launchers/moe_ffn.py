@@ -1,0 +1,54 @@
+"""The experts."""
+
+import math
+
+from torch import Tensor
+
+from hmc_kernels._backends.cpu.launch import Fields, Launch, describe, matrix, sizes, strided, view
+from hmc_kernels._core.kernel import Out
+from hmc_kernels._core.lora import LoRAGradients, LoRAWeights
+from hmc_kernels._core.quantized import QuantizedWeight
+from hmc_kernels._core.strides import has_experts_innermost
+from hmc_kernels._ops.moe_ffn import MoeCall, MoeFfn, MoeFfnBackward, MoeGradients, MoeOutputs, MoeSaved
+
+
+def _adapter(
+    adapter: LoRAWeights | None, lora_hidden: Tensor | None, grads: LoRAGradients | None
+) -> Fields | None:
+    if adapter is None:
+        return None
+    factors: dict[str, Tensor | None] = {"lora_a": adapter.lora_a, "lora_b": adapter.lora_b}
+    if grads is not None:
+        factors |= {"grad_lora_a": grads.lora_a, "grad_lora_b": grads.lora_b}
+    views = {
+        name: strided(t) if t is not None and has_experts_innermost(t) else t for name, t in factors.items()
+    }
+    return {"rank": adapter.rank, "scale": adapter.scale, "lora_hidden": lora_hidden, **views}
+
+
+def _launch(entry: str, call: MoeCall[Out], out: Out, saved: MoeSaved, **fields: object) -> Launch:
+    for name in ("gate_up", "down"):
+        fields[name], fields[f"{name}_quantization"] = matrix(getattr(call, name), call.mxfp8)
+        adapter, hidden = getattr(call, f"{name}_adapter"), getattr(saved, f"{name}_lora_hidden")
+        fields[f"{name}_adapter"] = _adapter(adapter, hidden, getattr(out, f"grad_{name}_adapter", None))
+        fields[f"grad_{name}_adapter"] = None
+        if (grad := getattr(out, f"grad_{name}", None)) is not None:
+            fields[f"grad_{name}"] = view(grad, either_axis=True)
+    if isinstance(saved.projected, QuantizedWeight):
+        fields["projected_codes"] = saved.projected.qdata.contiguous()
+        fields["projected_scales"] = saved.projected.scale.contiguous()
+    else:
+        fields["projected"] = saved.projected
+    fields |= sizes("tokens top_k experts hidden width", *call.indices.shape, *call.down.shape)
+    activation = vars(call.activation) | {"limit": call.activation.limit or math.inf}
+    return Launch(entry, call, out, activation=activation, mxfp8=None, saved=None, **fields)
+
+
+@describe.register
+def _forward(call: MoeFfn, out: MoeOutputs) -> Launch:
+    return _launch("hmc_moe_forward", call, out, out.saved)
+
+
+@describe.register
+def _backward(call: MoeFfnBackward, out: MoeGradients) -> Launch:
+    return _launch("hmc_moe_backward", call, out, call.saved, y=call.grad_y, grad_y=None)

@@ -1,0 +1,122 @@
+"""The private names of torch that this package uses, and what older releases have only under another name.
+
+Where one is gone, `interception` says so, which keeps patched modules on transformers' own code.
+"""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from hmc_kernels._options import require
+from hmc_kernels._versions import release
+
+PLAIN_TENSORS = (Tensor, nn.Parameter)
+#: Whether this torch has each name.
+PRIVATE_NAMES: dict[str, bool] = {}
+
+
+def _private(name: str, otherwise: Any = lambda *_: False) -> Any:
+    try:
+        found, PRIVATE_NAMES[name] = pkgutil.resolve_name(f"torch.{name}"), True
+    except (AttributeError, ImportError):
+        found, PRIVATE_NAMES[name] = otherwise, False
+    return found
+
+
+_count_dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack")
+_dispatch_modes = _private("utils._python_dispatch._get_current_dispatch_mode_stack", list)
+_has_function_mode: Callable[[], bool] = _private("_C._is_torch_function_mode_enabled")
+_function_modes = _private("overrides._get_current_function_mode_stack", list)
+_DefaultDevice: type = _private("utils._device.DeviceContext", type(None))
+_has_transform: Callable[[], bool] = _private("_C._are_functorch_transforms_active")
+_is_wrapped: Callable[[Tensor], bool] = _private("_C._functorch.is_functorch_wrapped_tensor")
+_is_profiling: Callable[[], bool] = _private("_C._autograd._profiler_enabled")
+_is_tracing: Callable[[], bool] = _private("_C._is_tracing")
+_private("autograd.forward_ad._current_level")
+_MISSING = next((name for name, found in PRIVATE_NAMES.items() if not found), None)
+
+# The rest have a substitute that is only slower.
+#: Compiled models allocate with this, which skips the dispatcher.
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _private(
+    "_C._dynamo.guards._empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
+assert_async: Callable[[Tensor, str], None] = _private("_assert_async", require)
+
+
+def _has_forward_mode() -> bool:
+    return getattr(forward_ad, "_current_level", -1) >= 0
+
+
+def _function_mode() -> str | None:
+    """A default device is a mode too, but changes no result."""
+    return next(
+        (type(mode).__name__ for mode in _function_modes() if not isinstance(mode, _DefaultDevice)), None
+    )
+
+
+def needs_dispatcher() -> bool:
+    """Whether a compiler, tracer, transform or profiler needs to see operators."""
+    return (
+        torch.compiler.is_compiling()
+        or _MISSING is not None
+        or _count_dispatch_modes() > 0
+        or _has_transform()
+        or _is_profiling()
+        or _is_tracing()
+        or _has_forward_mode()
+        or (_has_function_mode() and _function_mode() is not None)
+    )
+
+
+def interception() -> str | None:
+    """What is on that works only on torch's own operators, and would miss or refuse ours."""
+    if _MISSING:
+        return f"this torch has no torch.{_MISSING}: pip install --upgrade hmc_hf, or 'torch<=2.13'"
+    if _has_transform():
+        return "a torch.func transform is on"
+    if _has_forward_mode():
+        return "forward-mode differentiation is on"
+    if torch.compiler.is_compiling():
+        return None
+    if _has_function_mode() and (name := _function_mode()):
+        return f"the TorchFunctionMode {name} is on"
+    if _count_dispatch_modes() and any(
+        type(m).__module__ == "torch.utils.flop_counter" for m in _dispatch_modes()
+    ):
+        return "FlopCounterMode is on"
+    return None
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it may carry a derivative that is not autograd's. torch would drop a tangent without a word."""
+    if (
+        not (_has_forward_mode() or _has_transform())
+        or not tensor.is_floating_point()
+        or tensor.itemsize == 1
+    ):
+        return False
+    if not _has_forward_mode():
+        return tensor.requires_grad and _is_wrapped(tensor)
+    return _is_wrapped(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_before(version: str) -> bool:
+    return release(torch.__version__) < release(version)
+
+
+def cpu_capabilities() -> Mapping[str, object]:
+    if hasattr(torch.cpu, "get_capabilities"):  # from 2.11
+        return torch.cpu.get_capabilities()
+    amx = torch.cpu._is_amx_tile_supported()  # every processor with AMX has its BF16, and AVX-512 FP16
+    return {"amx_bf16": amx, "avx512_fp16": amx, "amx_fp16": torch.cpu._is_amx_fp16_supported()}
+
+
+def grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    multiply = getattr(functional, "grouped_mm", None) or torch._grouped_mm  # public from 2.10
+    return multiply(left, right, offs=ends)

@@ -1,0 +1,117 @@
+"""The table of weight formats, and the weight that is stored in one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hmc_kernels._core.records import NoGrad
+
+#: The values that share an MXFP8 or MXFP4 scale.
+BLOCK = 32
+ROWWISE, COLUMNWISE = (1, BLOCK), (BLOCK, 1)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_BYTES = (torch.uint8, torch.int8)
+#: A byte b is worth 2^(b - 127), and 255 is NaN.
+_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+
+
+class Format(NamedTuple):
+    """
+    Attributes:
+        element: What a code is, as `Coding` in csrc/api.h names it.
+        per_byte: The codes in a byte. The first is in the low bits.
+        scale: "e8m0" or "float32".
+        qdata_dtypes: Those in which the codes may be held. New ones take the first, and so do new scales.
+    """
+
+    element: str
+    per_byte: int
+    scale: str
+    qdata_dtypes: tuple[torch.dtype, ...]
+    scale_dtypes: tuple[torch.dtype, ...]
+
+
+FORMATS = {
+    "e4m3_e8m0": Format("e4m3", 1, "e8m0", (torch.float8_e4m3fn,), _E8M0),
+    "e5m2_e8m0": Format("e5m2", 1, "e8m0", (torch.float8_e5m2,), _E8M0),
+    "e2m1_e8m0": Format("e2m1", 2, "e8m0", _BYTES, _E8M0),
+    "e4m3_float32": Format("e4m3", 1, "float32", (torch.float8_e4m3fn,), (torch.float32,)),
+    "e5m2_float32": Format("e5m2", 1, "float32", (torch.float8_e5m2,), (torch.float32,)),
+    "e2m1_float32": Format("e2m1", 2, "float32", _BYTES, (torch.float32,)),
+}
+MXFP8, MXFP4 = "e4m3_e8m0", "e2m1_e8m0"
+
+
+def fp8_format(element: torch.dtype, scale: torch.dtype = torch.uint8) -> str:
+    """The public interface names 8-bit floats and their scales by torch's dtypes."""
+    name = "e5m2" if element == torch.float8_e5m2 else "e4m3"
+    return f"{name}_{'float32' if scale == torch.float32 else 'e8m0'}"
+
+
+def version_1_format(qdata: Tensor, scale: Tensor) -> str:
+    """Dumps and pickles of version 1 name no format. Each of the six that they could hold has its dtypes."""
+    name = fp8_format(qdata.dtype, scale.dtype)
+    return name.replace("e4m3", "e2m1") if qdata.dtype in _BYTES else name
+
+
+def count_blocks(size: int, block: int = BLOCK) -> int:
+    return (size + block - 1) // block
+
+
+def grouped_scale_rows(rows: int, groups: int) -> int:
+    """Group g's scales start at row `start // 32 + g`, so the groups' sizes do not change their shape."""
+    return rows // BLOCK + groups
+
+
+def scales_shape(shape: Sequence[int], block: tuple[int, int], groups: int | None = None) -> tuple[int, ...]:
+    *batch, rows, columns = shape
+    height = count_blocks(rows, block[0]) if groups is None else grouped_scale_rows(rows, groups)
+    return (*batch, height, count_blocks(columns, block[1]))
+
+
+@dataclass(slots=True, eq=False)
+class QuantizedWeight:
+    """A matrix or a stack of them: value[r, c] = code[r, c] * scale[r // block[0], c // block[1]].
+
+    `format` names a row of `FORMATS`. With `transposed` it stands for the transpose of that, which no view of
+    4-bit codes could express.
+    """
+
+    qdata: NoGrad[Tensor]
+    scale: NoGrad[Tensor]
+    format: str
+    block: tuple[int, int]
+    transposed: bool = False
+
+    @property
+    def spec(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Of the values, before any transpose."""
+        return (*self.qdata.shape[:-1], self.qdata.shape[-1] * self.spec.per_byte)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *batch, rows, columns = self.stored_shape
+        return (*batch, columns, rows) if self.transposed else (*batch, rows, columns)
+
+    @property
+    def mT(self) -> "QuantizedWeight":
+        return QuantizedWeight(self.qdata, self.scale, self.format, self.block, not self.transposed)
+
+    def flipped(self) -> "QuantizedWeight":
+        """The same values, from the transposed views of its scales and of its codes, which must be bytes."""
+        block, transposed = self.block[::-1], not self.transposed
+        return QuantizedWeight(self.qdata.mT, self.scale.mT, self.format, block, transposed)
+
+    def __getitem__(self, index: int | slice) -> "QuantizedWeight":
+        """Along the first axis, which the codes and the scales must share."""
+        return replace(self, qdata=self.qdata[index], scale=self.scale[index])
+
+
+Weight = Tensor | QuantizedWeight
