@@ -10,7 +10,6 @@ from hmc_kernels import _fallback
 from hmc_kernels._backends.cpu import library
 from hmc_kernels._compat import cpu_capabilities
 from hmc_kernels._core import binding, dispatch
-from tests.ascend.contract import CHIPS
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it at import
@@ -82,7 +81,7 @@ def pytest_generate_tests(metafunc):
     own = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "backend" in metafunc.fixturenames and not any("backend" in names for names in own):
         on_devices = metafunc.definition.get_closest_marker("accelerators")
-        devices = ["triton", *(f"ascend_{chip}" for chip in CHIPS)] if on_devices else []
+        devices = ["triton", "ascend_A2", "ascend_A5"] if on_devices else []  # A3 has the kernels of A2
         metafunc.parametrize("backend", ["reference", *library.BUILDS, *devices], indirect=True)
 
 

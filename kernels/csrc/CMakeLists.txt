@@ -5,6 +5,7 @@ project(hmc_cpu LANGUAGES NONE)
 
 option(HMC_SANITIZE "Build the libraries with AddressSanitizer" OFF)
 option(HMC_PORTABLE_ONLY "Build only the portable library, to check packaging quickly" OFF)
+set(HMC_UNOPTIMIZED "" CACHE STRING "A pattern for the builds that only have to compile")
 set(destination hmc_kernels/_backends/cpu)
 
 # Without a usable compiler the package still installs. The note tells `hmc-hf doctor` why.
@@ -57,6 +58,8 @@ foreach(build IN LISTS builds)
     # Instrumented code compiles four times as fast at -Og as at -O1.
     target_compile_options(${target} PRIVATE -Og -g1 -fsanitize=address -fno-omit-frame-pointer)
     target_link_options(${target} PRIVATE -fsanitize=address)
+  elseif(HMC_UNOPTIMIZED AND build MATCHES "${HMC_UNOPTIMIZED}")
+    target_compile_options(${target} PRIVATE -O0 -w)  # branches that are never taken would warn
   else()
     # The loops are unrolled by hand, so -O3 takes twice as long to compile and runs no faster.
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O2>)

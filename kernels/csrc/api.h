@@ -22,17 +22,24 @@ struct View {
 };
 
 // How the elements of a matrix become values. `rounded` is a plain matrix that is rounded to MXFP8 as it is read,
-// in blocks along the contracted axis. The last three are codes, each of which is multiplied by its block's scale.
-enum class Coding : i64 { plain, rounded, e4m3, e5m2, e2m1 };
+// in blocks along the contracted axis. The rest are codes, each of which is multiplied by its block's scale. From an
+// integer, its block's zero point is subtracted first.
+enum class Coding : i64 { plain, rounded, e4m3, e5m2, e2m1, uint4, uint8 };
+enum class ScaleType : i64 { e8m0, float32, bfloat16, float16, e4m3 };
 
-// Goes with a View, whose strides then count codes. Along the contiguous axis a block is 1 or a multiple of 32
-// long. E2M1 has two codes to a byte, the first in the low half, and rows of whole blocks.
+// Goes with a View, whose strides then count codes. Along the contiguous axis a block is a multiple of 16 long, or 1
+// for 8-bit floats. Codes of four bits are two to a byte, the first in the low half.
 struct Quantization {
   Coding coding;
+  ScaleType scale_type;
   const void* scales;
-  i64 float_scales;  // otherwise E8M0 bytes
   i64 batch_stride, row_stride, column_stride;
   i64 block_rows, block_columns;
+  // These two are optional, and have a row for each contiguous row of codes.
+  View zero_points;    // packed like the codes, with strides in bytes; without them, the middle of the range
+  View global_scales;  // one float, which multiplies the row's scales or `divides` them
+  i64 divides;
+  i64 int8_activations;  // the other operand is rounded to 8 bits by block, and the product is in integers
 };
 
 // Runs of rows, each with a matrix or with blocks of its own. Without `ends`, all rows are one run.
@@ -54,6 +61,18 @@ struct QuantizeArgs {
   // hmc_dequantize only.
   View codes;
   Quantization quantization;
+};
+
+// For each group of values, the scale and zero point with the least squared error, and the codes under them.
+struct ScaleSearchArgs {
+  i64 groups, size;  // 16 or 32
+  Coding coding;
+  ScaleType scale_type;
+  i64 candidates;
+  const float* factors;  // a candidate is one of these times the scale that spans the group, rounded to its type
+  View x;                // [groups, size]
+  std::uint8_t *codes, *zero_points;  // the latter are optional, and one to a byte
+  float* scales;
 };
 
 enum class Score : i64 { softmax, sigmoid, sqrtsoftplus };
@@ -280,6 +299,7 @@ HMC_KERNEL(hmc_linear_backward, LinearArgs);
 HMC_KERNEL(hmc_cross_entropy, CrossEntropyArgs);
 HMC_KERNEL(hmc_quantize, QuantizeArgs);
 HMC_KERNEL(hmc_dequantize, QuantizeArgs);
+HMC_KERNEL(hmc_scale_search, ScaleSearchArgs);
 HMC_KERNEL(hmc_rms_norm_forward, RmsNormArgs);
 HMC_KERNEL(hmc_rms_norm_backward, RmsNormArgs);
 HMC_KERNEL(hmc_rotary, RotaryArgs);

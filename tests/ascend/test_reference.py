@@ -12,6 +12,7 @@ from hmc_kernels._core.dispatch import BACKENDS
 from hmc_kernels._core.quantized import FORMATS, FP8, fp8_format
 from hmc_kernels._reference.common import argsort_ids
 from tests.ascend.test_contract import Recorder
+from tests.quantized_oracle import draw_quantized, values_of
 
 
 @pytest.fixture
@@ -36,6 +37,16 @@ def test_it_uses_no_float64_no_8_bit_arithmetic_and_no_operator_that_torch_npu_l
     for call in calls:
         call("reference")
     assert {"mm", "bmm", "embedding", "sort"} <= recorder.seen and not recorder.unfit
+
+
+@pytest.mark.parametrize("kind", ["int4_zero", "int8_zero_48", "nvfp4"])
+def test_integers_and_nvfp4_decode_likewise(without_fp8, kind):
+    weight = draw_quantized(kind, 5, 96)
+    decode.values(weight, torch.float32)  # which makes the tables
+    with Recorder() as recorder:
+        got = decode.values(weight, torch.float32)
+    assert not recorder.unfit
+    torch.testing.assert_close(got, values_of(weight).float())
 
 
 def test_the_recorder_sees_what_is_unfit():

@@ -8,7 +8,7 @@ from safetensors import safe_open
 import hmc_kernels as hk
 from hmc_kernels._core.dispatch import BACKENDS
 from hmc_kernels._core.lora import LoRAWeights
-from hmc_kernels._core.quantized import MXFP4, ROWWISE, QuantizedWeight
+from hmc_kernels._core.quantized import MXFP4, NVFP4, ROWWISE, QuantizedWeight
 from hmc_kernels._ops.attention import Attention
 from hmc_kernels._ops.head_loss import head_loss
 from hmc_kernels._ops.linear import Linear, QuantizedLinear
@@ -17,6 +17,7 @@ from hmc_kernels._ops.moe_ffn import MoeFfn
 from hmc_kernels._ops.quantize import quantize
 from hmc_kernels._ops.rms_norm import RmsNorm
 from hmc_kernels._ops.rotary import PairRotary, Rotary
+from hmc_kernels._ops.scale_search import quantize_with_search
 from hmc_kernels._options import Norm, Scoring
 
 
@@ -120,6 +121,10 @@ def every_kernel(backend, dtype=torch.float32):
     results.append(
         head_loss(leaf(3, 8), leaf(6, 8), None, torch.tensor([5, -100, 0]), Scoring(cap=3.0), **on)
     )
+    with torch.random.fork_rng():
+        in_int4 = quantize_with_search(torch.randn(2, 64, 32), "uint4_float16", zero_points=True, **on)
+        in_nvfp4 = quantize_with_search(torch.randn(2, 32, 32), NVFP4, global_scale=64, **on)
+        experts(in_int4, in_nvfp4, int8_activations=True)
 
     sum((out * torch.randn(out.shape)).sum() for out in results if out.requires_grad).backward()
     return [out.detach() for out in results] + [t.grad for t in leaves if t.grad is not None]

@@ -97,9 +97,11 @@ def test_a_dump_names_its_weights_format_and_an_older_one_need_not(tmp_path, com
             torch.full((2, 1), 127).to(spec.scale_dtypes[0]),
         )
         weight = QuantizedWeight(qdata, scale, name, (1, 32 * spec.per_byte))
+        weight.global_scale = torch.ones(2, 1) if spec.global_scale else None
         (path,) = record(tmp_path, lambda weight=weight: dequantize(weight, torch.float32))
         assert opened(path)[0]["operands"][0]["format"] == files.read(path).inputs["packed"].format == name
-        rewrite(path, lambda manifest: manifest["operands"][0].pop("format"))
+        if not (spec.is_integer or spec.global_scale):
+            rewrite(path, lambda manifest: manifest["operands"][0].pop("format"))
         assert files.read(path).inputs["packed"].format == name
     assert command(tmp_path)[0] == 0
 

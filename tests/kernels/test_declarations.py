@@ -27,6 +27,7 @@ from hmc_kernels._ops.linear import Linear, QuantizedLinear
 from hmc_kernels._ops.moe_ffn import MoeFfn
 from hmc_kernels._ops.rms_norm import RmsNorm
 from hmc_kernels._ops.rotary import PairRotary, Rotary
+from hmc_kernels._ops.scale_search import quantize_with_search
 from hmc_kernels._options import Norm, Scoring
 from tests.kernels.test_moe_ffn import draw
 from tests.parity import with_gradients
@@ -67,6 +68,7 @@ EXAMPLES = {
     "quantized_linear": lambda: QuantizedLinear(
         x=leaf(2, 3, 64), weight=draw_quantized("fp4", 32, 64), bias=leaf(32)
     ).apply(),
+    "scale_search": lambda: quantize_with_search(torch.randn(3, 64), "uint4_float32", zero_points=True),
     "head_loss": lambda: head_loss(leaf(3, 8), leaf(5, 8), leaf(5), torch.tensor([4, -100, 0]), Scoring()),
     "rms_norm": lambda: RmsNorm(x=leaf(2, 3, 8), weight=leaf(8), norm=Norm(epsilon=1e-6)).apply(),
     "rotary": lambda: Rotary(q=leaf(2, 4, 3, 8), k=leaf(2, 2, 3, 8), **tables(8)).apply(),

@@ -80,10 +80,13 @@ def test_a_nan_is_not_hidden(backend):
 
 
 def test_only_a_block_of_logits_is_ever_held(monkeypatch):
-    sizes, kernel = [], module._reference.cross_entropy
-    monkeypatch.setattr(
-        module._reference, "cross_entropy", lambda *a: (sizes.append(a[0].numel()), kernel(*a))
-    )
+    sizes, reference = [], module.CrossEntropy.reference
+
+    def counting(call, out):
+        sizes.append(call.logits.numel())
+        reference(call, out)
+
+    monkeypatch.setattr(module.CrossEntropy, "reference", counting)
     assert_matches(partial(head_loss, backend="reference"), plain, draw(), torch.float32)
     assert max(sizes) <= 1000 and sum(sizes) == 2 * 30 * 101  # each counted token, once for each pass
 

@@ -1,5 +1,7 @@
 #include "core/blocks.h"
 
+#include "core/scales.h"
+
 namespace hmc {
 namespace {
 
@@ -28,9 +30,9 @@ HMC_INLINE void store_block(T* to, const Vec (&block)[kBlockVectors]) {
 
 template <Coding C, bool ByColumn, class T>
 void decode_rows(const Weight& weight, i64 row, i64 rows, i64 column, i64 columns, T* to, i64 stride) {
-  float floats[kMostColumns];
-  if (ByColumn) std::fill_n(floats, round_up(columns, kScaleBlock), 0.0f);
-  RowScales row_scales(weight, row, column, columns, floats);
+  float floats[RowScales::room(kMostColumns)];
+  const i64 span = span_of(weight.quantization), halves = span < kScaleBlock;
+  RowScales row_scales(weight, row, rows, column, columns, span, floats, std::size(floats));
   const auto* from = reinterpret_cast<const std::uint8_t*>(weight.address(row, column));
   const i64 from_stride = weight.bytes(weight.view.row_stride), whole = columns / kScaleBlock,
             rest = columns % kScaleBlock;
@@ -41,7 +43,9 @@ void decode_rows(const Weight& weight, i64 row, i64 rows, i64 column, i64 column
       decode_block<C>(codes, block);
       HMC_UNROLL
       for (int v = 0; v < kBlockVectors; ++v) {
-        const Vec scale = ByColumn ? load(scales + b * kScaleBlock + v * kLanes) : splat(scales[b]);
+        const float* own = scales + (b << halves) + (halves & (2 * v / kBlockVectors));
+        const Vec scale = ByColumn ? load(scales + b * kScaleBlock + v * kLanes) : splat(*own);
+        if constexpr (is_integer(C)) block[v] -= *row_scales.zero_points(own);
         // The first order is a multiplication less, and overflows only for scales above 2^119.
         block[v] = std::is_same_v<T, BF16> ? block[v] * (scale * kCodeUnit<C>) : block[v] * kCodeUnit<C> * scale;
       }
@@ -75,7 +79,7 @@ void decode(const Weight& weight, i64 row, i64 rows, i64 column, i64 columns, co
       for (i64 c = 0; c < columns; c += kMostColumns) {
         auto* to = static_cast<decltype(type)*>(out.data) + c;
         const i64 count = std::min(kMostColumns, columns - c);
-        if constexpr (coding != Coding::e2m1)
+        if constexpr (is_fp8(coding))
           if (weight.quantization.block_columns == 1) {
             decode_rows<coding, true>(weight, row, rows, column + c, count, to, out.row_stride);
             continue;

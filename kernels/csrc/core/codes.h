@@ -1,4 +1,4 @@
-// The arithmetic of narrow formats: E8M0 scales, and E4M3, E5M2 and E2M1 codes.
+// The arithmetic of narrow formats: E8M0 scales, and E4M3, E5M2, E2M1 and integer codes.
 #pragma once
 
 #include "core/simd.h"
@@ -111,6 +111,17 @@ HMC_INLINE Halves half_of(HalfPairs both) {
 #endif
 }
 
+// A nibble in the low four bits of each lane, from `count` bytes that remain. Higher bits may hold anything.
+HMC_INLINE Ints load_nibbles(const std::uint8_t* from, i64 count) {
+#if defined(__AVX512F__)
+  const Bits words =
+      (Bits)_mm512_permutexvar_epi32((__m512i)(lane_numbers() >> 3), _mm512_set1_epi64(read_raw<i64>(from, count)));
+#else
+  const Bits words = Bits{} + read_raw<std::conditional_t<kLanes == 8, std::uint32_t, std::uint16_t>>(from, count);
+#endif
+  return (Ints)(words >> (Bits)((lane_numbers() & 7) * 4));
+}
+
 // The E2M1 code in the low four bits of each lane.
 HMC_INLINE Vec decode_nibbles(Ints codes) {
 #if defined(__AVX512F__)
@@ -126,21 +137,29 @@ HMC_INLINE Vec decode_nibbles(Ints codes) {
 #endif
 }
 
+constexpr bool is_fp8(Coding coding) { return coding == Coding::e4m3 || coding == Coding::e5m2; }
+constexpr bool is_integer(Coding coding) { return coding == Coding::uint4 || coding == Coding::uint8; }
+constexpr int bits_of(Coding coding) { return coding == Coding::e2m1 || coding == Coding::uint4 ? 4 : 8; }
+
 // `decode_block` gives the codes' values divided by this.
 template <Coding C>
 constexpr float kCodeUnit = C == Coding::e4m3 ? 256 : 1;
 template <Coding C>
-constexpr i64 kBlockBytes = C == Coding::e2m1 ? kScaleBlock / 2 : kScaleBlock;
+constexpr i64 kBlockBytes = kScaleBlock * bits_of(C) / 8;
 
-// One whole block. The 8-bit formats pass through fp16, whose subnormals are theirs.
+// One whole block. The 8-bit floats pass through fp16, whose subnormals are theirs.
 template <Coding C>
 HMC_INLINE void decode_block(const std::uint8_t* from, Vec (&block)[kBlockVectors]) {
   HMC_UNROLL
   for (int v = 0; v < kBlockVectors; v += 2) {
-    if constexpr (C == Coding::e2m1) {
-      const Ints pairs = load_flags(from + v * kLanes / 2, kLanes);
-      const Vec even = decode_nibbles(pairs), odd = decode_nibbles(pairs >> 4);
-      block[v] = shuffle<Zip<0>>(even, odd), block[v + 1] = shuffle<Zip<1>>(even, odd);
+    if constexpr (bits_of(C) == 4) {
+      for (int i = v; i < v + 2; ++i) {
+        const Ints codes = load_nibbles(from + i * kLanes / 2, kLanes / 2);
+        block[i] = C == Coding::e2m1 ? decode_nibbles(codes) : to_floats(codes & 15);
+      }
+    } else if constexpr (C == Coding::uint8) {
+      block[v] = to_floats(load_flags(from + v * kLanes, kLanes));
+      block[v + 1] = to_floats(load_flags(from + (v + 1) * kLanes, kLanes));
     } else {
       HalfPairs h = load_signed_bytes(from + v * kLanes) << (C == Coding::e5m2 ? 8 : 7);
       // Bit 14 is a copy of the sign. This clears it, but sets it in NaN, the only code whose increment carries.
@@ -154,6 +173,8 @@ HMC_INLINE void decode_block(const std::uint8_t* from, Vec (&block)[kBlockVector
 template <class Body>
 HMC_INLINE void with_coding(Coding coding, Body&& body) {
   if (coding == Coding::e2m1) return body(std::integral_constant<Coding, Coding::e2m1>{});
+  if (coding == Coding::uint4) return body(std::integral_constant<Coding, Coding::uint4>{});
+  if (coding == Coding::uint8) return body(std::integral_constant<Coding, Coding::uint8>{});
   if (coding == Coding::e5m2) return body(std::integral_constant<Coding, Coding::e5m2>{});
   body(std::integral_constant<Coding, Coding::e4m3>{});
 }

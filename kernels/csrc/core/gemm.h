@@ -5,6 +5,7 @@
 
 #include "core/blocks.h"
 #include "core/code_stream.h"
+#include "core/int8_gemm.h"
 #include "core/profile.h"
 #include "core/scratch.h"
 #include "core/tile.h"
@@ -14,7 +15,7 @@ namespace hmc {
 // The most rows in one product. More rows share each packed block; fewer keep their totals in cache.
 constexpr i64 kGemmRows = 288;
 // Products are split between tasks at multiples of this many columns.
-constexpr i64 kColumnUnit = 64;
+constexpr i64 kColumnUnit = Int8Gemm::kColumns;
 
 template <class PackedLane>
 class Gemm {
@@ -29,14 +30,23 @@ class Gemm {
                                              packed_size(kWideBlock, kBlockWords / kWideBlock)))),
         totals_(scratch.take<float>(2 * std::max(rows * (kWideBlock + kLanes), kFewRows * (kStreamBlock + kLanes)))),
         staged_(scratch.take<Value>(kStagedValues)),
-        code_stream_(scratch, depth) {}
+        code_stream_(scratch, depth),
+        int8_rows_(scratch, rows, depth),
+        int8_gemm_(scratch) {}
 
-  // Copies in the left operand: row r is row `row_of(r)` of `x`, rounded to MXFP8 if it `rounds`.
+  // Copies in the left operand: row r is row `row_of(r)` of `x`. It is rounded as a weight that is quantized `how`
+  // asks.
   template <class RowOf>
-  void gather(const View& x, i64 rows, i64 depth, RowOf row_of, bool rounds = false) {
+  void gather(const View& x, i64 rows, i64 depth, RowOf row_of, const Quantization& how = {}) {
     rows_ = rows, depth_ = depth, stride_ = row_words<PackedLane>(depth), rank_ = 0;
     profile::count(0, rows * depth * size_of(x.dtype));
-    if (!rounds) return gather_words<PackedLane>(x, rows, depth, row_of, x_);
+    if (how.int8_activations) {
+      int8_rows_.reset(depth, how);
+      for (i64 r = 0; r < rows; ++r)
+        int8_rows_.set(r, Row(x, row_of(r), depth), offset(x, 0, row_of(std::min(r + 1, rows - 1)), 0).data);
+      return;
+    }
+    if (!rounds(how)) return gather_words<PackedLane>(x, rows, depth, row_of, x_);
     for (i64 r = 0; r < rows; ++r)
       round_rowwise({offset(x, 0, row_of(r), 0), nullptr}, 1, depth, {x_ + r * stride_, PackedLane::kDtype, 0, 0, 1});
   }
@@ -50,12 +60,6 @@ class Gemm {
   i64 block(const Weight& weight) const {
     return streams(weight) ? kStreamBlock : weight.row_major() ? kColumnUnit : kWideBlock;
   }
-
-  struct Totals {
-    float* data;
-    i64 stride;
-    const float* operator[](i64 row) const { return data + row * stride; }
-  };
 
   // Computes `columns` columns from `column` on, into a buffer. Lanes beyond them are zero.
   // `next` is the first column of the following call, or -1.
@@ -75,27 +79,23 @@ class Gemm {
   }
 
  private:
-  // Without its type, so that the loops below are compiled once.
-  struct AnyUse {
-    void (*call)(const void*, Totals, i64, i64);
-    const void* context;
-    void operator()(Totals totals, i64 begin, i64 end) const {
-      if (call) call(context, totals, begin, end);
-    }
-  };
-
-  Totals multiply_into(int buffer, const Weight& weight, i64 column, i64 columns, i64 next, AnyUse use) {
+  Totals multiply_into(int buffer, const Weight& weight, i64 column, i64 columns, i64 next, RowsDone use) {
     const i64 stride = block(weight) + kLanes;
     const Totals out{totals_ + buffer * rows_ * stride, stride};
     profile::count(2 * rows_ * columns * (depth_ + rank_), weight.bytes(columns * depth_), PackedLane::kDtype);
     if (!streams(weight)) {
       multiply_term(column, columns, out, false);
-      multiply_blocks(weight, column, columns, next, out, use);
+      if (weight.quantization.int8_activations)
+        int8_gemm_.multiply(int8_rows_, rows_, depth_, weight, column, columns, next, out, rank_ > 0, use);
+      else
+        multiply_blocks(weight, column, columns, next, out, use);
       return out;
     }
-    if (weight.has_codes())
-      code_stream_.multiply({x_, PackedLane::kDtype, 0, stride_ * PackedLane::kDepth, 1}, rows_, depth_, weight, column,
-                            columns, out.data, stride);
+    if (weight.quantization.int8_activations)
+      code_stream_.multiply(int8_rows_, rows_, depth_, weight, column, columns, out.data, stride);
+    else if (weight.has_codes())
+      code_stream_.multiply(View{x_, PackedLane::kDtype, 0, stride_ * PackedLane::kDepth, 1}, rows_, depth_, weight,
+                            column, columns, out.data, stride);
     else
       with_type(weight.view.dtype, [&](auto type) {
         stream<kFewRows>(reinterpret_cast<const decltype(type)*>(weight.address(column, 0)), weight.view, columns, out);
@@ -146,7 +146,7 @@ class Gemm {
       }
   }
 
-  void multiply_blocks(const Weight& weight, i64 column, i64 columns, i64 next, Totals out, AnyUse use) {
+  void multiply_blocks(const Weight& weight, i64 column, i64 columns, i64 next, Totals out, RowsDone use) {
     const bool row_major = weight.row_major();
     const i64 most = kBlockWords / block(weight) * PackedLane::kDepth;
     const i64 step =
@@ -156,16 +156,12 @@ class Gemm {
       pack(weight, column, columns, k, depth);
 
       Prefetch prefetch;
-      if (k + step < depth_ || next >= 0) {
-        prefetch.run = k + step < depth_ ? weight.address(column, k + step) : weight.address(next, 0);
-        prefetch.runs = row_major ? columns : step;
-        prefetch.run_bytes =
-            weight.bytes(row_major ? step : columns) + reinterpret_cast<std::uintptr_t>(prefetch.run) % kCacheLine;
-        prefetch.stride = weight.bytes(row_major ? weight.view.row_stride : weight.view.column_stride);
-        const i64 steps =
-            ceil_div(rows_, kTileRows) * ceil_div(columns, kStrip) * ceil_div(words, Prefetch::kWordsPerStep);
-        prefetch.lines_per_step = ceil_div(prefetch.runs * ceil_div(prefetch.run_bytes, kCacheLine), steps);
-      }
+      if (k + step < depth_ || next >= 0)
+        prefetch.cover(
+            k + step < depth_ ? weight.address(column, k + step) : weight.address(next, 0), row_major ? columns : step,
+            weight.bytes(row_major ? step : columns),
+            weight.bytes(row_major ? weight.view.row_stride : weight.view.column_stride),
+            ceil_div(rows_, kTileRows) * ceil_div(columns, kStrip) * ceil_div(words, Prefetch::kWordsPerStep));
       for (i64 r = 0, rows; r < rows_; r += rows) {
         rows = even_piece(rows_ - r, kTileRows);
         for (i64 c = 0; c < columns; c += kStrip) {
@@ -342,6 +338,8 @@ class Gemm {
   float *x_, *packed_, *totals_;
   Value* staged_;
   CodeStream code_stream_;
+  Int8Rows int8_rows_;
+  Int8Gemm int8_gemm_;
   i64 rows_ = 0, depth_ = 0, stride_ = 0;
   const float* lora_hidden_ = nullptr;
   i64 rank_ = 0;

@@ -120,6 +120,25 @@ HMC_INLINE Vec sqrt(Vec x) {
   return x;
 }
 
+// To the nearest, and ties to even.
+HMC_INLINE Ints round_to_int(Vec x) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtps_epi32(x);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtps_epi32(x);
+#else
+  asm("" : "+m"(x));  // or a product would fuse with the sum, and be rounded once
+  return (Ints)(x + 0x1.8p23f) - (Ints)splat(0x1.8p23f);
+#endif
+}
+// Keeps the compiler from reordering sums of integers, after which their terms would not fit the registers.
+HMC_INLINE void keep_in_register([[maybe_unused]] Ints& x) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(x));
+#endif
+}
+HMC_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
 HMC_INLINE Bits widen(Halves h) {
 #if defined(__AVX512F__)
   return (Bits)_mm512_cvtepu16_epi32((__m256i)h);
@@ -273,7 +292,12 @@ HMC_INLINE auto with_type(Dtype dtype, Body&& body) {
 }
 
 HMC_INLINE Vec round_to(Dtype dtype, Vec x) {
+#if defined(__AVX512BF16__)
   if (dtype == Dtype::bf16) return Codec<BF16>::decode(Codec<BF16>::encode(x));
+#else
+  const Bits b = (Bits)x;
+  if (dtype == Dtype::bf16) return x == x ? (Vec)((b + 0x7fffu + ((b >> 16) & 1u)) & 0xffff0000u) : x;
+#endif
   if (dtype == Dtype::f16) return Codec<F16>::decode(Codec<F16>::encode(x));
   return x;
 }

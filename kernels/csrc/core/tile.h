@@ -112,6 +112,12 @@ struct Prefetch {
   const char* run = nullptr;
   i64 position = 0, run_bytes = 0, stride = 0, runs = 0, lines_per_step = 0;
 
+  // `count` runs of `bytes`, in this many steps.
+  void cover(const char* first, i64 count, i64 bytes, i64 run_stride, i64 steps) {
+    run = first, runs = count, stride = run_stride;
+    run_bytes = bytes + reinterpret_cast<std::uintptr_t>(first) % kCacheLine;
+    lines_per_step = ceil_div(runs * ceil_div(run_bytes, kCacheLine), steps);
+  }
   HMC_INLINE void step() {
     if (runs <= 0) return;
     for (i64 i = 0; i < lines_per_step; ++i) {
@@ -119,6 +125,22 @@ struct Prefetch {
       position += kCacheLine;
       if (position >= run_bytes) position = 0, run += stride, --runs;
     }
+  }
+};
+
+// The sums of a product, by row.
+struct Totals {
+  float* data;
+  i64 stride;
+  const float* operator[](i64 row) const { return data + row * stride; }
+};
+
+// Told of rows whose sums are whole. It hides its function's type, so that a product's loops are compiled once.
+struct RowsDone {
+  void (*call)(const void*, Totals, i64, i64);
+  const void* context;
+  void operator()(Totals totals, i64 begin, i64 end) const {
+    if (call) call(context, totals, begin, end);
   }
 };
 
@@ -198,12 +220,9 @@ void multiply_packed(const float* left, const float* right, i64 depth, i64 heigh
   for (i64 m = 0, rows; m < height; m += rows) {
     rows = even_piece(std::min(height - m, kStrip - m % kStrip), kTileRows);
     Prefetch next_rows;
-    if (cold && m + rows < height) {
-      next_rows.run = reinterpret_cast<const char*>(out + (m + rows) * out_stride);
-      next_rows.runs = std::min<i64>(kTileRows, height - m - rows);
-      next_rows.run_bytes = width * sizeof(T), next_rows.stride = out_stride * sizeof(T);
-      next_rows.lines_per_step = ceil_div(next_rows.runs * ceil_div(next_rows.run_bytes, kCacheLine), steps);
-    }
+    if (cold && m + rows < height)
+      next_rows.cover(reinterpret_cast<const char*>(out + (m + rows) * out_stride),
+                      std::min<i64>(kTileRows, height - m - rows), width * sizeof(T), out_stride * sizeof(T), steps);
     const float* a = left + m / kStrip * strip_size(words) + m % kStrip;
     for (i64 n = 0; n < width; n += kStrip) {
       const TileArgs<T> tile{a,

@@ -52,8 +52,7 @@ class MatmulWorker {
       return;
     }
     auto row_of = [&](i64 r) { return row + r; };
-    if (std::exchange(gathered_, row) != row)
-      gemm_.gather(m_.x, rows, m_.depth, row_of, rounds(tile.weight.quantization));
+    if (std::exchange(gathered_, row) != row) gemm_.gather(m_.x, rows, m_.depth, row_of, tile.weight.quantization);
     project(gemm_, rows, tile.weight, Row(m_.bias, tile.group, m_.columns), begin, end, m_.out, row_of);
   }
 
@@ -67,7 +66,7 @@ class MatmulWorker {
     for (i64 k = 0; k < m_.depth; k += kDeepStep) {
       gemm_.gather(
           offset(m_.x, 0, row, k), rows, std::min(kDeepStep, m_.depth - k), [](i64 r) { return r; },
-          rounds(tile.weight.quantization));
+          tile.weight.quantization);
       const Weight weight = tile.weight.from_column(k);
       const i64 block = gemm_.block(weight);
       for (i64 column = begin; column < end; column += block) {

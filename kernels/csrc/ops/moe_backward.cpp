@@ -82,7 +82,7 @@ class Backward {
         case Stage::restore: return restore(task.begin, task.end);
         case Stage::shrink2: return shrink2(gemms_[worker], tiles[task.owner]);
         case Stage::shrink1:
-          gather_projected(gemms_[worker], tiles[task.owner], false);
+          gather_projected(gemms_[worker], tiles[task.owner], {});
           return lora1_.shrink(gemms_[worker], tiles[task.owner], lora1_.b, grad_lora_hidden1_);
         case Stage::factor_grad: return factor_grad(factor_outers_[worker], task.owner);
         case Stage::act_grad: return act_grad(gemms_[worker], tiles[task.owner], task.begin, task.end);
@@ -126,21 +126,21 @@ class Backward {
   // Rows that were saved in 8 bits are decoded into the place where act_grad overwrites them with their gradient.
   void restore(i64 begin, i64 end) {
     const i64 width = activation_.projected_width;
-    const Quantization quantization{Coding::e4m3, args_.projected_scales, false, 0, ceil_div(width, kScaleBlock), 1, 1,
-                                    kScaleBlock};
+    const Quantization quantization{
+        Coding::e4m3, ScaleType::e8m0, args_.projected_scales, 0, ceil_div(width, kScaleBlock), 1, 1, kScaleBlock};
     const Weight saved({args_.projected_codes, Dtype{}, 0, width, 1}, quantization, 0);
     decode(saved, begin, end - begin, 0, width, offset(grad_projected_, 0, begin, 0));
   }
 
-  void gather_outputs(Gemm<PackedLane>& gemm, const RowTile& tile, bool rounded) {
-    gemm.gather(args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, rounded);
+  void gather_outputs(Gemm<PackedLane>& gemm, const RowTile& tile, const Quantization& how) {
+    gemm.gather(args_.y, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, how);
   }
-  void gather_projected(Gemm<PackedLane>& gemm, const RowTile& tile, bool rounded) {
-    gemm.gather(grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; }, rounded);
+  void gather_projected(Gemm<PackedLane>& gemm, const RowTile& tile, const Quantization& how) {
+    gemm.gather(grad_projected_, tile.rows, activation_.projected_width, [&](i64 r) { return tile.row + r; }, how);
   }
 
   void shrink2(Gemm<PackedLane>& gemm, const RowTile& tile) {
-    gather_outputs(gemm, tile, false);
+    gather_outputs(gemm, tile, {});
     lora2_.shrink(gemm, tile, lora2_.b, grad_lora_hidden2_);
     for (i64 row = tile.row; row < tile.row + tile.rows; ++row) {
       const Row saved(args_.down_adapter.lora_hidden, row, lora2_.rank),
@@ -165,7 +165,7 @@ class Backward {
   void act_grad(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
     const Weight weight = transposed(Weight(args_.down, args_.down_quantization, tile.expert));
-    gather_outputs(gemm, tile, rounds(args_.down_quantization));
+    gather_outputs(gemm, tile, args_.down_quantization);
     lora2_.expand(gemm, tile, lora2_.a, grad_lora_hidden2_);
     const i64 block = gemm.block(weight);
     for (i64 i = begin; i < end; i += block) {
@@ -195,7 +195,7 @@ class Backward {
   // Without a gradient for x this task only passes its expert's event on to combine_grad.
   void gate_grad(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
     if (!args_.grad_x.data) return;
-    gather_projected(gemm, tile, rounds(args_.down_quantization));
+    gather_projected(gemm, tile, args_.gate_up_quantization);
     lora1_.expand(gemm, tile, lora1_.a, grad_lora_hidden1_);
     project(gemm, tile.rows, transposed(Weight(args_.gate_up, args_.gate_up_quantization, tile.expert)),
             Row(View{}, 0, 0), begin, end, grad_inputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });

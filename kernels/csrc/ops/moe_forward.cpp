@@ -41,13 +41,14 @@ class Forward {
     // Each tile has three events: its inputs are shrunk, it is activated, and its activations are shrunk.
     const i64 count = tiles.size(), activated = count, shrunk = 2 * count, all_outputs = 3 * count;
     TaskGraph<Stage> graph(all_outputs + 1, workers_);
+    const double fineness = dispatch_.most_rows > kFewRows ? 1 : 0.5;  // streaming is fastest in long runs
     for (i64 i = 0; lora1_ && i < count; ++i) graph.add({Stage::shrink1, i, kNoEvent, i}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
-      graph.add({Stage::gmm1, i, i, activated + i}, args_.width, kColumnUnit, tiles[i].share);
+      graph.add({Stage::gmm1, i, i, activated + i}, args_.width, kColumnUnit, fineness * tiles[i].share);
     for (i64 i = 0; lora2_ && i < count; ++i) graph.add({Stage::shrink2, i, activated + i, shrunk + i}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
       graph.add({Stage::gmm2, i, (lora2_ ? shrunk : activated) + i, all_outputs}, args_.hidden, kColumnUnit,
-                tiles[i].share);
+                fineness * tiles[i].share);
     if (args_.projected_codes) graph.add({Stage::save, 0, all_outputs, kNoEvent}, slots, 1, 1);
     graph.add({Stage::combine, 0, all_outputs, kNoEvent}, args_.tokens, 1, 1);
     const auto names = {"shrink1", "gmm1+swiglu", "shrink2", "gmm2", "keep", "combine"};
@@ -56,11 +57,11 @@ class Forward {
       profile::own(task.stage < Stage::save ? tiles[task.owner].expert : profile::kNoOwner);
       switch (task.stage) {
         case Stage::shrink1:
-          gather_inputs(gemm, tiles[task.owner], false);
+          gather_inputs(gemm, tiles[task.owner], {});
           return lora1_.shrink(gemm, tiles[task.owner], lora1_.a, lora_hidden1_);
         case Stage::gmm1: return gmm1(gemm, tiles[task.owner], task.begin, task.end);
         case Stage::shrink2:
-          gather_activated(gemm, tiles[task.owner], false);
+          gather_activated(gemm, tiles[task.owner], {});
           return lora2_.shrink(gemm, tiles[task.owner], lora2_.a, lora_hidden2_);
         case Stage::gmm2: return gmm2(gemm, tiles[task.owner], task.begin, task.end);
         case Stage::save: return save(task.begin, task.end);
@@ -78,11 +79,11 @@ class Forward {
     return adapter.lora_hidden;
   }
 
-  void gather_inputs(Gemm<PackedLane>& gemm, const RowTile& tile, bool rounded) {
-    gemm.gather(args_.x, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, rounded);
+  void gather_inputs(Gemm<PackedLane>& gemm, const RowTile& tile, const Quantization& how) {
+    gemm.gather(args_.x, tile.rows, args_.hidden, [&](i64 r) { return dispatch_.token[tile.row + r]; }, how);
   }
-  void gather_activated(Gemm<PackedLane>& gemm, const RowTile& tile, bool rounded) {
-    gemm.gather(activated_, tile.rows, args_.width, [&](i64 r) { return tile.row + r; }, rounded);
+  void gather_activated(Gemm<PackedLane>& gemm, const RowTile& tile, const Quantization& how) {
+    gemm.gather(activated_, tile.rows, args_.width, [&](i64 r) { return tile.row + r; }, how);
   }
 
   void gmm1(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
@@ -90,7 +91,7 @@ class Forward {
     const Dtype dtype = args_.x.dtype;
     const Weight weight(args_.gate_up, args_.gate_up_quantization, tile.expert);
     const Row bias(args_.gate_up_bias, tile.expert, activation.projected_width);
-    gather_inputs(gemm, tile, rounds(args_.down_quantization));
+    gather_inputs(gemm, tile, args_.gate_up_quantization);
     lora1_.expand(gemm, tile, lora1_.b, lora_hidden1_);
     // Interleaved inputs are one run of twice the length, which takes both buffers when it is long.
     const i64 block = gemm.block(weight), spread = activation.interleaved ? 2 : 1;
@@ -99,7 +100,7 @@ class Forward {
       const i64 first_count = std::min(block, spread * count);
       const i64 second_count = activation.gated ? 2 * count - first_count : 0;
       const i64 second_column = activation.interleaved ? 2 * i + block : activation.width + i;
-      typename Gemm<PackedLane>::Totals earlier{};
+      Totals earlier{};
       auto activate = [&, activation](i64 r, const float* second) {
         const float* first = second_count ? earlier[r] : second;
         const Row projected(projected_, tile.row + r, activation.projected_width);
@@ -129,7 +130,7 @@ class Forward {
   }
 
   void gmm2(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
-    gather_activated(gemm, tile, rounds(args_.down_quantization));
+    gather_activated(gemm, tile, args_.down_quantization);
     lora2_.expand(gemm, tile, lora2_.b, lora_hidden2_);
     project(gemm, tile.rows, Weight(args_.down, args_.down_quantization, tile.expert),
             Row(args_.down_bias, tile.expert, args_.hidden), begin, end, outputs_,

@@ -4,7 +4,16 @@ import torch
 from torch import Tensor
 
 from hmc_kernels._core.deferred import refuse_later
-from hmc_kernels._core.quantized import BLOCK, FORMATS, MXFP8, QuantizedWeight, Weight, scales_shape
+from hmc_kernels._core.quantized import (
+    BLOCK,
+    FORMATS,
+    FP8,
+    MXFP8,
+    QuantizedWeight,
+    Weight,
+    scales_shape,
+    zero_points_shape,
+)
 from hmc_kernels._options import require
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -66,8 +75,13 @@ def check_quantized(name: str, weight: QuantizedWeight, like: Tensor, ends: Tens
     check_dtype(name, weight.qdata.dtype, spec.qdata_dtypes)
     scale_dtypes = spec.scale_dtypes if ends is None else FORMATS[MXFP8].scale_dtypes
     check_dtype(f"the scale of {name}", weight.scale.dtype, scale_dtypes)
-    whole = width % BLOCK == 0 and (spec.per_byte == 1 or columns % BLOCK == 0)
-    if min(height, width) < 1 or not (whole or width == spec.per_byte == 1):
+    if weight.qdata.dtype in FP8:
+        fits = width == 1 or width % spec.unit == 0
+    elif spec.unit == BLOCK:
+        fits = width % BLOCK == columns % BLOCK == 0
+    else:
+        fits = height == 1 and width % spec.unit == columns % 2 == 0
+    if min(height, width) < 1 or not fits:
         raise ValueError(f"{name} cannot have blocks of {height} by {width} in rows of {columns} values")
     shape = scales_shape(weight.stored_shape, weight.block, None if ends is None else ends.shape[0])
     if weight.scale.shape != shape:
@@ -76,6 +90,18 @@ def check_quantized(name: str, weight: QuantizedWeight, like: Tensor, ends: Tens
         )
     _check_device(name, weight.qdata, like)
     _check_device(f"the scale of {name}", weight.scale, like)
+    if (weight.global_scale is None) != (spec.global_scale is None):
+        raise ValueError(
+            f"{name} is {weight.format}, so it {'needs a' if spec.global_scale else 'takes no'} global scale"
+        )
+    if weight.zero_point is not None and not spec.is_integer:
+        raise ValueError(f"{name} is {weight.format}, which has no zero points")
+    for part, tensor, wanted, dtype in (
+        ("zero point", weight.zero_point, zero_points_shape(shape, spec), torch.uint8),
+        ("global scale", weight.global_scale, (*shape[:-1], 1), torch.float32),
+    ):
+        if tensor is not None:
+            check(f"the {part} of {name}", tensor, ", ".join("." * len(shape)), wanted, like, (dtype,))
 
 
 def check_weight(

@@ -14,8 +14,8 @@ from hmc_kernels._core.records import Field, map_tensors, tensors_in
 
 #: The relative L2 error that rounding explains, by the narrowest dtype of a call.
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-3, torch.float64: 1e-9}
-#: Where a product is rounded to MXFP8, a difference in its last bit can move it by a whole code.
-MXFP8_TOLERANCE = 5e-2
+#: Where a product is rounded to 8 bits, a difference in its last bit can move it by a whole code.
+MXFP8_TOLERANCE, INT8_TOLERANCE = 5e-2, 2e-2
 #: Samples hold values near 1. A result far below that is zero by cancellation, and has no relative error.
 SAMPLE_FLOOR = 1e-2
 #: A norm hides one wrong row among thousands. So no value may be off by this many tolerances of the largest.

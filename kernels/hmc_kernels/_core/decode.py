@@ -9,13 +9,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hmc_kernels._core.quantized import FP8, Format, QuantizedWeight, count_blocks, grouped_scale_rows
+from hmc_kernels._core.quantized import (
+    FORMATS,
+    FP8,
+    MXFP8,
+    Format,
+    QuantizedWeight,
+    count_blocks,
+    grouped_scale_rows,
+)
 
 NAN_SCALE = 255
 PIECE = 1 << 24  # values in float32 at one time
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 #: The value of each code, for the elements that torch has no dtype for.
-_NIBBLES = {"e2m1": (*_E2M1, *(-value for value in _E2M1))}
+_NIBBLES = {"e2m1": (*E2M1, *(-value for value in E2M1)), "uint4": tuple(range(16))}
 
 
 def _casts_fp8(tensor: Tensor) -> bool:
@@ -31,8 +39,20 @@ def _table(spec: Format, device: torch.device) -> Tensor:
     return torch.stack((halves.repeat(16), halves.repeat_interleave(16)), dim=1).to(device)
 
 
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
+
+
+def pack_nibbles(nibbles: Tensor) -> Tensor:
+    """Bytes below 16. An odd row is padded."""
+    nibbles = functional.pad(nibbles, (0, nibbles.shape[-1] % 2))
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+
+
 def decode(qdata: Tensor, spec: Format) -> Tensor:
     """The codes' own values, in float32."""
+    if spec.is_integer and (spec.per_byte == 1 or _casts_fp8(qdata)):  # an NPU may lack shifts of bytes
+        return (qdata if spec.per_byte == 1 else unpack_nibbles(qdata)).float()
     if qdata.dtype in FP8 and _casts_fp8(qdata):
         return qdata.float()
     return functional.embedding(qdata.view(torch.uint8).int(), _table(spec, qdata.device)).flatten(-2)
@@ -63,24 +83,44 @@ def split_groups(weight: QuantizedWeight, ends: Tensor) -> list[QuantizedWeight]
     return parts
 
 
-def _scales(weight: QuantizedWeight) -> Tensor:
-    if weight.spec.scale != "e8m0":
-        return weight.scale.float()
-    byte = weight.scale.view(torch.uint8).int()
+def e8m0_values(scale: Tensor) -> Tensor:
+    byte = scale.view(torch.uint8).int()
     # Byte 0 is a subnormal and byte 255 is NaN: both take the top fraction bit.
     return (byte << 23 | ((byte == 0) | (byte == NAN_SCALE)).int() << 22).view(torch.float32)
 
 
+def _scales(weight: QuantizedWeight) -> Tensor:
+    if weight.global_scale is not None:
+        scale = decode(weight.scale, FORMATS[MXFP8])
+        return (
+            scale / weight.global_scale
+            if weight.spec.global_scale == "divides"
+            else scale * weight.global_scale
+        )
+    return e8m0_values(weight.scale) if weight.spec.scale == "e8m0" else weight.scale.float()
+
+
 def _scaled(weight: QuantizedWeight) -> Tensor:
     """In float32, as it is stored."""
-    values, scales, (height, width) = decode(weight.qdata, weight.spec), _scales(weight), weight.block
+    spec = weight.spec
+    values, scales = decode(weight.qdata, spec), _scales(weight)
     rows, columns = values.shape[-2:]
-    if rows % height or columns % width:
-        return values.mul_(
-            scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :columns]
-        )
-    blocks = values.unflatten(-1, (columns // width, width)).unflatten(-3, (rows // height, height))
-    blocks.mul_(scales[..., :, None, :, None])
+    height, width = (max(1, min(sizes)) for sizes in zip(weight.block, (rows, columns), strict=True))
+    is_ragged = rows % height or columns % width
+
+    def spread(by_block: Tensor) -> Tensor:
+        if is_ragged:
+            return by_block.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :columns]
+        return by_block[..., :, None, :, None]
+
+    blocks = values
+    if not is_ragged:
+        blocks = values.unflatten(-1, (columns // width, width)).unflatten(-3, (rows // height, height))
+    if weight.zero_point is not None:
+        blocks.sub_(spread(decode(weight.zero_point, spec)[..., : scales.shape[-1]]))
+    elif spec.is_integer:
+        blocks.sub_(spec.middle)
+    blocks.mul_(spread(scales))
     return values
 
 

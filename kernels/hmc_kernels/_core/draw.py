@@ -10,7 +10,7 @@ from torch import Tensor
 from hmc_kernels._core.decode import split_groups
 from hmc_kernels._core.keys import Keys, Queries
 from hmc_kernels._core.lora import LoRAGradients, LoRAWeights
-from hmc_kernels._core.quantized import QuantizedWeight, scales_shape
+from hmc_kernels._core.quantized import FP8, QuantizedWeight, scales_shape, zero_points_shape
 from hmc_kernels._core.records import Field, Record, fields_of
 from hmc_kernels._core.strides import has_experts_innermost, is_transposed
 from hmc_kernels._options import Layout
@@ -91,15 +91,22 @@ class Draw:
         self, like: QuantizedWeight, shape: tuple[int, ...], size: float, ends: Tensor | None
     ) -> QuantizedWeight:
         *batch, rows, columns = (*shape[:-2], shape[-1], shape[-2]) if like.transposed else shape
-        if like.spec.per_byte > 1:
-            qdata = self.integers(like.qdata, 256, *batch, rows, columns // like.spec.per_byte)
-            size /= 2
+        spec = like.spec
+        if like.qdata.dtype not in FP8:
+            qdata = self.integers(like.qdata, 256, *batch, rows, columns // spec.per_byte)
+            size /= spec.middle if spec.is_integer else 2
         else:
             qdata = self.like(like.qdata, *batch, rows, columns)
         blocks = scales_shape((*batch, rows, columns), like.block, None if ends is None else len(ends))
         powers = (self._normal(*blocks) / 2 + torch.tensor(size).log2()).round()
-        if like.spec.scale != "e8m0":
-            return replace(like, qdata=qdata, scale=0.9 * 2**powers)
+        if spec.scale != "e8m0":
+            scale, global_scale = 0.9 * 2**powers, None
+            if spec.global_scale:
+                scale, global_scale = scale / size, (self._normal(*batch, rows, 1) / 4).exp() * size
+                global_scale = 1 / global_scale if spec.global_scale == "divides" else global_scale
+            zero_point = self.integers(like.zero_point, 256, *zero_points_shape(blocks, spec))
+            scale = scale.to(like.scale.dtype)
+            return replace(like, qdata=qdata, scale=scale, zero_point=zero_point, global_scale=global_scale)
         scale = (powers + 127).to(torch.uint8)
         if ends is not None:  # the rows between the groups' scales are zero
             used = torch.zeros_like(scale)

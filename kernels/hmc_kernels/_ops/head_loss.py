@@ -11,16 +11,16 @@ from typing import Annotated, Self, TypeVar
 import torch
 from torch import Tensor
 
-from hmc_kernels._core.checks import INTEGERS, check, check_rank
+from hmc_kernels._core.checks import INTEGERS, check, check_rank, check_weight
 from hmc_kernels._core.dispatch import choose_for, run_kernel, select
 from hmc_kernels._core.draw import TOKENS, Draw
 from hmc_kernels._core.first_derivative import differentiable_once
-from hmc_kernels._core.kernel import Kernel, Out
+from hmc_kernels._core.kernel import Kernel, Matmul, Out
 from hmc_kernels._core.operator import Needs, Operator, require_saved
-from hmc_kernels._core.quantized import count_blocks
+from hmc_kernels._core.quantized import Weight, count_blocks
 from hmc_kernels._core.records import Masked, NoGrad, Record, Stored, Tokens, tensors_in
 from hmc_kernels._core.strides import EMPTY, Allocator
-from hmc_kernels._ops.linear import Linear, LinearBackward, LinearGradients
+from hmc_kernels._ops.linear import Linear, LinearBackward, LinearGradients, Projected, QuantizedLinear
 from hmc_kernels._options import Scoring
 from hmc_kernels._reference.common import widened
 
@@ -32,11 +32,12 @@ _LEAST_ROWS = 128  # fewer would spend their time reading the weight
 
 def head_loss(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     labels: Tensor,
     scoring: Scoring,
     *,
+    int8_activations: bool = False,
     backend: str = "auto",
 ) -> Tensor:
     """x [T, H], weight [V, H], bias [V], labels [T] -> each token's loss [T], in at least float32.
@@ -45,8 +46,13 @@ def head_loss(
     """
     if not 0 <= scoring.label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {scoring.label_smoothing}")
-    scoring = replace(scoring, vocabulary=check_rank("weight", weight, "V, H").shape[0])
-    out = HeadLoss(x=x, weight=weight, bias=bias, labels=labels, scoring=scoring).apply(backend)
+    if isinstance(weight, Tensor):
+        check_rank("weight", weight, "V, H")
+    scoring = replace(scoring, vocabulary=weight.shape[0])
+    call = HeadLoss(
+        x=x, weight=weight, bias=bias, labels=labels, scoring=scoring, int8_activations=int8_activations
+    )
+    out = call.apply(backend)
     return differentiable_once(out.losses, "head_loss")
 
 
@@ -105,16 +111,16 @@ class Losses(Record):
 
 class HeadCall(Operator[Out]):
     x: Tensor
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
     labels: Tensor
     scoring: Scoring
+    int8_activations: bool = False
 
     def check(self) -> None:
-        x, weight = check_rank("x", self.x, "T, H"), check_rank("weight", self.weight, "V, H")
-        check(
-            "weight", weight, "V, H", (max(1, len(weight)), max(1, x.shape[1])), x, (x.dtype, torch.float32)
-        )
+        x, weight = check_rank("x", self.x, "T, H"), self.weight
+        shape = max(1, weight.shape[0]), max(1, x.shape[1])
+        check_weight("weight", weight, "V, H", shape, x, (x.dtype, torch.float32))
         check("labels", self.labels, "T", x.shape[:1], x, INTEGERS)
         if self.bias is not None:
             check("bias", self.bias, "V", weight.shape[:1], x)
@@ -122,7 +128,7 @@ class HeadCall(Operator[Out]):
     def _counted(self) -> tuple[Tensor, Tensor]:
         """The tokens that have a loss, and their labels."""
         rows = (self.labels != self.scoring.ignore_index).nonzero()[:, 0]
-        labels, vocabulary = self.labels[rows].long(), len(self.weight)
+        labels, vocabulary = self.labels[rows].long(), self.weight.shape[0]
         if (wrong := (labels < 0) | (labels >= vocabulary)).any():
             raise IndexError(
                 f"label {int(labels[wrong][0])} is out of range: labels run from 0 to {vocabulary - 1}, "
@@ -138,13 +144,29 @@ class HeadCall(Operator[Out]):
 
     def _multiply(self, call: Kernel[R], out: R, backend: str) -> None:
         """Where torch's matmul is as fast as ours, taking it is no fallback."""
+        matmul: Matmul | None = "dense" if isinstance(self.weight, Tensor) else None
         with torch.autocast(self.x.device.type, enabled=False):
-            run_kernel(call, out, choose_for(backend, self.x, "dense").name)
+            run_kernel(call, out, choose_for(backend, self.x, matmul).name)
 
-    def _logits(self, x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-        call = Linear(x=x, weight=weight, bias=None if bias is None else bias.to(x.dtype))
+    def _readable(self, weight: Weight) -> Weight:
+        return weight.to(self.x.dtype) if isinstance(weight, Tensor) else weight
+
+    def _logits(self, x: Tensor, weight: Weight, bias: Tensor | None, backend: str) -> Tensor:
+        call: Linear | QuantizedLinear
+        if isinstance(weight, Tensor):
+            call = Linear(x=x, weight=weight, bias=None if bias is None else bias.to(x.dtype))
+        else:
+            call = QuantizedLinear(x=x, weight=weight, bias=bias, int8_activations=self.int8_activations)
         self._multiply(call, out := call.outputs(EMPTY, ()), backend)
         return out.y
+
+    def _replace_by_gradient(self, x: Tensor, weight: Weight, grad_logits: Tensor, backend: str) -> None:
+        if isinstance(weight, Tensor):
+            self._multiply(
+                LinearBackward(x=x, weight=weight, grad_y=grad_logits), LinearGradients(grad_x=x), backend
+            )
+        else:
+            self._multiply(QuantizedLinear(x=grad_logits, weight=weight.mT), Projected(y=x), backend)
 
 
 class HeadLoss(HeadCall[Losses]):
@@ -159,10 +181,10 @@ class HeadLoss(HeadCall[Losses]):
         )
 
     def run(self, out: Losses, backend: str) -> None:
-        (rows, labels), weight = self._counted(), self.weight.to(self.x.dtype)
+        (rows, labels), weight = self._counted(), self._readable(self.weight)
         for output in tensors_in(out):
             output.zero_()
-        for block in self._blocks(len(rows), len(weight)):
+        for block in self._blocks(len(rows), weight.shape[0]):
             x = self.x[rows[block]]
             losses, log_sums = out.losses.new_empty(2, len(x))
             logits = self._logits(x, weight, self.bias, backend)
@@ -172,9 +194,7 @@ class HeadLoss(HeadCall[Losses]):
             run_kernel(call, scored, select(backend, x))
             out.losses[rows[block]], out.log_sums[rows[block]] = losses, log_sums
             if out.grad_x is not None:
-                self._multiply(
-                    LinearBackward(x=x, weight=weight, grad_y=logits), LinearGradients(grad_x=x), backend
-                )
+                self._replace_by_gradient(x, weight, logits, backend)
                 out.grad_x[rows[block]] = x
             del logits, call, scored
 
@@ -200,16 +220,16 @@ class HeadLossBackward(HeadCall[LinearGradients]):
 
     def outputs(self, empty: Allocator, needs: Needs) -> LinearGradients:
         return LinearGradients(
-            grad_weight=empty(self.weight, large=True),
+            grad_weight=empty(self.weight, large=True) if isinstance(self.weight, Tensor) else None,
             grad_bias=None if self.bias is None else empty(self.bias),
         )
 
     def run(self, out: LinearGradients, backend: str) -> None:
-        assert out.grad_weight is not None
         rows, labels = self._counted()
         x, weights, log_sums = self.x[rows], self.grad_losses[rows], self.log_sums[rows]
-        for block in self._blocks(len(self.weight), len(rows)):
-            weight = self.weight[block].to(x.dtype)
+        by_row = isinstance(self.weight, Tensor) or self.weight.block[0] == 1
+        for block in self._blocks(self.weight.shape[0], len(rows)) if by_row else [slice(0, None)]:
+            weight = self._readable(self.weight[block])
             logits = self._logits(x, weight, None if self.bias is None else self.bias[block], backend)
             call = CrossEntropy(
                 logits=logits,
@@ -219,8 +239,9 @@ class HeadLossBackward(HeadCall[LinearGradients]):
                 scoring=self.scoring,
             )
             run_kernel(call, Scored(grad_logits=logits), select(backend, x))
-            grads = LinearGradients(grad_weight=out.grad_weight[block])
-            self._multiply(LinearBackward(x=x, weight=weight, grad_y=logits), grads, backend)
+            if out.grad_weight is not None and isinstance(weight, Tensor):
+                grads = LinearGradients(grad_weight=out.grad_weight[block])
+                self._multiply(LinearBackward(x=x, weight=weight, grad_y=logits), grads, backend)
             if out.grad_bias is not None:
                 out.grad_bias[block] = logits.sum(0, dtype=log_sums.dtype)
             del logits, call

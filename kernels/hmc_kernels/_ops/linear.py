@@ -19,6 +19,7 @@ from hmc_kernels._core.quantized import QuantizedWeight
 from hmc_kernels._core.records import Parameter, Record, Reduction, Stored, Tokens
 from hmc_kernels._core.size_classes import MANY_ROWS, RowClass, aligned_alike
 from hmc_kernels._core.strides import Allocator, as_rows
+from hmc_kernels._reference.quantize import int8_input
 
 _MOST_STREAMED_ROWS = 32
 
@@ -129,7 +130,7 @@ class LinearBackward(KernelOperator[LinearGradients]):
 
 
 class QuantizedLinear(KernelOperator[Projected]):
-    """`Linear` on a frozen weight. Its activations are not quantized."""
+    """`Linear` on a frozen weight. `int8_activations` rounds x for the product, straight-through."""
 
     name = "packed_linear"
     both_passes = True
@@ -137,6 +138,7 @@ class QuantizedLinear(KernelOperator[Projected]):
     x: Tokens[Tensor]
     weight: Parameter[QuantizedWeight]
     bias: Parameter[Tensor | None] = None
+    int8_activations: bool = False
 
     def check(self) -> None:
         check_quantized("weight", self.weight, self.x)
@@ -153,7 +155,8 @@ class QuantizedLinear(KernelOperator[Projected]):
         return Projected(y=empty(self.x, (*self.x.shape[:-1], self.weight.shape[0])))
 
     def reference(self, out: Projected) -> None:
-        _project(self.x, values(self.weight, self.x.dtype), self.bias, out.y)
+        x = int8_input(self.x, self.weight) if self.int8_activations else self.x
+        _project(x, values(self.weight, self.x.dtype), self.bias, out.y)
 
     def save_for_backward(self, out: Projected, needs: Needs) -> object:
         return self.weight

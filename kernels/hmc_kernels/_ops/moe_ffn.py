@@ -17,7 +17,7 @@ from hmc_kernels._core.checks import (
     check_type,
     check_weight,
 )
-from hmc_kernels._core.compare import MXFP8_TOLERANCE, Error, measure
+from hmc_kernels._core.compare import INT8_TOLERANCE, MXFP8_TOLERANCE, Error, measure
 from hmc_kernels._core.decode import values
 from hmc_kernels._core.draw import Draw
 from hmc_kernels._core.kernel import Matmul, Out, matmul_size, operands
@@ -27,7 +27,7 @@ from hmc_kernels._core.quantized import ROWWISE, QuantizedWeight, Weight
 from hmc_kernels._core.records import NoGrad, Parameter, Record, Reduction, Stored, Tokens, tensors_in
 from hmc_kernels._core.size_classes import GROUPS, RowClass
 from hmc_kernels._core.strides import Allocator
-from hmc_kernels._options import Activation
+from hmc_kernels._options import Activation, require
 from hmc_kernels._reference.common import widened
 from hmc_kernels._reference.rows import Rows
 
@@ -103,7 +103,10 @@ class MoeGradients(Record):
 
 
 class MoeCall(KernelOperator[Out]):
-    """What both passes take. A quantized stack is frozen. Adapters are never rounded to MXFP8."""
+    """What both passes take. A quantized stack is frozen. Adapters and their inputs are never rounded.
+
+    `int8_activations` rounds the inputs of forward's products, straight-through.
+    """
 
     task_tokens = 128
 
@@ -118,8 +121,10 @@ class MoeCall(KernelOperator[Out]):
     down_adapter: Annotated[Parameter[LoRAWeights | None], Stored("down")] = None
     activation: Activation = SWIGLU
     mxfp8: bool = False
+    int8_activations: bool = False
 
     def check(self) -> None:
+        require(not (self.mxfp8 and self.int8_activations), "activations cannot be both MXFP8 and int8")
         check_type("activation", self.activation, Activation)
         x = check_rank("x", self.x, "T, H", QUANTIZABLE if self.mxfp8 else FLOATS)
         check_rank("indices", self.indices, "T, K", INTEGERS)
@@ -154,12 +159,14 @@ class MoeCall(KernelOperator[Out]):
         raise NotImplementedError
 
     def _forward(self, rows: Rows, saved: MoeSaved) -> Tensor:
-        x = rows.spread(self.x)
-        x = rows.project(x, self.gate_up, self.gate_up_bias, self.gate_up_adapter, saved.gate_up_lora_hidden)
+        x, int8 = rows.spread(self.x), self.int8_activations
+        x = rows.project(
+            x, self.gate_up, self.gate_up_bias, self.gate_up_adapter, saved.gate_up_lora_hidden, int8
+        )
         if saved.projected is not None:
             rows.save(x, saved.projected)
         x = rows.activate(x, self.activation)
-        x = rows.project(x, self.down, self.down_bias, self.down_adapter, saved.down_lora_hidden)
+        x = rows.project(x, self.down, self.down_bias, self.down_adapter, saved.down_lora_hidden, int8)
         return rows.combine(x, self.weights)
 
     def _flop(self, gate_up_products: int, down_products: int) -> float:
@@ -175,7 +182,7 @@ class MoeCall(KernelOperator[Out]):
         return slice(int((self.indices != self.down.shape[0]).sum()), None) if by_slot else None
 
     def tolerance(self) -> float | None:
-        return MXFP8_TOLERANCE if self.mxfp8 else None
+        return MXFP8_TOLERANCE if self.mxfp8 else INT8_TOLERANCE if self.int8_activations else None
 
     def _row_class(self) -> RowClass:
         return RowClass.of(self.indices.shape[0], self.down.shape[0], self.indices.shape[1], self.mxfp8)

@@ -10,7 +10,7 @@ from hmc_kernels._core.checks import check_quantized, checked_ends
 from hmc_kernels._core.decode import decode_into
 from hmc_kernels._core.draw import Draw
 from hmc_kernels._core.operator import KernelOperator, Needs
-from hmc_kernels._core.quantized import COLUMNWISE, MXFP8, ROWWISE, QuantizedWeight
+from hmc_kernels._core.quantized import COLUMNWISE, FP8, MXFP8, ROWWISE, QuantizedWeight
 from hmc_kernels._core.records import Grouped, NoGrad, Record, Stored, Tokens
 from hmc_kernels._core.size_classes import aligned_alike, sample_ends
 from hmc_kernels._core.strides import Allocator, is_transposed
@@ -27,8 +27,8 @@ def quantize(x: Tensor, *, backend: str = "auto") -> QuantizedWeight:
 def dequantize(
     weight: QuantizedWeight, dtype: torch.dtype, *, ends: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
-    """Each code times its scale in float32, rounded to `dtype`."""
-    if ends is None and weight.spec.per_byte == 1 and is_transposed(weight.qdata):
+    """Each code, less any zero point, times its scale in float32, rounded to `dtype`."""
+    if ends is None and weight.qdata.dtype in FP8 and is_transposed(weight.qdata):
         weight = weight.flipped()  # codes that lie column by column are decoded as they lie
     stored = weight.mT if weight.transposed else weight
     values = Dequantize(weight=stored, ends=ends, dtype=dtype).apply(backend).out

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hmc_kernels._core.decode import NAN_SCALE, PIECE, encode, spans, split_groups, values
-from hmc_kernels._core.quantized import BLOCK, COLUMNWISE, ROWWISE, QuantizedWeight
+from hmc_kernels._core.quantized import BLOCK, COLUMNWISE, ROWWISE, QuantizedWeight, Weight, count_blocks
 from hmc_kernels._core.strides import EMPTY
 from hmc_kernels._reference.common import without_autocast
 
@@ -57,3 +57,14 @@ def multiply_into(
     dtype = torch.bfloat16 if out.dtype == torch.bfloat16 and bias is None else torch.float32
     product = values(left, dtype) @ values(right, dtype)
     out.copy_(product if bias is None else product.add_(bias))
+
+
+def int8_input(x: Tensor, weight: Weight) -> Tensor:
+    """x, rounded to 8 bits under the largest magnitude of each block if the weight can multiply those."""
+    if not (isinstance(weight, QuantizedWeight) and weight.takes_int8):
+        return x
+    width = x.shape[-1]
+    blocks = functional.pad(x, (0, -width % BLOCK)).float().unflatten(-1, (count_blocks(width), BLOCK))
+    amax = blocks.abs().amax(-1, keepdim=True).clamp_(min=2**-100)
+    codes = (blocks * (torch.full_like(amax, 127) / amax)).round_()
+    return codes.mul_(amax / 127).flatten(-2)[..., :width].to(x.dtype)

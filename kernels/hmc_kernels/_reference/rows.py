@@ -16,7 +16,7 @@ from hmc_kernels._core.strides import is_transposed
 from hmc_kernels._options import Activation
 from hmc_kernels._reference.activation import activate, activate_backward
 from hmc_kernels._reference.common import argsort_ids, check_ids, widened
-from hmc_kernels._reference.quantize import quantize_into, rounded
+from hmc_kernels._reference.quantize import int8_input, quantize_into, rounded
 
 
 def _has_grouped_kernel(rows: Tensor) -> bool:
@@ -109,9 +109,10 @@ class Rows:
         bias: Tensor | None,
         adapter: LoRAWeights | None,
         lora_hidden: Tensor | None,
+        int8_activations: bool = False,
     ) -> Tensor:
         """Fills `lora_hidden`, if backward will need it."""
-        out = self.multiply(x, stack.mT)
+        out = self.multiply(int8_input(x, stack) if int8_activations else x, stack.mT)
         if bias is not None:
             out.add_(self.of_expert(bias))
         if adapter is None:

@@ -12,7 +12,7 @@ from hmc_kernels._backends.cpu import api, library
 from hmc_kernels._backends.cpu.api import DTYPES
 from hmc_kernels._core.binding import LOW_ADDRESS, has_storage
 from hmc_kernels._core.kernel import Kernel
-from hmc_kernels._core.quantized import BLOCK, QuantizedWeight, Weight
+from hmc_kernels._core.quantized import BLOCK, FP8, QuantizedWeight, Weight
 from hmc_kernels._core.records import Record
 
 Fields = Mapping[str, object]
@@ -91,14 +91,15 @@ def view(tensor: Tensor, either_axis: bool = False) -> dict[str, object]:
     return strided(tensor, *tensor.stride()[:-1], 1)
 
 
-def matrix(weight: Weight, rounded: bool = False, either_axis: bool = True) -> tuple[Fields, Fields | None]:
+def matrix(
+    weight: Weight, rounded: bool = False, either_axis: bool = True, int8_activations: bool = False
+) -> tuple[Fields, Fields | None]:
     """A weight's View, and its Quantization. A plain one may be `rounded` to MXFP8 as it is read."""
     if not isinstance(weight, QuantizedWeight):
         return view(weight, either_axis), ROUNDED if rounded else None
     qdata, spec, (height, width) = weight.qdata, weight.spec, weight.block
-    by_column = (
-        either_axis and qdata.stride(-2) == spec.per_byte == 1 and (height == 1 or height % BLOCK == 0)
-    )
+    by_column = either_axis and qdata.dtype in FP8 and qdata.stride(-2) == 1
+    by_column = by_column and (height == 1 or height % BLOCK == 0)
     strides = qdata.stride()
     if strides[-1] != 1 and not by_column:
         qdata = qdata.contiguous()
@@ -111,12 +112,16 @@ def matrix(weight: Weight, rounded: bool = False, either_axis: bool = True) -> t
     return strided(qdata, batch * spec.per_byte, rows[0], columns[0]), {
         "coding": spec.element,
         "scales": weight.scale,
-        "float_scales": spec.scale == "float32",
+        "scale_type": spec.scale,
         "batch_stride": scale_batch,
         "row_stride": rows[1],
         "column_stride": columns[1],
         "block_rows": rows[2],
         "block_columns": columns[2],
+        "zero_points": weight.zero_point,
+        "global_scales": weight.global_scale,
+        "divides": spec.global_scale == "divides",
+        "int8_activations": int8_activations and weight.takes_int8,
     }
 
 

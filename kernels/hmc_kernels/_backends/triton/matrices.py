@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from hmc_kernels._backends.triton import launch, numbers
-from hmc_kernels._core.quantized import BLOCK, Weight
+from hmc_kernels._core.kernel import operands
+from hmc_kernels._core.quantized import BLOCK, QuantizedWeight, Weight
 
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
@@ -55,6 +56,17 @@ class Matrix(NamedTuple):
 def _strides(tensor: Tensor) -> tuple[int, int, int]:
     stack, row, column = tensor.stride() if tensor.ndim == 3 else (0, *tensor.stride())
     return stack, row, column
+
+
+def unsupported_weight(call: object) -> str | None:
+    for _, weight in operands(call):
+        if not isinstance(weight, QuantizedWeight):
+            continue
+        if weight.spec.is_integer or weight.spec.scale not in ("e8m0", "float32"):
+            return f"its kernels do not decode {weight.format}"
+        if weight.takes_int8 and getattr(call, "int8_activations", False):
+            return "its kernels do not multiply in integers"
+    return None
 
 
 def describe(operand: Weight | None, gap: int | None = None) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hmc_kernels._backends.device.toolkit import DeviceKernel
 from hmc_kernels._backends.triton.dispatch import Rows, combine, sort, weights_gradient
+from hmc_kernels._backends.triton.matrices import unsupported_weight
 from hmc_kernels._backends.triton.outer import outer
 from hmc_kernels._backends.triton.product import Product, multiply
 from hmc_kernels._backends.triton.projection import project, project_backward
@@ -138,7 +139,11 @@ def moe_ffn_backward(call: MoeFfnBackward, out: MoeGradients) -> None:
 
 
 def unsupported_reason(call: MoeFfn | MoeFfnBackward, out: object) -> str | None:
-    return f"its kernels take at most {MOST_ROWS} slots" if call.indices.numel() > MOST_ROWS else None
+    return (
+        f"its kernels take at most {MOST_ROWS} slots"
+        if call.indices.numel() > MOST_ROWS
+        else unsupported_weight(call)
+    )
 
 
 KERNELS = {

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from hmc_kernels._backends.device.toolkit import DeviceKernel
 from hmc_kernels._backends.triton import block_scaled
+from hmc_kernels._backends.triton.matrices import unsupported_weight
 from hmc_kernels._backends.triton.outer import outer
 from hmc_kernels._backends.triton.product import EXACT, Product, multiply
 from hmc_kernels._backends.triton.quantize import (
@@ -73,23 +74,26 @@ def mxfp8_linear_backward(call: Mxfp8LinearBackward, out: LinearGradients) -> No
         _outer(out.grad_weight, by_column, saved)
 
 
-def _unsupported_size(call: object, out: object) -> str | None:
+def _unsupported_reason(call: object, out: object) -> str | None:
     _, first = next(operands(call))
     too_long = max(first.shape) > MOST_ROWS
-    return f"its kernel takes at most {MOST_ROWS} values along an axis" if too_long else None
+    return (
+        f"its kernel takes at most {MOST_ROWS} values along an axis" if too_long else unsupported_weight(call)
+    )
 
 
 def _unsupported_product(call: Mxfp8Matmul | Mxfp8Outer, out: object) -> str | None:
     bytewise = call.left.spec.scale == call.right.spec.scale == "e8m0"
-    return _unsupported_size(call, out) if bytewise else "its kernel takes E8M0 scales, not float32 ones"
+    return _unsupported_reason(call, out) if bytewise else "its kernel takes E8M0 scales, not float32 ones"
 
 
 KERNELS = {
     Quantize.name: DeviceKernel(
-        lambda call, out: quantize(call.x, out.by_row, out.by_column, call.ends, call.ceil), _unsupported_size
+        lambda call, out: quantize(call.x, out.by_row, out.by_column, call.ends, call.ceil),
+        _unsupported_reason,
     ),
     Dequantize.name: DeviceKernel(
-        lambda call, out: dequantize(call.weight, call.ends, out.out), _unsupported_size
+        lambda call, out: dequantize(call.weight, call.ends, out.out), _unsupported_reason
     ),
     Mxfp8Matmul.name: DeviceKernel(
         lambda call, out: _matmul(out.out, call.left, call.right, call.ends, call.bias), _unsupported_product
@@ -97,7 +101,7 @@ KERNELS = {
     Mxfp8Outer.name: DeviceKernel(
         lambda call, out: _outer(out.out, call.left, call.right, call.ends), _unsupported_product
     ),
-    QuantizedLinear.name: DeviceKernel(quantized_linear, _unsupported_size),
-    Mxfp8Linear.name: DeviceKernel(mxfp8_linear, _unsupported_size),
-    Mxfp8LinearBackward.name: DeviceKernel(mxfp8_linear_backward, _unsupported_size),
+    QuantizedLinear.name: DeviceKernel(quantized_linear, _unsupported_reason),
+    Mxfp8Linear.name: DeviceKernel(mxfp8_linear, _unsupported_reason),
+    Mxfp8LinearBackward.name: DeviceKernel(mxfp8_linear_backward, _unsupported_reason),
 }

@@ -34,6 +34,12 @@ _TYPES = {"versions": dict, "options": dict, "operands": list, "left_out": list}
 _COUNTS = ("iterations", "top_k", "groups", "group_top", "_sequences", "_longest", "keys_per_entry")
 #: Some dumps have a tensor of shape [0] for these, where the call had none.
 _PLACEHOLDERS = {("mhc_backward", "cache"), ("mla_backward", "grad_sinks")}
+_STORED_PARTS = {
+    "qdata": "codes",
+    "scale": "scales",
+    "zero_point": "zero_points",
+    "global_scale": "global_scales",
+}
 _DTYPES = {
     name: getattr(torch, name)
     for name in (
@@ -86,7 +92,9 @@ def _from_json(option: Any, kind: type) -> object:
 
 
 def _parts(value: Weight) -> dict[str, Tensor]:
-    return {"values": value} if isinstance(value, Tensor) else {"codes": value.qdata, "scales": value.scale}
+    if isinstance(value, Tensor):
+        return {"values": value}
+    return {_STORED_PARTS[name]: tensor for name, tensor in value.parts.items()}
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -184,15 +192,21 @@ def _tensor(path: Path, file: Any, stored: dict[str, Any]) -> Tensor:
 def _operand(path: Path, file: Any, operand: dict[str, Any]) -> Weight:
     if "values" in operand:
         return _tensor(path, file, operand["values"])
-    if not all(0 < size <= MAX_BLOCK for size in operand["block"]):
-        raise _damaged(path, f"a block's sides are 1 to {MAX_BLOCK:,}, not {operand['block']!r:.80}")
-    qdata, scale = (_tensor(path, file, operand[part]) for part in ("codes", "scales"))
+    parts = {
+        name: _tensor(path, file, operand[part]) for name, part in _STORED_PARTS.items() if part in operand
+    }
+    qdata, scale = parts["qdata"], parts["scale"]
+    most = MAX_BLOCK + 2 * max(qdata.shape)  # a block may be a whole row
+    if not all(0 < size <= most for size in operand["block"]):
+        raise _damaged(path, f"a block's sides are 1 to {most:,}, not {operand['block']!r:.80}")
     name = operand["format"] if "format" in operand else version_1_format(qdata, scale)
     if name not in FORMATS:
         raise _newer(path, f"the weight format {name!r}")
     if qdata.dtype not in FORMATS[name].qdata_dtypes or scale.dtype not in FORMATS[name].scale_dtypes:
         raise _damaged(path, f"the dtypes of {operand['name']} are not those of the format {name}")
-    return QuantizedWeight(qdata, scale, name, tuple(operand["block"]), operand["transposed"])
+    return QuantizedWeight(qdata, scale, name, tuple(operand["block"]), operand["transposed"]).with_parts(
+        parts
+    )
 
 
 def _dump(path: Path, file: Any, manifest: dict[str, Any]) -> Dump:

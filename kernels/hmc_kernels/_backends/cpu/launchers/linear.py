@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from hmc_kernels._backends.cpu.launch import Launch, describe, groups, matrix, sizes
-from hmc_kernels._core.quantized import QuantizedWeight, Weight
+from hmc_kernels._core.quantized import FORMATS, QuantizedWeight, Weight
 from hmc_kernels._core.records import map_tensors
 from hmc_kernels._core.strides import EMPTY, as_rows, as_stack
 from hmc_kernels._ops.linear import Linear, LinearBackward, LinearGradients, Projected, QuantizedLinear
 from hmc_kernels._ops.mxfp8_linear import Mxfp8Linear, Mxfp8LinearBackward, Mxfp8Projected
 from hmc_kernels._ops.mxfp8_matmul import Mxfp8Matmul, Mxfp8Outer, Product, Sums
 from hmc_kernels._ops.quantize import Dequantize, Quantize, Quantized, Values
+from hmc_kernels._ops.scale_search import ScaleSearch, Searched
 
 
 def _convert(entry: str, values: Tensor, ends: Tensor | None, **fields: object) -> Launch:
@@ -36,6 +37,20 @@ def _dequantize(call: Dequantize, out: Values) -> Launch:
     return _convert("hmc_dequantize", out.out, call.ends, codes=codes, quantization=quantization)
 
 
+@describe.register
+def _scale_search(call: ScaleSearch, out: Searched) -> Launch:
+    spec, shape = FORMATS[call.format], sizes("groups size candidates", *call.x.shape, len(call.factors))
+    return Launch(
+        "hmc_scale_search",
+        out,
+        x=call.x,
+        factors=call.factors,
+        coding=spec.element,
+        scale_type=spec.scale,
+        **shape,
+    )
+
+
 def _values(weight: QuantizedWeight, ends: Tensor | None = None) -> Tensor:
     """bfloat16 holds every MXFP8 value."""
     call = Dequantize(weight=weight, ends=ends, dtype=torch.bfloat16)
@@ -43,8 +58,10 @@ def _values(weight: QuantizedWeight, ends: Tensor | None = None) -> Tensor:
     return out.out
 
 
-def _forward(x: Tensor, weight: Weight, y: Tensor, rounded: bool = False, **fields: object) -> Launch:
-    fields["weight"], fields["quantization"] = matrix(weight, rounded)
+def _forward(
+    x: Tensor, weight: Weight, y: Tensor, rounded: bool = False, int8: bool = False, **fields: object
+) -> Launch:
+    fields["weight"], fields["quantization"] = matrix(weight, rounded, int8_activations=int8)
     shape = sizes("rows outputs inputs", math.prod(x.shape[:-1]), y.shape[-1], x.shape[-1])
     return Launch("hmc_linear_forward", x=as_rows(x), y=as_rows(y), **shape, **fields)
 
@@ -58,8 +75,13 @@ def _backward(
 
 
 @describe.register
-def _linear(call: Linear | QuantizedLinear, out: Projected) -> Launch:
+def _linear(call: Linear, out: Projected) -> Launch:
     return _forward(call.x, call.weight, out.y, bias=call.bias)
+
+
+@describe.register
+def _quantized_linear(call: QuantizedLinear, out: Projected) -> Launch:
+    return _forward(call.x, call.weight, out.y, int8=call.int8_activations, bias=call.bias)
 
 
 @describe.register

@@ -27,8 +27,11 @@ def _adapter(
 
 
 def _launch(entry: str, call: MoeCall[Out], out: Out, saved: MoeSaved, **fields: object) -> Launch:
+    int8 = call.int8_activations and isinstance(call, MoeFfn)
     for name in ("gate_up", "down"):
-        fields[name], fields[f"{name}_quantization"] = matrix(getattr(call, name), call.mxfp8)
+        fields[name], fields[f"{name}_quantization"] = matrix(
+            getattr(call, name), call.mxfp8, int8_activations=int8
+        )
         adapter, hidden = getattr(call, f"{name}_adapter"), getattr(saved, f"{name}_lora_hidden")
         fields[f"{name}_adapter"] = _adapter(adapter, hidden, getattr(out, f"grad_{name}_adapter", None))
         fields[f"grad_{name}_adapter"] = None
@@ -41,7 +44,9 @@ def _launch(entry: str, call: MoeCall[Out], out: Out, saved: MoeSaved, **fields:
         fields["projected"] = saved.projected
     fields |= sizes("tokens top_k experts hidden width", *call.indices.shape, *call.down.shape)
     activation = vars(call.activation) | {"limit": call.activation.limit or math.inf}
-    return Launch(entry, call, out, activation=activation, mxfp8=None, saved=None, **fields)
+    return Launch(
+        entry, call, out, activation=activation, mxfp8=None, int8_activations=None, saved=None, **fields
+    )
 
 
 @describe.register

@@ -1,44 +1,23 @@
+// The stream of 8-bit floats.
 #include "core/code_stream.h"
 
 namespace hmc {
 namespace {
 
-constexpr i64 kAhead = 4096;  // bytes between the codes that are read and those that are prefetched
 constexpr i64 kStep = 2 * kScaleBlock;
 
-struct Job {
-  const float* x;  // [rows, depth rounded up to steps], zero beyond the depth
-  i64 depth;
-  const Weight& weight;
-  i64 column, columns;
-  float *scales, *out;
-  i64 out_stride;
-};
-
 // What both loops below need in order to walk the rows of codes.
-template <Coding C>
 struct Walk {
-  static constexpr i64 kStepBytes = 2 * kBlockBytes<C>;
-
-  explicit Walk(const Job& job)
-      : row_scales(job.weight, job.column, 0, job.depth, job.scales),
-        codes(reinterpret_cast<const std::uint8_t*>(job.weight.address(job.column, 0))),
-        stride(job.weight.bytes(job.weight.view.row_stride)),
+  explicit Walk(const StreamJob& job)
+      : row_scales(job.row_scales(kScaleBlock)),
+        codes(job.codes()),
+        stride(job.weight.view.row_stride),
         steps(job.depth / kStep),
-        rest(job.weight.bytes(job.depth % kStep)) {
-    job.scales[ceil_div(job.depth, kScaleBlock)] = 0;  // a last step may have one block only
-  }
-  // For many streams, it goes through the next four pages side by side while these four are read in order.
-  HMC_INLINE void prefetch(i64 step) const {
-    constexpr std::uintptr_t kPage = 4096, kPages = 4;
-    const auto at = reinterpret_cast<std::uintptr_t>(codes + step * kStepBytes),
-               line = at % (kPages * kPage) / kCacheLine;
-    const auto spread = (at | (kPages * kPage - 1)) + 1 + line % kPages * kPage + line / kPages * kCacheLine;
-    __builtin_prefetch(reinterpret_cast<const void*>(many_streams ? spread : at + kAhead));
-  }
+        rest(job.depth % kStep) {}
+  HMC_INLINE void prefetch(i64 step) const { prefetch_codes(codes + step * kStep, many_streams); }
   // The row's last, partial step, padded with zeros.
   HMC_INLINE const std::uint8_t* last_step() {
-    return static_cast<std::uint8_t*>(std::memcpy(padded, codes + steps * kStepBytes, rest));
+    return static_cast<std::uint8_t*>(std::memcpy(padded, codes + steps * kStep, rest));
   }
 
   RowScales row_scales;
@@ -49,8 +28,8 @@ struct Walk {
 };
 
 template <Coding C, int Rows>
-void stream_floats(const Job& job) {
-  Walk<C> walk(job);
+void stream_floats(const StreamJob& job) {
+  Walk walk(job);
   const i64 x_stride = round_up(job.depth, kStep);
   for (i64 c = 0; c < job.columns; ++c, walk.codes += walk.stride) {
     const float* scales = walk.row_scales.next();
@@ -62,7 +41,7 @@ void stream_floats(const Job& job) {
         decode_block<C>(codes + half * kBlockBytes<C>, block);
         HMC_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          const float* x = job.x + r * x_stride + step * kStep + half * kScaleBlock;
+          const float* x = job.arranged + r * x_stride + step * kStep + half * kScaleBlock;
           Vec partial = block[0] * load(x);
           HMC_UNROLL
           for (int v = 1; v < kBlockVectors; ++v) partial += block[v] * load(x + v * kLanes);
@@ -72,7 +51,7 @@ void stream_floats(const Job& job) {
     };
     for (i64 step = 0; step < walk.steps; ++step) {
       walk.prefetch(step);
-      add(walk.codes + step * walk.kStepBytes, step);
+      add(walk.codes + step * kStep, step);
     }
     if (walk.rest) add(walk.last_step(), walk.steps);
     HMC_UNROLL
@@ -90,8 +69,7 @@ struct Table {
   Table() {
     for (int first = 0; first < 128; first += kScaleBlock) {
       std::uint8_t codes[kScaleBlock];
-      for (int i = 0; i < kScaleBlock; ++i)
-        codes[i] = C == Coding::e2m1 ? (2 * i & 15) | ((2 * i + 1) & 15) << 4 : first + i;
+      for (int i = 0; i < kScaleBlock; ++i) codes[i] = first + i;
       Vec block[kBlockVectors];
       decode_block<C>(codes, block);
       for (int i = 0; i < kScaleBlock; ++i) {
@@ -149,20 +127,13 @@ HMC_INLINE Vec multiply_pairs(__m512i first, __m512i second, const float* x) {
 }
 #endif
 
-template <Coding C, int Rows>
+template <int Rows>
 HMC_BYTE_PERMUTES HMC_INLINE void add_pairs(const __m512i (&table)[4], const std::uint8_t* codes, const float* x,
                                             i64 x_stride, const float* scales, Vec (&total)[Rows]) {
-  __m512i low, high;
-  if constexpr (C == Coding::e2m1) {
-    const __m512i wide = _mm512_cvtepu8_epi16(read_raw<__m256i>(codes, 32));
-    const __m512i nibbles = (wide | _mm512_slli_epi16(wide, 4)) & _mm512_set1_epi8(15);
-    low = _mm512_shuffle_epi8(table[0], nibbles), high = _mm512_shuffle_epi8(table[2], nibbles);
-  } else {
-    __m512i bytes = read_raw<__m512i>(codes, 64);
-    asm("" : "+v"(bytes));  // or the compiler loads them again for each use
-    low = _mm512_permutex2var_epi8(table[0], bytes, table[1]);
-    high = _mm512_permutex2var_epi8(table[2], bytes, table[3]) | (bytes & _mm512_set1_epi8(-128));
-  }
+  __m512i bytes = read_raw<__m512i>(codes, 64);
+  asm("" : "+v"(bytes));  // or the compiler loads them again for each use
+  const __m512i low = _mm512_permutex2var_epi8(table[0], bytes, table[1]);
+  const __m512i high = _mm512_permutex2var_epi8(table[2], bytes, table[3]) | (bytes & _mm512_set1_epi8(-128));
   const __m512i first = _mm512_unpacklo_epi8(low, high), second = _mm512_unpackhi_epi8(low, high);
   const Vec scale = _mm512_mask_blend_ps(0xff00, splat(scales[0]), splat(scales[1]));
   HMC_UNROLL
@@ -170,53 +141,44 @@ HMC_BYTE_PERMUTES HMC_INLINE void add_pairs(const __m512i (&table)[4], const std
 }
 
 template <Coding C, int Rows>
-HMC_BYTE_PERMUTES void stream_pairs(const Job& job) {
+HMC_BYTE_PERMUTES void stream_pairs(const StreamJob& job) {
   static const Table<C> bytes;
   const __m512i table[4] = {_mm512_load_si512(bytes.low), _mm512_load_si512(bytes.low + 64),
                             _mm512_load_si512(bytes.high), _mm512_load_si512(bytes.high + 64)};
-  Walk<C> walk(job);
+  Walk walk(job);
   const i64 x_stride = round_up(job.depth, kStep);
   for (i64 c = 0; c < job.columns; ++c, walk.codes += walk.stride) {
-    const float *scales = walk.row_scales.next(), *x = job.x;
+    const float *scales = walk.row_scales.next(), *x = job.arranged;
     Vec total[Rows] = {};
     for (i64 step = 0; step < walk.steps; ++step, x += kStepWords, scales += 2) {
       walk.prefetch(step);
-      add_pairs<C>(table, walk.codes + step * walk.kStepBytes, x, x_stride, scales, total);
+      add_pairs(table, walk.codes + step * kStep, x, x_stride, scales, total);
     }
-    if (walk.rest) add_pairs<C>(table, walk.last_step(), x, x_stride, scales, total);
+    if (walk.rest) add_pairs(table, walk.last_step(), x, x_stride, scales, total);
     HMC_UNROLL
     for (int r = 0; r < Rows; ++r) job.out[r * job.out_stride + c] = sum(total[r]);
   }
 }
 #endif
 
-template <int Rows = kFewRows, class Body>
-void with_rows(i64 rows, Body&& body) {
-  if (rows == Rows) return body(std::integral_constant<int, Rows>{});
-  if constexpr (Rows > 1) with_rows<Rows - 1>(rows, body);
+template <Coding C>
+void stream(const View& x, const StreamJob& job) {
+  const i64 x_stride = round_up(job.depth, kStep);
+#if defined(__AVX512F__)
+  if (takes_pairs(x.dtype) && __builtin_cpu_supports("avx512vbmi")) {
+    for (i64 r = 0; r < job.rows; ++r) arrange(Row(x, r, job.depth), job.arranged + r * x_stride);
+    return with_rows(job.rows, [&](auto count) { stream_pairs<C, count>(job); });
+  }
+#endif
+  for (i64 r = 0; r < job.rows; ++r)
+    for (i64 k = 0; k < x_stride; k += kLanes) store(job.arranged + r * x_stride + k, Row(x, r, job.depth).get(k));
+  with_rows(job.rows, [&](auto count) { stream_floats<C, count>(job); });
 }
 
 }  // namespace
 
-void CodeStream::multiply(const View& x, i64 rows, i64 depth, const Weight& weight, i64 column, i64 columns, float* out,
-                          i64 out_stride) {
-  const Job job{x_, depth, weight, column, columns, scales_, out, out_stride};
-  const i64 x_stride = round_up(depth, kStep);
-  for (i64 r = 0; r < rows; ++r)
-    std::fill(out + r * out_stride + columns, out + r * out_stride + round_up(columns, kLanes), 0.0f);
-#if defined(__AVX512F__)
-  if (takes_pairs(x.dtype) && __builtin_cpu_supports("avx512vbmi")) {
-    for (i64 r = 0; r < rows; ++r) arrange(Row(x, r, depth), x_ + r * x_stride);
-    return with_coding(weight.quantization.coding, [&](auto coding) {
-      with_rows(rows, [&](auto count) { stream_pairs<decltype(coding)::value, count>(job); });
-    });
-  }
-#endif
-  for (i64 r = 0; r < rows; ++r)
-    for (i64 k = 0; k < x_stride; k += kLanes) store(x_ + r * x_stride + k, Row(x, r, depth).get(k));
-  with_coding(weight.quantization.coding, [&](auto coding) {
-    with_rows(rows, [&](auto count) { stream_floats<decltype(coding)::value, count>(job); });
-  });
+void stream_fp8(const View& x, const StreamJob& job) {
+  job.weight.quantization.coding == Coding::e4m3 ? stream<Coding::e4m3>(x, job) : stream<Coding::e5m2>(x, job);
 }
 
 }  // namespace hmc
