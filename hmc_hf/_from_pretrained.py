@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -25,6 +26,7 @@ from hmc_hf._loading import (
 from hmc_hf._patch import patch_model
 from hmc_hf._quantized import carried, formats, reading
 from hmc_hf._quantized.files import WEIGHTS, Entry, Source, is_pickled, read_headers
+from hmc_hf._quantized.model_class import quantized_class
 from hmc_hf._quantized.quantizer import Request
 from hmc_patches.compat.transformers import require_quantizing
 
@@ -106,7 +108,8 @@ def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[PreTrai
     if format is not None and format.weights:
         config.transformers_weights = format.weights
     entries = check_files(source, config, options)
-    if options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+    is_remote = options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if is_remote:
         loader = transformers.AutoModelForCausalLM
     else:
         stock = meta_model(config, len(entries))
@@ -124,8 +127,15 @@ def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[PreTrai
         )
     else:
         require_quantizing()
-        config.quantization_config = Request(format, options.get("key_mapping")).to_dict()
         config.dtype = config.dtype or reading.usual_dtype(entries)
+        if is_remote:
+            with torch.device("meta"):
+                stock = loader.from_config(copy.deepcopy(config), trust_remote_code=True)
+        if type(stock.config) is not type(config):  # the class has no place for the towers
+            config, dtype = config.get_text_config(decoder=True), config.dtype
+            config.dtype, config.transformers_weights = dtype, format.weights
+        config.quantization_config = Request(format, options.get("key_mapping")).to_dict()
+        loader = quantized_class(type(stock))
     if options.get("distributed_config") is not None:
         join_npus()
     model, info = loader.from_pretrained(source.name, config=config, output_loading_info=True, **options)

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hmc_hf import _file_checks, _machine
 from hmc_hf._errors import CheckpointError, reading_file
-from hmc_hf._quantized.files import Entry, Source
+from hmc_hf._quantized.files import Entry, Source, read_json
 from hmc_hf._versions import require
 from hmc_patches.compat.transformers import ATTENTION, EXPERTS_IMPLEMENTATION, has_model_for
 
@@ -78,7 +78,18 @@ def load_config(name: str | os.PathLike[str], **options: Any) -> tuple[PreTraine
     path = _file_checks.check_config(Source(name, options))
     # Without a file, transformers says whether the folder, the repository or the network is missing.
     with reading_file(path, "is not a usable config", "correct it") if path else contextlib.nullcontext():
-        config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **options)
+        if path and not options.get("trust_remote_code") and read_json(path).get("model_type") == "kimi_k2":
+            # It is DeepSeek-V3 under another name.
+            fields, unused = PreTrainedConfig.get_config_dict(name, **options)
+            fields["model_type"] = transformers.DeepseekV3Config.model_type
+            config, unused = transformers.DeepseekV3Config.from_dict(
+                fields, return_unused_kwargs=True, **unused
+            )
+            config.name_or_path = os.fspath(name)
+        else:
+            config, unused = transformers.AutoConfig.from_pretrained(
+                name, return_unused_kwargs=True, **options
+            )
         if not isinstance(config.dtype, torch.dtype | dict | None):
             raise ValueError("its dtype is none of torch's")
     return config, unused
@@ -143,8 +154,9 @@ def meta_model(config: PreTrainedConfig, tensors: int = 0, loader: Any = None) -
 def check_size(model: PreTrainedModel, entries: Mapping[str, Entry]) -> None:
     """transformers would allocate and fill all that the files lack before it said so."""
     sizes = {name: tensor.numel() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    needed, held = sum(sizes.values()), sum(math.prod(entry.shape) for entry in entries.values())
-    if needed > 2 * held + _SPARE_VALUES:  # a byte may hold two values
+    # A byte may hold two values, and a word sixteen.
+    held = sum(math.prod(entry.shape) * (8 if entry.dtype == "I32" else 1) for entry in entries.values())
+    if (needed := sum(sizes.values())) > 2 * held + _SPARE_VALUES:
         largest = max(sizes, key=sizes.__getitem__)
         raise CheckpointError(
             f"{config_file(model.config)} describes {needed:,} values, {sizes[largest]:,} of them in "

@@ -24,6 +24,7 @@ from hmc_patches.modules import precision
 from hmc_patches.modules.loss import Losses
 from hmc_patches.modules.sparse.training import MODES, Training
 
+ACTIVATIONS = ("int8",)
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -42,6 +43,7 @@ def patch_model(
     strict: bool = False,
     train_indexer: str | None = None,
     indexer_loss_coef: float = 1.0,
+    activations: str | None = None,
 ) -> Model:
     """Run the model's modules on fused kernels. It works in place, and returns the model.
 
@@ -67,6 +69,9 @@ def patch_model(
         train_indexer: In training, add the indexers' KL loss to the model's, and return it as `indexer_loss`.
             "dense" is the warm-up, over all visible keys, and "sparse" is over the keys that they pick.
         indexer_loss_coef: The weight of that loss.
+        activations: "int8" rounds the input of each layer that is packed as integers or FP4 to 8 bits, in
+            blocks of 32, and multiplies in integers. That is faster, and changes the numbers. Gradients and
+            adapters stay in floating point.
     """
     check_model(model)
     options = {"gates": gates, "experts": experts, "hyper_connections": hyper_connections}
@@ -77,6 +82,8 @@ def patch_model(
     skip = precision.check_patterns("mxfp8_skip", mxfp8_skip)
     if skip and not mxfp8:
         raise ValueError("mxfp8_skip has no effect by itself: set mxfp8=True")
+    if activations not in (None, *ACTIVATIONS):
+        raise ValueError(f"activations must be None or one of {ACTIVATIONS}, not {activations!r}")
     check_backend(backend)
     adapters.check(model)
     if backend == "cpu":
@@ -86,13 +93,17 @@ def patch_model(
 
     losses = Losses(fused_loss, _training(train_indexer, indexer_loss_coef))
     options["loss"] = any(losses)
-    steps = patcher.plan(gathered(model), options, backend, losses, skip if mxfp8 else None)
+    steps = patcher.plan(
+        gathered(model), options, backend, losses, skip if mxfp8 else None, bool(activations)
+    )
     # Warnings come before the change, because a filter can turn them into errors.
     _review(model, list(filter(patcher.is_listed, steps)), options, strict)
     patched = [step for step in steps if isinstance(step.outcome, Patch)]
     _check_npu([step for step in patched if isinstance(step.outcome, Patch) and step.outcome.mxfp8], backend)
     if mxfp8 and not any(to_row(step).precision == TRAINING for step in patched):
         _warn("mxfp8=True has no effect: no linear layer or expert block of this model can train in MXFP8")
+    if activations and not any(to_row(step).activations for step in patched):
+        _warn(f"activations={activations!r} has no effect until the model is quantized to integers or FP4")
     if fused_loss and not any(step.kind is LOSS for step in steps):
         _warn("fused_loss=True has no effect: patch the model that takes the labels")
     choices = (backend_for(step) for step in patched if backend == "auto")

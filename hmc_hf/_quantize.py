@@ -7,40 +7,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from hmc_hf._publish import new_folder
-from hmc_hf._quantized import carried, formats
+from hmc_hf._quantized import carried, mxfp8
 from hmc_hf._quantized.quantizer import Quantizer, quantized_modules
+from hmc_hf._quantized.recipes import Recipe, check_format, largest
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
-from hmc_kernels._core.quantized import BLOCK, QuantizedWeight
-from hmc_kernels._ops.quantize import Quantize
+from hmc_kernels._core.quantized import BLOCK
 from hmc_patches import patcher
 from hmc_patches.compat.torch import own_children
 from hmc_patches.compat.transformers import CONVERSIONS, HAS_ADAPTERS, require_quantizing
 from hmc_patches.core.weights import SCALE, UNQUANTIZED, format_of
 from hmc_patches.modules import precision
 from hmc_patches.quantized import key_mappings, modules, targets
+from hmc_patches.quantized.stacks import is_columnwise
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 VLLM_SCALE = "_scale"
-
-
-def quantize_weight(weight: Tensor, columnwise: bool) -> QuantizedWeight:
-    out = Quantize(x=weight, rowwise=not columnwise, columnwise=columnwise).apply()
-    quantized = out.by_row or out.by_column
-    assert quantized is not None
-    return quantized
-
-
-def check_finite(name: str, weight: Tensor) -> None:
-    if not all(bound.isfinite() for bound in torch.aminmax(weight.detach())):
-        raise ValueError(
-            f"{name} holds NaN or Inf, which would spread through its block: repair the weights first"
-        )
 
 
 def announce(choice: targets.Choice) -> None:
@@ -85,35 +70,44 @@ def _check_quantizable(model: PreTrainedModel) -> None:
         )
 
 
-def quantize_model(model: Model, *, skip: Sequence[str] = ()) -> Model:
-    """Freeze the linear layers and experts as packed MXFP8. It works in place, and returns the model.
+def quantize_model(model: Model, *, format: str = "mxfp8", skip: Sequence[str] = ()) -> Model:
+    """Freeze the linear layers and experts in a packed format. It works in place, and returns the model.
 
-    Gates, the output head, embeddings, indexers and hyper-connections stay as they are. Gradients pass
-    through the packed layers, so adapters can train on top. `save_pretrained` then writes a quantized
-    checkpoint, with the tensors that the original has and the model never loads, such as draft layers.
+    Gates, indexers and hyper-connections stay as they are. Gradients pass through the packed layers, so
+    adapters can train on top. `save_pretrained` then writes a quantized checkpoint, with the tensors that the
+    original has and the model never loads, such as draft layers.
 
     Args:
         model: A transformers model whose weights are all loaded. It may be patched before or after.
+        format: "mxfp8", "int8", "int4", "nvfp4" or "mxfp4". Four bits are for the routed experts, if there
+            are any, and the other layers get "int8". All but "mxfp8" also pack the output head and an
+            embedding that is tied to it, and are saved as compressed-tensors.
         skip: More modules to leave, with all inside them: globs for their names or the names' ends.
     """
     require_quantizing()
+    check_format(format)
     _check_quantizable(model)
-    choice = targets.choose(model, precision.check_patterns("skip", skip))
+    choice = targets.choose(model, precision.check_patterns("skip", skip), with_head=format != "mxfp8")
     transforms = key_mappings.saving_transforms(model)
     shapes = key_mappings.saved_shapes(model, transforms)
-    choice.fit(model, key_mappings.trace(model, transforms, shapes)[0], shapes)
-    for name in sorted(choice.parameters()):
-        check_finite(name, model.get_parameter(name))
+    choice.fit(model, key_mappings.trace(model, transforms, shapes)[0], shapes, for_stock=format == "mxfp8")
+    recipe = Recipe(model, choice, format)
+    names = sorted(choice.parameters())
+    recipe.note((name.rpartition(".")[0], largest(name, model.get_parameter(name))) for name in names)
     announce(choice)
     unloaded = carried.of_plain(model)
     try:
         for name, weights in choice.weights.items():  # one at a time, so that memory only shrinks
+            if name in choice.tied:
+                continue
             module = model.get_submodule(name)
-            columnwise = targets.is_columnwise(module)
-            modules.set_quantized(
-                module, {key: quantize_weight(getattr(module, key), columnwise) for key in weights}, None
-            )
+            packed = {
+                key: recipe.quantize(name, getattr(module, key), is_columnwise(module)) for key in weights
+            }
+            modules.set_quantized(module, packed, None)
             modules.freeze(module)
+            for head in (head for head, embedding in choice.tied.items() if embedding == name):
+                modules.tie(model, head, name)
     finally:  # even if memory runs out on the way, the model runs and saves as what it now is
         if any(quantized_modules(model)):
             Quantizer.adopt(model, unloaded)
@@ -135,12 +129,13 @@ def export_vllm(
     found = {format_of(module) for _, module in quantized_modules(model)}
     if found != {"mxfp8"} or model.config.quantization_config["quant_method"] != "mxfp8":
         state = " and ".join(sorted(map(str, found))) or "not quantized: call quantize_model"
+        state += ": save_pretrained writes what vLLM reads" * bool(found & {"int4", "int8", "nvfp4"})
         raise ValueError(f"export_vllm needs an MXFP8 model, and this one is {state}")
     own = vars(model)[CONVERSIONS]
     shapes = key_mappings.saved_shapes(model, own) | model.hf_quantizer.carried.shapes
     quantized = [key for key in shapes if key + SCALE in shapes]
     check_for_vllm({key: (shapes[key], shapes[key][-2] != shapes[key + SCALE][-2]) for key in quantized})
-    excluded = formats.vllm_exclusions(shapes, quantized, ())
+    excluded = mxfp8.vllm_exclusions(shapes, quantized, ())
     aliases = key_mappings.Aliases({key + VLLM_SCALE: key + SCALE for key in quantized})
     with new_folder(Path(folder)) as stage:
         vars(model)[CONVERSIONS] = [aliases, *own]
@@ -148,4 +143,4 @@ def export_vllm(
             model.save_pretrained(stage, max_shard_size=max_shard_size)
         finally:
             vars(model)[CONVERSIONS] = own
-        formats.write_vllm_settings(stage, json.loads((stage / "config.json").read_text()), excluded)
+        mxfp8.write_vllm_settings(stage, json.loads((stage / "config.json").read_text()), excluded)

@@ -18,7 +18,8 @@ from hmc_patches.compat.torch import own_parameters
 from hmc_patches.compat.transformers import PATCHING
 from hmc_patches.core.sharded import gathered
 from hmc_patches.core.state import Patch
-from hmc_patches.core.weights import UNQUANTIZED, format_of, quantization_of
+from hmc_patches.core.weights import QUANTIZATION, UNQUANTIZED, format_of, quantization_of, stored
+from hmc_patches.quantized.stacks import is_columnwise
 
 TRAINING = "mxfp8 training"
 
@@ -34,8 +35,9 @@ class Row:
         backend: The backend that a call would use now; None if it is not patched.
         reason: Why it is not patched, or why all or part of it is not on a fused backend; otherwise None.
             It also says why a module keeps high precision in an MXFP8 model.
-        precision: "mxfp8 training", or the format of its packed weights: "mxfp8", "fp8" or "mxfp4"; otherwise
-            None.
+        precision: "mxfp8 training", or the format of its packed weights: "mxfp8", "fp8", "int8", "int4",
+            "nvfp4" or "mxfp4"; otherwise None.
+        activations: "int8" if its input is rounded to 8 bits; otherwise None.
     """
 
     module: str
@@ -44,6 +46,7 @@ class Row:
     backend: str | None
     reason: str | None
     precision: str | None = None
+    activations: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,7 +70,8 @@ def pattern_of(name: str) -> str:
 def summarise(rows: Iterable[Row]) -> str:
     alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for row in rows:
-        runs_on = ", ".join(filter(None, (row.backend or "stock", row.precision)))
+        activations = row.activations and f"{row.activations} activations"
+        runs_on = ", ".join(filter(None, (row.backend or "stock", row.precision, activations)))
         alike[pattern_of(row.module), row.kind, runs_on, row.reason or ""].append(row.module)
     lines = [
         (pattern if len(names) > 1 else names[0] or "(the model)", len(names), *rest)
@@ -105,6 +109,11 @@ def backend_for(step: patcher.Step) -> tuple[str, str | None]:
     return choice_on(backend, step) if isinstance(backend, DeviceBackend) else choice
 
 
+def _takes_int8(module: nn.Module) -> bool:
+    weights = (stored(module, name) for name in vars(module)[QUANTIZATION].blocks)
+    return any((weight.mT if is_columnwise(module) else weight).takes_int8 for weight in weights)
+
+
 def to_row(step: patcher.Step) -> Row:
     name, module, kind, outcome = step
     format, high_precision = format_of(module), vars(module).get(UNQUANTIZED)
@@ -120,7 +129,17 @@ def to_row(step: patcher.Step) -> Row:
     if high_precision and not format and high_precision != reason:
         reason = "; ".join(filter(None, (reason, f"in high precision: {high_precision}")))
     training = backend is not None and isinstance(outcome, Patch) and outcome.mxfp8
-    return Row(name, kind.name, backend is not None, backend, reason, TRAINING if training else format)
+    activations = None
+    if backend is not None and format and isinstance(outcome, Patch) and outcome.int8_activations:
+        if _takes_int8(module):
+            activations = "int8"
+        else:
+            reason = "; ".join(
+                filter(None, (reason, f"its activations stay floats: {format} has no integer product"))
+            )
+    return Row(
+        name, kind.name, backend is not None, backend, reason, TRAINING if training else format, activations
+    )
 
 
 def check_model(model: object) -> None:

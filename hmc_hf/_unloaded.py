@@ -91,7 +91,8 @@ def in_source(source: Source, config: PreTrainedConfig) -> Unloaded:
     transforms = key_mappings.family_transforms(model)
     if format is None:
         return among(model, entries, key_mappings.trace(model, transforms, entries)[1])
-    return among(model, entries, reading.plan(model, transforms, entries, format).unexpected_keys)
+    with files.Reader(entries) as reader:
+        return among(model, entries, reading.plan(model, transforms, reader, format).unexpected_keys)
 
 
 def find(name: str, config: PreTrainedConfig) -> Unloaded:

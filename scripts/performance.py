@@ -1,6 +1,6 @@
 """Measures every workload on this machine, and writes the tables of docs/performance.md and the README.
 
-It takes about half an hour on two cores that have bfloat16 instructions, and needs them to be idle.
+It takes about half an hour on two cores, and needs them to be idle.
 """
 
 import argparse
@@ -18,16 +18,18 @@ import mxfp8_report
 
 from hmc_hf._bench.measure import PATCHED
 from hmc_hf._bench.models import GRANITE, V4_MINI
+from hmc_kernels._backends.cpu import library
 
 ROOT = Path(__file__).parents[1]
 Report = dict[str, Any]
+_INT4 = ["--quantize", "--format", "int4", "--activations", "int8"]
 #: A title for each run of `hmc-hf bench`, and its arguments.
 BENCHMARKS = {
     "Granite": [GRANITE, "--plot", str(ROOT / "docs/granite.png")],
-    "Granite, quantized": [GRANITE, "--quantize"],
-    "Granite, MXFP8": [GRANITE, "--mxfp8", "--workloads", "train", "--stock", "grouped_mm"],
-    "Granite's experts": [GRANITE, "--workloads", "experts-train", "experts-decode"],
-    "Granite's experts, quantized": [GRANITE, "--quantize", "--workloads", "experts-decode"],
+    "Granite, `mxfp8`": [GRANITE, "--quantize", "--stock", "grouped_mm"],
+    "Granite, `int4` and 8-bit activations": [GRANITE, *_INT4, "--stock", "grouped_mm"],
+    "Granite, training in MXFP8": [GRANITE, "--mxfp8", "--workloads", "train", "--stock", "grouped_mm"],
+    "Granite's experts": [GRANITE, "--workloads", "experts-train", "experts-decode", "--stock", "grouped_mm"],
     "v4-mini": [V4_MINI, "--plot", str(ROOT / "docs/v4-mini.png"), "--stock", "grouped_mm"],
     "mHC": [V4_MINI, "--workloads", "boundary"],
 }
@@ -79,18 +81,18 @@ def bench_tables(reports: dict[str, Report]) -> dict[str, str]:
     first = next(iter(reports.values()))
     versions = " and ".join(f"{name} {first['versions'][name]}" for name in ("torch", "transformers"))
     return {
-        "machine": f"{first['hardware']}, the `{first['cpu_build']}` build, {versions}.",
+        "machine": f"{first['hardware']}, the `{first['cpu_build']}` build, {first['dtype']}, {versions}.",
         "speed": table(("Model", "Workload", "Tokens", "Stock", "Patched", "Times as fast", "Rate"), speed),
         "memory": table(("Training step", "Peak resident size", "Saved for backward"), memory),
         "headline": table(
             ("Times as fast as stock", "Training", "Prefill", "Decoding", "Saved for backward"), headline
         )
-        + f"\n\nOn {first['hardware']}.",
+        + f"\n\nOn {first['hardware']}, in {first['dtype']}.",
     }
 
 
-def finetuning_table(folder: Path) -> str:
-    args = argparse.Namespace(model=GRANITE, steps=8, stock_dtype="bfloat16", folder=folder, runs={})
+def finetuning_table(folder: Path, dtype: str) -> str:
+    args = argparse.Namespace(model=GRANITE, steps=4, stock_dtype=dtype, folder=folder, runs={})
     finetune_report.write_data(GRANITE, folder)
     for part in ("trl", "quantized", "expert-parallel"):
         finetune_report.PARTS[part](args)
@@ -107,21 +109,28 @@ def quantizing_table() -> str:
     return table(("8,192 by 8,192 values, row-wise", "Time", "Times ours"), rows)
 
 
-def filled(page: str, texts: dict[str, str]) -> str:
+def write(texts: dict[str, str]) -> None:
     """Each text goes between `<!-- its name -->` and `<!-- end -->`."""
-    place = r"<!-- (\w+) -->\n.*?<!-- end -->"
-    return re.sub(
-        place, lambda found: f"<!-- {found[1]} -->\n{texts[found[1]]}\n<!-- end -->", page, flags=re.S
-    )
+
+    def filled(found: re.Match[str]) -> str:
+        return f"<!-- {found[1]} -->\n{texts[found[1]]}\n<!-- end -->" if found[1] in texts else found[0]
+
+    for path in (ROOT / "docs/performance.md", ROOT / "README.md"):
+        path.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", filled, path.read_text(), flags=re.S))
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        texts = bench_tables({title: bench(words, Path(folder)) for title, words in BENCHMARKS.items()})
-        texts |= {"finetuning": finetuning_table(Path(folder)), "quantizing": quantizing_table()}
-    for path in (ROOT / "docs/performance.md", ROOT / "README.md"):
-        path.write_text(filled(path.read_text(), texts))
+    # Without instructions for it, stock's bfloat16 is many times slower than its float32.
+    dtype = "bfloat16" if library.active().name == "avx512_bf16" else "float32"
+    with tempfile.TemporaryDirectory() as name:
+        common, folder = ["--dtype", dtype, "--steps", "2"], Path(name)
+        reports = {}
+        for title, words in BENCHMARKS.items():  # written as they come, so that a failure loses one only
+            reports[title] = bench([*words, *common], folder)
+            write(bench_tables(reports))
+        write({"quantizing": quantizing_table()})
+        write({"finetuning": finetuning_table(folder, dtype)})
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ class Setup:
     quantize: bool = False
     mxfp8: bool = False
     loss_steps: int = 0  # that train the experts before a step is timed
+    format: str | None = None
+    activations: str | None = None
 
 
 def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Module, Work]:
@@ -49,9 +51,9 @@ def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Mo
     model, text = models.load(setup.model, dtype, setup.random_weights, setup.device)
     model.eval()
     if side == PATCHED:
-        patch_model(
-            quantize_model(model) if setup.quantize else model, mxfp8=setup.mxfp8, backend=setup.backend
-        )
+        if setup.quantize:
+            quantize_model(model, format=setup.format or "mxfp8")
+        patch_model(model, mxfp8=setup.mxfp8, backend=setup.backend, activations=setup.activations)
     elif side in peers.PEERS:
         peers.apply(side, model)
     else:

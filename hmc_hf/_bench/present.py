@@ -23,7 +23,10 @@ def _number(value: float) -> str:
 
 def _heading(report: dict[str, Any]) -> str:
     weights = ", random weights" if report["random_weights"] else ""
-    weights += ", ours quantized" * report["quantize"] + ", ours in MXFP8" * report["mxfp8"]
+    weights += (
+        f", ours quantized to {report['format']}" * report["quantize"] + ", ours in MXFP8" * report["mxfp8"]
+    )
+    weights += f" with {report['activations']} activations" * bool(report["activations"])
     build = f", {report['cpu_build'] or 'no'} build" if report["device"] == "cpu" else ""
     return f"{report['model']}, {report['dtype']}{weights}\n{report['hardware']}{build}"
 

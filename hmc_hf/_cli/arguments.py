@@ -6,6 +6,8 @@ import torch
 
 from hmc_hf import _machine
 from hmc_hf._bench.models import GRANITE, V4_MINI
+from hmc_hf._patch import ACTIVATIONS
+from hmc_hf._quantized.recipes import FORMATS, check_quantizing
 from hmc_kernels._core.dispatch import BACKENDS, choose
 
 
@@ -24,6 +26,20 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default: bfloat16)")
     add("--device", help="(default: the accelerator if there is one, or else the CPU)")
     add("--backend", choices=("auto", *BACKENDS), default="auto", help="passed to patch_model")
+
+
+def add_quantization(parser: argparse.ArgumentParser) -> None:
+    """What goes beside `--quantize`."""
+    parser.add_argument("--format", choices=FORMATS, help="for --quantize (default: mxfp8)")
+    parser.add_argument(
+        "--activations", choices=ACTIVATIONS, help="multiply integer and FP4 weights in integers"
+    )
+
+
+def format_to_quantize(args: argparse.Namespace, may_be_quantized: bool = False) -> str | None:
+    """None without `--quantize`."""
+    check_quantizing(args.quantize, args.format, args.activations, may_be_quantized)
+    return (args.format or "mxfp8") if args.quantize else None
 
 
 def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:

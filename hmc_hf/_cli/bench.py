@@ -9,7 +9,7 @@ from hmc_hf._bench.compare import STOCK_SIDES, compare, describe
 from hmc_hf._bench.measure import Setup
 from hmc_hf._bench.models import V4_MINI
 from hmc_hf._bench.workloads import WORKLOADS
-from hmc_hf._cli.arguments import add_model, placement, positive
+from hmc_hf._cli.arguments import add_model, add_quantization, format_to_quantize, placement, positive
 from hmc_hf._versions import require
 
 _WORKLOADS = (*WORKLOADS, boundary.NAME)
@@ -38,9 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     precision = parser.add_mutually_exclusive_group().add_argument
     precision(
-        "--quantize", action="store_true", help="our side has frozen MXFP8 weights; stock's stay as they are"
+        "--quantize",
+        action="store_true",
+        help="our side has frozen, packed weights; stock's stay as they are",
     )
     precision("--mxfp8", action="store_true", help="our side trains in MXFP8")
+    add_quantization(parser)
     add("--json", type=Path, metavar="FILE", help="write every measurement here")
     add("--plot", type=Path, metavar="FILE", help=f"draw the speeds here ({', '.join(_PLOT_SUFFIXES)})")
 
@@ -61,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--quantize freezes the weights, so {trained[0]} would not compare like with like")
     if set(args.stock) & set(peers.PEERS) and any(name.startswith("experts") for name in workloads):
         raise ValueError(f"{' and '.join(peers.PEERS)} run whole models: time the experts without them")
+    format = format_to_quantize(args)
     _check_outputs(args)
     device, dtype = placement(args)
     built_in = args.model == V4_MINI
@@ -74,6 +78,8 @@ def run(args: argparse.Namespace) -> int:
         args.steps,
         args.quantize,
         args.mxfp8,
+        format=format,
+        activations=args.activations,
     )
     report = describe(setup)
     report["results"] = []

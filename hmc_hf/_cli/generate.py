@@ -10,9 +10,9 @@ import transformers
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig
 
-from hmc_hf import _file_checks, _machine, from_pretrained, quantize_model
+from hmc_hf import _file_checks, _machine, from_pretrained, patch_model, quantize_model
 from hmc_hf._cli import budget
-from hmc_hf._cli.arguments import positive
+from hmc_hf._cli.arguments import add_quantization, format_to_quantize, positive
 from hmc_hf._errors import reading_file
 from hmc_hf._from_pretrained import with_adapter
 from hmc_hf._loading import adapter_base, check_adapted, config_file, read_config, read_tokenizer, running
@@ -42,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: 256)")
     add("--temperature", type=float, default=0.0, help="0, the default, always takes the likeliest token")
     add("--raw", action="store_true", help="continue the prompt as text, without the chat template")
-    add("--quantize", action="store_true", help="quantize the weights to MXFP8 after loading them")
+    add("--quantize", action="store_true", help="quantize the weights after loading them")
+    add_quantization(parser)
     add(
         "--dtype",
         choices=("auto", "bfloat16", "float16", "float32"),
@@ -94,6 +95,7 @@ def _check_length(tokens: int, config: PreTrainedConfig) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    format = format_to_quantize(args, may_be_quantized=True)
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be finite and not negative, not {args.temperature}")
     prompt, base, own = _read_prompt(args.prompt), adapter_base(args.model), Source(args.model, {})
@@ -107,6 +109,7 @@ def run(args: argparse.Namespace) -> int:
         "generation_config": _file_checks.read_generation_config(own),
         "device_map": args.device_map or _machine.accelerator(),
         "offload_folder": args.offload_folder,
+        "activations": None if format else args.activations,
     }
     try:
         model = from_pretrained(base or args.model, dtype=args.dtype, trust_remote_code=False, **options)
@@ -114,8 +117,10 @@ def run(args: argparse.Namespace) -> int:
         if args.offload_folder is None:
             raise
         raise OSError(f"could not write in {args.offload_folder} ({error}): name another folder") from error
-    if args.quantize:
-        quantize_model(model)
+    if format:
+        quantize_model(model, format=format)
+    if format and args.activations:
+        patch_model(model, activations=args.activations)
     if base is not None:
         model = with_adapter(model, args.model)
     sampling = (

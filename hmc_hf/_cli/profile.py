@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from hmc_hf import _machine, patch_model, quantize_model
 from hmc_hf._bench import models
 from hmc_hf._bench.workloads import NEW_TOKENS, WORKLOADS
-from hmc_hf._cli.arguments import add_model, placement, positive
+from hmc_hf._cli.arguments import add_model, add_quantization, format_to_quantize, placement, positive
 from hmc_hf._loading import join_npus, running
 from hmc_hf._profile import MAX_RECORDS, profile, write
 from hmc_hf._profiling import files
@@ -33,8 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=positive, help=f"tokens in a step (default: 512, or 2048 for {models.V4_MINI})")
     add("--steps", type=positive, default=1, help="profiled steps, after one to warm up (default: 1)")
     precision = parser.add_mutually_exclusive_group().add_argument
-    precision("--quantize", action="store_true", help="freeze the weights in MXFP8")
+    precision("--quantize", action="store_true", help="quantize and freeze the weights")
     precision("--mxfp8", action="store_true", help="train in MXFP8")
+    add_quantization(parser)
     add(
         "--max-records",
         type=positive,
@@ -70,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
     workload = args.workload or ("prefill" if args.quantize else "train")
     ranks, built_in = int(os.environ.get("WORLD_SIZE", "1")), args.model == models.V4_MINI
     _check(args, workload, ranks)
+    format = format_to_quantize(args)
     device, dtype = placement(args)
     models.check(args.model, dtype, args.random_weights or built_in)
     paths = files.claim(args.output_dir)  # before the work, not after it
@@ -78,7 +80,9 @@ def run(args: argparse.Namespace) -> int:
     torch.manual_seed(0)
     model, text = models.load(args.model, dtype, args.random_weights or built_in)
     model, text = _spread(model, text, ranks) if ranks > 1 else (model.to(device), text)
-    patch_model(quantize_model(model) if args.quantize else model, mxfp8=args.mxfp8, backend=args.backend)
+    if format:
+        quantize_model(model, format=format)
+    patch_model(model, mxfp8=args.mxfp8, backend=args.backend, activations=args.activations)
     work = WORKLOADS[workload](
         model.eval(), text.to(model.device), args.tokens or (2048 if built_in else 512)
     )

@@ -1,14 +1,16 @@
-"""Write an MXFP8 copy of a checkpoint, a shard at a time."""
+"""Write a quantized copy of a checkpoint, a shard at a time."""
 
 import argparse
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 
 from tqdm import tqdm
 
 from hmc_hf._publish import check_vacant
 from hmc_hf._quantized.convert import Conversion
+from hmc_hf._quantized.recipes import FORMATS
 from hmc_hf._versions import problem
 
 
@@ -35,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SRC", help="a hub name or a folder")
     add("destination", metavar="DST", type=Path, help="a new or empty folder")
     add(
+        "--format",
+        choices=FORMATS,
+        default="mxfp8",
+        help="the others are saved as compressed-tensors (default: mxfp8)",
+    )
+    add(
         "--skip",
         nargs="+",
         action="extend",
@@ -46,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--layout",
         choices=("transformers", "vllm"),
         default="transformers",
-        help="vllm also serves vllm-ascend",
+        help="for mxfp8; vllm also serves vllm-ascend",
     )
     add(
         "--max-shard-size",
@@ -61,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     if Path(args.source).is_dir() and args.destination.resolve() == Path(args.source).resolve():
         raise ValueError("DST is SRC, which is never overwritten: name a new folder")
     check_vacant(args.destination)
-    conversion = Conversion(args.source, args.skip, args.layout == "vllm")
+    conversion = Conversion(args.source, args.skip, args.layout == "vllm", args.format)
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     try:
         with tqdm(total=conversion.source_bytes, desc="Quantizing", unit="B", unit_scale=True) as bar:
@@ -69,10 +77,12 @@ def run(args: argparse.Namespace) -> int:
             bar.update(bar.total - bar.n)  # the headers
     finally:
         signal.signal(signal.SIGTERM, previous)
+    counts = Counter(conversion.recipe.formats.values()).items()
     print(
         f"Wrote {args.destination}: {written / 1e6:,.1f} MB of weights, "
-        f"{written / conversion.source_bytes:.0%} of the source's, with {len(conversion.choice.weights)} "
-        "modules in MXFP8."
+        f"{written / conversion.source_bytes:.0%} of the source's, with "
+        + " and ".join(f"{count} modules in {format.upper()}" for format, count in sorted(counts))
+        + "."
     )
     if conversion.unloaded:
         print(f"Carried over unchanged: {conversion.unloaded}.")

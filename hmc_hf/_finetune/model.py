@@ -137,11 +137,12 @@ def load(settings: Settings, config: PreTrainedConfig, checkpoint: str | None) -
         name, config=config, dtype=options.dtype, trust_remote_code=False, **_placement(settings)
     )[0]
     if options.quantize:
-        quantize_model(model)
+        quantize_model(model, format=options.format)
     patch_model(
         model,
         fused_loss=options.fused_loss,
         mxfp8=options.mxfp8,
+        activations=options.activations,
         train_indexer=options.train_indexer,
         indexer_loss_coef=options.indexer_loss_coef,
     )

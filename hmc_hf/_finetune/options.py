@@ -18,6 +18,7 @@ from hmc_hf import _machine
 from hmc_hf._finetune import trainer_flags
 from hmc_hf._finetune.yaml_flags import dashed, read_flags
 from hmc_hf._loading import HCCL_TIMEOUT
+from hmc_hf._quantized.recipes import check_quantizing
 
 _LORA_LEARNING_RATE = 2e-4
 #: Flags that take a JSON object, and for the last two also the name of a file that has one.
@@ -54,7 +55,11 @@ class Options:
     lora_target_modules: list[str] | None = _flag(None, "linear layers to adapt, or 'none'")
     lora_target_parameters: list[str] | None = _flag(None, "expert stacks to adapt, or 'none'")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag("auto", "of the weights")
-    quantize: bool = _flag(False, "quantize the base model to MXFP8 after loading it")
+    quantize: bool = _flag(False, "quantize the base model after loading it")
+    format: Literal["mxfp8", "int4", "int8", "nvfp4", "mxfp4"] = _flag("mxfp8", "for --quantize")
+    activations: Literal["int8"] | None = _flag(
+        None, "multiply integer and FP4 weights in integers, in forward"
+    )
     mxfp8: bool = _flag(False, "run the products of linear layers and experts in MXFP8")
     train_indexer: Literal["dense", "sparse"] | None = _flag(None, "also train the indexers, in this mode")
     indexer_loss_coef: float = _flag(1.0, "the weight of their loss")
@@ -105,6 +110,7 @@ def _check(options: Options, given: dict[str, Any]) -> None:
     if options.method != "lora":
         for name in (name for name in given if name.startswith("lora_") or name == "quantize"):
             raise ValueError(f"{dashed(name)} needs --method lora, not {options.method}")
+    check_quantizing(options.quantize, given.get("format"), options.activations, options.method == "lora")
     if "indexer_loss_coef" in given and not (options.train_indexer or options.method == "indexer"):
         raise ValueError("--indexer-loss-coef needs --train-indexer")
     if options.eval_fraction and (options.eval_data or options.eval_split):

@@ -29,7 +29,7 @@ _HARMLESS = re.compile(
 )
 _ADAPTER = ("lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters")
 #: What a checkpoint's weights and optimizer are made for.
-_FIXED = ("method", "quantize", *_ADAPTER, *OPTIMIZER)
+_FIXED = ("method", "quantize", "format", *_ADAPTER, *OPTIMIZER)
 #: These schedules take the next learning rate from the last.
 _ADAPTIVE = ("reduce_lr_on_plateau", "greedy")
 #: What decides which examples a step has, beside the data and the global batch.

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -10,8 +10,10 @@ from transformers import PreTrainedModel
 from hmc_hf import _unloaded
 from hmc_hf._errors import cause
 from hmc_hf._loading import load_config
-from hmc_hf._quantized import formats, reading
+from hmc_hf._quantized import compressed, formats
 from hmc_hf._quantized.files import Source, read_tensors
+from hmc_hf._quantized.matrices import Matrices
+from hmc_kernels._core.quantized import QuantizedWeight
 from hmc_patches.compat.transformers import CONVERSIONS
 from hmc_patches.core.weights import SCALE
 from hmc_patches.quantized import key_mappings
@@ -39,11 +41,29 @@ class _StandIns(key_mappings.Aliases):
 class Carried:
     """The tensors are mapped, so they take no memory, and outlive their files."""
 
-    def __init__(self, unloaded: _unloaded.Unloaded, our_scales: bool = False) -> None:
-        scales = reading.scale_keys(unloaded.entries) if our_scales else {}
-        names = {scale: key + SCALE for key, scale in scales.items()}
-        self.tensors = {names.get(key, key): one for key, one in read_tensors(unloaded.entries, "mmap")}
-        self.description = str(unloaded)
+    #: The quantized matrices among them, if they are held as compressed-tensors.
+    forms: Mapping[str, compressed.Form] = {}
+
+    def __init__(self, unloaded: _unloaded.Unloaded) -> None:
+        self.tensors, self.description = dict(read_tensors(unloaded.entries, "mmap")), str(unloaded)
+
+    def convert(self, matrices: Matrices, to_mxfp8: bool) -> None:
+        """Puts its quantized matrices in the layout in which the model will be saved."""
+        forms = {}
+        for key in [key for key, codes in matrices.codes.items() if codes in self.tensors]:
+            matrix = matrices.describe(key)
+            parts = {name: part.read(matrices.reader).contiguous() for name, part in matrix.parts.items()}
+            weight = QuantizedWeight(parts["qdata"], parts["scale"], matrix.format, matrix.block).with_parts(
+                parts
+            )
+            for old in (*matrix.keys, *matrix.skipped):
+                del self.tensors[old]
+            if to_mxfp8:
+                self.tensors |= {key: weight.qdata, key + SCALE: weight.scale}
+            else:
+                self.tensors |= compressed.write(key, weight)
+                forms[key] = compressed.Form.of(weight)
+        self.forms = forms
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

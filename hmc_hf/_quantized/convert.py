@@ -4,19 +4,18 @@ import itertools
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from hmc_hf import _file_checks
 from hmc_hf._loading import meta_model, read_config
 from hmc_hf._publish import new_folder
-from hmc_hf._quantize import VLLM_SCALE, announce, check_finite, check_for_vllm, quantize_weight
-from hmc_hf._quantized import formats, reading
+from hmc_hf._quantize import VLLM_SCALE, announce, check_for_vllm
+from hmc_hf._quantized import compressed, formats, mxfp8, reading
 from hmc_hf._quantized.files import (
     FLOATS,
     INDEX,
@@ -30,11 +29,13 @@ from hmc_hf._quantized.files import (
     write_json,
 )
 from hmc_hf._quantized.quantizer import unquantized_modules
+from hmc_hf._quantized.recipes import Recipe, largest
 from hmc_hf._unloaded import among
-from hmc_kernels._core.quantized import BLOCK
 from hmc_patches.compat.transformers import require_quantizing
 from hmc_patches.core.weights import SCALE
 from hmc_patches.quantized import key_mappings, targets
+from hmc_patches.quantized.key_mappings import KeyMapping
+from hmc_patches.quantized.stacks import is_columnwise
 
 _WEIGHT_FILES = (
     "*.safetensors",
@@ -51,10 +52,14 @@ _WEIGHT_FILES = (
 _TEMPLATES = "additional_chat_templates"
 
 
+def _owner(mapping: KeyMapping) -> str:
+    return mapping.target.rpartition(".")[0]
+
+
 class Conversion:
     """What becomes of each tensor. Making it reads only headers, and finds what would go wrong later."""
 
-    def __init__(self, name: str, skip: Sequence[str], for_vllm: bool) -> None:
+    def __init__(self, name: str, skip: Sequence[str], for_vllm: bool, format: str = "mxfp8") -> None:
         require_quantizing()
         config, source = read_config(name), Source(name, {})
         if found := formats.detect(source, config):
@@ -70,25 +75,34 @@ class Conversion:
             name if Path(name).is_dir() else snapshot_download(name, ignore_patterns=["*/*", *_WEIGHT_FILES])
         )
         self.copied, self.left_out = self._other_files()
-        self.for_vllm = for_vllm
+        self.for_vllm, self.is_compressed = for_vllm, format != "mxfp8"
 
-        model = meta_model(config, len(self.entries))
+        self.model = model = meta_model(config, len(self.entries))
         shapes = {key: entry.shape for key, entry in self.entries.items()}
-        mappings, unexpected_keys = key_mappings.trace(model, key_mappings.family_transforms(model), shapes)
+        transforms = key_mappings.family_transforms(model)
+        mappings, unexpected_keys = key_mappings.trace(model, transforms, shapes)
         self.unloaded = among(model, self.entries, unexpected_keys)
-        self.choice = targets.choose(model, skip)
-        self.choice.fit(model, mappings, shapes)
-        self.columnwise = self._directions(model, mappings, shapes)
+        self.choice = targets.choose(model, skip, with_head=self.is_compressed)
+        self.choice.fit(model, mappings, shapes, for_stock=not self.is_compressed)
+        self.recipe = Recipe(model, self.choice, format)
+        self.mappings = self._checked_mappings(mappings, shapes)
+        self.columnwise = {key: self._is_columnwise(one, shapes[key]) for key, one in self.mappings.items()}
         reading.check_shapes(model, self.entries)
         announce(self.choice)
+        self.forms: dict[str, compressed.Form] = {}
+        self.opens_in_stock = False
+        if self.is_compressed:
+            # Of the transforms, those that have matched a key.
+            used = key_mappings.with_scales(one for one in transforms if one.was_used())
+            stacked = {one.target for key, one in self.mappings.items() if len(shapes[key]) == 3}
+            self.names = compressed.Names(model, used, stacked)
+            return
         if for_vllm:
             check_for_vllm({key: (shapes[key], columnwise) for key, columnwise in self.columnwise.items()})
-            self.excluded = formats.vllm_exclusions(shapes, self.columnwise, model.all_tied_weights_keys)
+            self.excluded = mxfp8.vllm_exclusions(shapes, self.columnwise, model.all_tied_weights_keys)
         opens = key_mappings.opens_in_stock(model, shapes, self.columnwise)
-        drafts = formats.plain_modules({key: shapes[key] for key in self.unloaded.keys}, ())
-        self.settings = formats.our_settings(
-            [*unquantized_modules(model, self.choice.weights), *drafts], opens
-        )
+        drafts = mxfp8.plain_modules({key: shapes[key] for key in self.unloaded.keys}, ())
+        self.settings = mxfp8.our_settings([*unquantized_modules(model, self.choice.weights), *drafts], opens)
         self.opens_in_stock = opens and not for_vllm
 
     def _other_files(self) -> tuple[list[Path], list[str]]:
@@ -108,47 +122,98 @@ class Conversion:
             path.open("rb").close()  # now, and not after the weights
         return copied, left_out
 
-    def _directions(
-        self, model: PreTrainedModel, found: list[key_mappings.KeyMapping], shapes: dict[str, tuple[int, ...]]
-    ) -> dict[str, bool]:
-        """For each key to quantize, whether its inputs run down its columns."""
-        wanted, directions = self.choice.parameters(), {}
+    def _checked_mappings(
+        self, found: list[KeyMapping], shapes: dict[str, tuple[int, ...]]
+    ) -> dict[str, KeyMapping]:
+        """For each key to quantize."""
+        wanted, mappings = self.choice.parameters(), {}
         for mapping in [mapping for mapping in found if mapping.target in wanted]:
-            converted = reading.checked_shapes(model, mapping, shapes, self.entries)
-            wanted.difference_update(converted)
-            columnwise = targets.is_columnwise(model.get_submodule(mapping.target.rpartition(".")[0]))
+            wanted.difference_update(reading.checked_shapes(self.model, mapping, shapes, self.entries))
             for key in mapping.sources:
                 if self.entries[key].dtype not in FLOATS:
                     raise CheckpointError(
                         f"{key} is {self.entries[key].dtype}, but must be {' or '.join(FLOATS)}"
                     )
-                directions[key] = columnwise != mapping.transposes(shapes[key], converted[mapping.target])
+                mappings[key] = mapping
+        for pair in self.choice.tied.items():
+            if not wanted >= (both := {f"{name}.weight" for name in pair}):
+                wanted -= both
         if wanted:
             raise CheckpointError(f"the checkpoint has no weights for {min(wanted)}: download it again")
-        return directions
+        return mappings
+
+    def _is_columnwise(self, mapping: KeyMapping, shape: tuple[int, ...]) -> bool:
+        """Whether its keys' inputs run down their columns."""
+        is_moved = mapping.transposes(shape, self.model.get_parameter(mapping.target).shape)
+        return is_columnwise(self.model.get_submodule(_owner(mapping))) != is_moved
 
     @property
     def source_bytes(self) -> int:
         return sum(Path(path).stat().st_size for path in self.paths)
 
     def _size(self, key: str) -> int:
-        values = math.prod(self.entries[key].shape)
-        return values + values // BLOCK if key in self.columnwise else self.entries[key].nbytes
+        entry = self.entries[key]
+        if key not in self.mappings:
+            return entry.nbytes
+        each = self.recipe.bytes_per_value(_owner(self.mappings[key]), FLOATS[entry.dtype])
+        return int(math.prod(entry.shape) * each)
 
-    def _convert(self, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        if key not in self.columnwise:
-            yield key, tensor
-            return
-        check_finite(key, tensor)
-        quantized = quantize_weight(tensor, self.columnwise[key])
-        yield key, quantized.qdata
-        yield key + (VLLM_SCALE if self.for_vllm else SCALE), quantized.scale
+    def _matrices(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
+        """What compressed-tensors has in this key's place. The first key of a stack gives all of it."""
+        mapping = self.mappings[key]
+        if mapping.target not in self.names.stacks:
+            return {key: tensor}
+        first, *others = mapping.sources
+        if key != first:
+            return {}
+        tensors = {key: tensor} | dict(read_tensors({other: self.entries[other] for other in others}))
+        (stack,) = mapping.apply(self.model, tensors).values()
+        is_flipped = is_columnwise(self.model.get_submodule(_owner(mapping)))
+        return self.names.on_disk({mapping.target: stack.mT if is_flipped else stack})
+
+    def _convert(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
+        if key not in self.mappings:
+            return {key: tensor}
+        largest(key, tensor)
+        module = _owner(self.mappings[key])
+        if not self.is_compressed:
+            quantized = self.recipe.quantize(module, tensor, self.columnwise[key])
+            return {key: quantized.qdata, key + (VLLM_SCALE if self.for_vllm else SCALE): quantized.scale}
+        written: dict[str, Tensor] = {}
+        for name, matrix in self._matrices(key, tensor).items():
+            quantized = self.recipe.quantize(module, matrix, False)
+            self.forms[name] = compressed.Form.of(quantized)
+            written |= compressed.write(name, quantized)
+        return written
+
+    def _note_largest(self) -> None:
+        keys = {key: self.entries[key] for key in self.entries if key in self.mappings}
+        keys = {
+            key: one
+            for key, one in keys.items()
+            if self.recipe.formats[_owner(self.mappings[key])] == "nvfp4"
+        }
+        self.recipe.note(
+            (_owner(self.mappings[key]), largest(key, tensor)) for key, tensor in read_tensors(keys)
+        )
+
+    def _compressed_settings(self) -> dict[str, object]:
+        """A tied head is named as its embedding is, though the files may not have it."""
+        saved = {one.target: key for key, one in self.mappings.items()}
+        plain = {key: entry.shape for key, entry in self.entries.items() if key not in self.mappings}
+        for pair in self.model.all_tied_weights_keys.items():
+            if keys := [saved[name] for name in pair if name in saved]:
+                self.forms |= {name: self.forms[keys[0]] for name in pair if name not in saved}
+            else:
+                plain[pair[0]] = tuple(self.model.get_parameter_or_buffer(pair[0]).shape)
+        return compressed.settings(self.forms, plain)
 
     def write(self, folder: Path, most_bytes: int, progress: Callable[[int], object]) -> int:
         """Returns the bytes of weights written.
 
         `progress` is told the bytes of each tensor that has been read.
         """
+        self._note_largest()
         shards = split({key: self._size(key) for key in self.entries}, most_bytes)
         originals, total = read_tensors(self.entries), 0
         weight_map: dict[str, str] = {}
@@ -176,7 +241,9 @@ class Conversion:
             shutil.copyfile(path, target)
         config = json.loads((self.folder / "config.json").read_bytes())
         config.pop("transformers_weights", None)
-        if self.for_vllm:
-            formats.write_vllm_settings(stage, config, self.excluded)
+        if self.is_compressed:
+            write_json(stage / "config.json", config | {"quantization_config": self._compressed_settings()})
+        elif self.for_vllm:
+            mxfp8.write_vllm_settings(stage, config, self.excluded)
         else:
             write_json(stage / "config.json", config | {"quantization_config": self.settings})

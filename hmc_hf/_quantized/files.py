@@ -5,8 +5,9 @@ import itertools
 import json
 import math
 import os
+import threading
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -29,7 +30,8 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "re
 MAX_SETTINGS_BYTES, MAX_TABLE_BYTES = 16 << 20, 128 << 20  # a table has a line for each tensor or token
 MAX_DEPTH, MAX_TENSORS, MAX_KEY_LENGTH = 32, 1 << 20, 512
 _MOST_COPIES = 16  # tensors in a .bin can share their values, and repeat them
-_DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
+DTYPES: dict[str, torch.dtype] = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Entry(NamedTuple):
@@ -40,7 +42,7 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * str_to_torch_dtype.get(self.dtype, torch.uint8).itemsize
+        return math.prod(self.shape) * DTYPES.get(self.dtype, torch.uint8).itemsize
 
 
 def check_size(path: str, most_bytes: int) -> None:
@@ -154,7 +156,7 @@ def _header(path: str) -> dict[str, tuple[str, tuple[int, ...]]]:
     Path(path).open("rb").close()  # safetensors calls every failure to open a missing file
     if is_pickled(path):
         tensors = _unpickle(path).items()
-        return {key: (_DTYPE_NAMES.get(t.dtype, str(t.dtype)), tuple(t.shape)) for key, t in tensors}
+        return {key: (DTYPE_NAMES.get(t.dtype, str(t.dtype)), tuple(t.shape)) for key, t in tensors}
     with safe_open(path, "pt", backend="pread") as file:
         slices = ((key, file.get_slice(key)) for key in file.offset_keys())
         return {key: (one.get_dtype(), tuple(one.get_shape())) for key, one in slices}
@@ -199,6 +201,29 @@ def read_tensors(entries: Mapping[str, Entry], backend: str = "pread") -> Iterat
                 file = stack.enter_context(safe_open(path, "pt", backend=backend))
                 tensors = (file.get_tensor(key) for key in keys)
             yield from zip(keys, tensors, strict=True)
+
+
+class Reader(contextlib.ExitStack):
+    """Reads tensors in any order, from any thread. Its files are open until it is closed."""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        super().__init__()
+        self.entries, self.may_map, self._lock = entries, True, threading.Lock()
+        self._files: dict[tuple[str, bool], Callable[[str], Tensor]] = {}
+
+    def _open(self, path: str, mapped: bool) -> Callable[[str], Tensor]:
+        if is_pickled(path):
+            return _unpickle(path).__getitem__
+        return self.enter_context(safe_open(path, "pt", backend="mmap" if mapped else "pread")).get_tensor
+
+    def read(self, key: str, mapped: bool = False) -> Tensor:
+        """Pages that are mapped count as resident once touched, so what will be copied is better read."""
+        path, mapped = self.entries[key].path, mapped and self.may_map
+        with reading_file(path, "has changed or gone since it was opened"):
+            with self._lock:
+                if (path, mapped) not in self._files:
+                    self._files[path, mapped] = self._open(path, mapped)
+            return self._files[path, mapped](key)
 
 
 def split(sizes: Mapping[str, int], most_bytes: int) -> list[list[str]]:

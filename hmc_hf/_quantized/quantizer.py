@@ -5,10 +5,9 @@ config, so other loads in the process stay as they are.
 """
 
 import copy
-import functools
+import logging
 import warnings
 from collections.abc import Container, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,28 +18,34 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hmc_hf import _unloaded
-from hmc_hf._quantized import reading
+from hmc_hf._quantized import compressed, reading
 from hmc_hf._quantized.carried import NOTHING, Carried
-from hmc_hf._quantized.files import CheckpointError, read_headers
-from hmc_hf._quantized.formats import Format, our_settings, plain_modules
+from hmc_hf._quantized.files import CheckpointError, Reader, read_headers
+from hmc_hf._quantized.formats import Format
+from hmc_hf._quantized.lazy import Lazy
+from hmc_hf._quantized.model_class import converting, describe_as_compressed, set_classes
+from hmc_hf._quantized.model_class import saving_members as saving_members  # some pickles name it here
+from hmc_hf._quantized.mxfp8 import our_settings, plain_modules
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
 from hmc_patches import patcher
 from hmc_patches.compat.torch import own_parameters
 from hmc_patches.compat.transformers import CONVERSIONS, EP_PLAN, HAS_ADAPTERS, IS_QUANTIZED
-from hmc_patches.core.copies import Members, make_subclass
-from hmc_patches.core.forwards import by_name, parameters_of
-from hmc_patches.core.sharded import own_classes
 from hmc_patches.core.state import Probed
-from hmc_patches.core.swap import set_class, unswap
-from hmc_patches.core.weights import SCALE, UNQUANTIZED, quantization_of
+from hmc_patches.core.weights import (
+    QUANTIZATION,
+    SCALE,
+    UNQUANTIZED,
+    format_of,
+    part_names,
+    quantization_of,
+    split_ending,
+)
 from hmc_patches.quantized import key_mappings, modules
 from hmc_patches.quantized.targets import read_by_parents
 
 METHOD = "hmc_hf"
-_PLAIN_CLASS = "_hmc_plain_class"
-#: During a save: whether it writes the family's names on disk, and not those in memory.
-_converted: ContextVar[bool | None] = ContextVar("converted", default=None)
+_log = logging.getLogger("hmc_hf")
 
 
 @register_quantization_config(METHOD)
@@ -73,8 +78,11 @@ def unquantized_modules(model: nn.Module, quantized: Container[str]) -> list[str
 def _shard_scales_with_weights(model: PreTrainedModel) -> None:
     """For expert parallelism, whose plan names only the stock weights."""
     plan = getattr(model, EP_PLAN) or {}
-    rules = {pattern_of(name) for name in quantized_parameters(model)} & plan.keys()
-    setattr(model, EP_PLAN, plan | {rule + SCALE: plan[rule] for rule in rules})
+    parts = {
+        pattern_of(f"{name}.{part}") for name, one in quantized_modules(model) for part in part_names(one)
+    }
+    rules = {part: plan[weight] for part in parts if (weight := split_ending(part)[0]) in plan}
+    setattr(model, EP_PLAN, plan | rules)
 
 
 def describe_as_ours(model: PreTrainedModel, carried: Carried, converted: bool = True) -> None:
@@ -91,27 +99,19 @@ def describe_as_ours(model: PreTrainedModel, carried: Carried, converted: bool =
     vars(model)[CONVERSIONS], model.config.quantization_config = transforms, our_settings(unquantized, opens)
 
 
-def saving_members(stock: type[PreTrainedModel]) -> Members:
-    """transformers does not tell a quantizer which names it is about to write, so the model does."""
-
-    @functools.wraps(stock.save_pretrained)
-    def save_pretrained(self: PreTrainedModel, *args: object, **kwargs: object) -> None:
-        call = by_name(parameters_of(stock.save_pretrained), args, kwargs)
-        token = _converted.set(bool(call.get("save_original_format", True)))
-        try:
-            return stock.save_pretrained(self, *args, **kwargs)
-        finally:
-            _converted.reset(token)
-
-    return {"save_pretrained": save_pretrained, _PLAIN_CLASS: stock}
+def _forget_tied_scales(model: PreTrainedModel) -> None:
+    """Those that have been dequantized."""
+    known = dict(model.named_parameters(remove_duplicate=False))
+    for key in [key for key in model.all_tied_weights_keys if split_ending(key)[1] and key not in known]:
+        del model.all_tied_weights_keys[key]
 
 
-def _set_saving(model: PreTrainedModel, quantized: bool) -> None:
-    """It goes under any patch, which `patcher.refresh` then puts back."""
-    with own_classes(model):
-        unswap(model)
-        plain = vars(type(model)).get(_PLAIN_CLASS, type(model))
-        set_class(model, make_subclass(plain, saving_members) if quantized else plain)
+def _is_mxfp8(model: nn.Module) -> bool:
+    """And nothing that only compressed-tensors could hold."""
+    kinds = {
+        (format_of(module), vars(module)[QUANTIZATION].transposed) for _, module in quantized_modules(model)
+    }
+    return kinds == {("mxfp8", False)}
 
 
 @register_quantizer(METHOD)
@@ -119,7 +119,14 @@ class Quantizer(HfQuantizer):
     is_trainable = True
     is_compileable = True
     carried = NOTHING
-    _transforms: list[WeightTransform] | None = None  # only during the load of the checkpoint itself
+    is_compressed = False  # the model is saved as compressed-tensors
+    # Only during the load of the checkpoint itself.
+    _transforms: list[WeightTransform] | None = None
+    _plan: reading.Plan | None = None
+
+    def take_plan(self) -> reading.Plan | None:
+        plan, self._plan = self._plan, None
+        return plan
 
     def is_serializable(self) -> bool:
         return True
@@ -128,8 +135,10 @@ class Quantizer(HfQuantizer):
         """`save_pretrained` calls this before it writes the config."""
         if getattr(model, HAS_ADAPTERS):
             return None, {}
-        if (converted := _converted.get()) is None:  # as after an earlier release's pickle
-            _set_saving(model, True)
+        if self.is_compressed and converting.get() is None:
+            raise ValueError("only the model's own save_pretrained writes compressed-tensors: call that")
+        if (converted := converting.get()) is None:  # as after an earlier release's pickle
+            set_classes(model, True)
             patcher.refresh(model)
             message = (
                 "hmc_hf: this model could not see the arguments of this save, and takes save_original_format "
@@ -137,7 +146,7 @@ class Quantizer(HfQuantizer):
             )
             warnings.warn(message, FallbackWarning, stacklevel=3)
             converted = True
-        if Format(*self.quantization_config.format).config is None:
+        if Format(*self.quantization_config.format).config is None and not self.is_compressed:
             describe_as_ours(model, self.carried, converted)
         return self.carried.state_dict(model, converted), {}
 
@@ -154,9 +163,17 @@ class Quantizer(HfQuantizer):
                 module.config = copies[id(module.config)]
             if isinstance(module, PreTrainedModel):
                 setattr(module.config, IS_QUANTIZED, True)
-        _set_saving(model, True)
-        describe_as_ours(model, carried)
+        set_classes(model, True)
+        model.hf_quantizer.is_compressed = not _is_mxfp8(model)
+        model.hf_quantizer.describe(model)
         carried.attach(model)
+
+    def describe(self, model: PreTrainedModel) -> None:
+        if self.is_compressed:
+            vars(model)[CONVERSIONS] = key_mappings.saving_transforms(model)
+            describe_as_compressed(model, self.carried)
+        else:
+            describe_as_ours(model, self.carried)
 
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str], **_: object
@@ -164,26 +181,51 @@ class Quantizer(HfQuantizer):
         request = self.quantization_config
         transforms = key_mappings.family_transforms(model, request.key_mapping)
         entries, format = read_headers(checkpoint_files), Format(*request.format)
-        plan = reading.plan(model, transforms, entries, format)
-        self.carried = Carried(
-            _unloaded.among(model, entries, plan.unexpected_keys), our_scales=format.config is None
-        )
-        self._transforms = plan.transforms
+        self._plan = plan = reading.plan(model, transforms, Reader(entries), format)
+        self._transforms, self._exposed = plan.transforms, []
         probed: Probed = {}
         exposed = read_by_parents(model)
-        tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
-        self._exposed = []
         for name, weights in plan.weights.items():
-            if shared := tied & {f"{name}.{weight}" for weight in weights}:
-                raise CheckpointError(
-                    f"{min(shared)} is packed and tied to another weight, which hmc_hf cannot load"
-                )
-            if any(f"{name}.{weight}" in exposed for weight in weights):
-                self._exposed.append(name)
             module = model.get_submodule(name)
-            modules.set_quantized(module, weights, modules.unsupported_reason(module, probed))
+            reason = modules.unsupported_reason(module, probed)
+            is_embedding = isinstance(module, nn.Embedding)
+            if any(
+                f"{name}.{key}" in exposed or (is_embedding and (reason or one.block[0] > 1))
+                for key, one in weights.items()
+            ):
+                self._exposed.append(name)
+            modules.set_quantized(module, weights, reason)
+        self._tie(model, plan)
+        self.is_compressed = plan.joins_for_family if format.config else not _is_mxfp8(model)
+        self.carried = Carried(_unloaded.among(model, entries, plan.unexpected_keys))
+        if self.is_compressed or format.config is None:
+            self.carried.convert(plan.matrices, to_mxfp8=not self.is_compressed)
+        if plan.skipped:
+            message = "hmc_hf: %s and %d more tensors are not used, since they are for quantizing %s."
+            _log.warning(message, min(plan.skipped), len(plan.skipped) - 1, "activations or the cache")
         _shard_scales_with_weights(model)
-        _set_saving(model, True)
+        set_classes(model, True)
+
+    def _tie(self, model: PreTrainedModel, plan: reading.Plan) -> None:
+        """A file has one of two tied weights, or both alike."""
+        for pair in list(model.all_tied_weights_keys.items()):
+            places = [key.rpartition(".")[::2] for key in pair]
+            packed = {
+                name: plan.weights[name][last] for name, last in places if last in plan.weights.get(name, ())
+            }
+            if not packed:
+                continue
+            source, other = sorted((name for name, _ in places), key=lambda name: name not in packed)
+            loaded = {one.target for one in key_mappings.trace(model, plan.transforms, plan.tensors)[0]}
+            forms = {compressed.Form.of(weight) for weight in packed.values()}
+            if len(forms) > 1 or places[0][1] != "weight" or len(loaded & set(pair)) > len(packed):
+                raise CheckpointError(
+                    f"{pair[0]} is tied to {pair[1]}, but they are not packed alike: set "
+                    "tie_word_embeddings to false in config.json"
+                )
+            modules.tie(model, other, source)
+            if f"{other}.weight" in read_by_parents(model) or {source, other} & set(self._exposed):
+                self._exposed = list(dict.fromkeys((*self._exposed, source, other)))
 
     def update_weight_conversions(
         self, weight_conversions: list[WeightTransform], model: PreTrainedModel
@@ -194,6 +236,8 @@ class Quantizer(HfQuantizer):
         self, converter: WeightTransform, param: Any, dtype: torch.dtype | None
     ) -> torch.dtype | None:
         """Codes and scale bytes are never cast, whatever dtype a pattern asks of their module."""
+        if isinstance(param, Lazy):
+            return None if param.is_packed else super().get_new_dtype(converter, param, dtype)
         on_disk = param.get_dtype() if hasattr(param, "get_dtype") else None
         narrow = on_disk.startswith("F8") if on_disk else param.element_size() == 1
         return None if narrow else super().get_new_dtype(converter, param, dtype)
@@ -207,9 +251,11 @@ class Quantizer(HfQuantizer):
             for name in ("quantization_config", "transformers_weights"):
                 vars(config).pop(name, None)
         format = Format(*self.quantization_config.format)
-        if format.config is None:
+        for converter in vars(model)[CONVERSIONS]:
+            vars(converter).pop("converted", None)
+        if self.is_compressed or format.config is None:
             del vars(model)[CONVERSIONS][0]  # the format's own names for its scales
-            describe_as_ours(model, self.carried)
+            self.describe(model)
         else:  # these values cannot become MXFP8 exactly, so they are saved as they came
             model.config.quantization_config = format.config
         self.carried.attach(model)
@@ -222,8 +268,9 @@ class Quantizer(HfQuantizer):
                 raise CheckpointError(
                     f"{name} cannot be offloaded while packed, since {reason}: change device_map"
                 )
-            modules.set_dequantized(module)
             vars(module)[UNQUANTIZED] = reason
+        modules.set_dequantized([model.get_submodule(name) for name in self._exposed])
+        _forget_tied_scales(model)
         if self._exposed:
             message = (
                 f"hmc_hf: {self._exposed[0]} and {len(self._exposed) - 1} more were dequantized: {reason}"
@@ -233,12 +280,13 @@ class Quantizer(HfQuantizer):
     def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         if any(weight.is_meta for weight in quantized_parameters(model).values()):
             raise ValueError("offloaded weights cannot be dequantized: load the model without offloading")
-        for _, module in list(quantized_modules(model)):
-            modules.set_dequantized(module, None if dtype == model.config.dtype else dtype)
+        packed = [module for _, module in quantized_modules(model)]
+        modules.set_dequantized(packed, None if dtype == model.config.dtype else dtype)
+        _forget_tied_scales(model)
         for module in model.modules():
             vars(module).pop(UNQUANTIZED, None)
             if isinstance(module, PreTrainedModel):
                 vars(module.config).pop(IS_QUANTIZED, None)
-        _set_saving(model, False)
+        set_classes(model, False)
         patcher.refresh(model)
         return model

@@ -7,49 +7,61 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Container, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightTransform
 
-from hmc_hf._quantized.files import FLOATS, CheckpointError, Entry
+from hmc_hf._quantized.files import DTYPES, FLOATS, CheckpointError, Entry, Reader
 from hmc_hf._quantized.formats import Format
-from hmc_kernels._core.quantized import BLOCK, ROWWISE, QuantizedWeight, scales_shape
+from hmc_hf._quantized.layouts import Scheme
+from hmc_hf._quantized.lazy import Lazy, Stacked, Stored
+from hmc_hf._quantized.matrices import AGAIN, Matrices, Matrix, codes_of
+from hmc_kernels._core.quantized import BLOCK, FORMATS, FP8, QuantizedWeight, scales_shape, zero_points_shape
 from hmc_patches.compat.torch import own_children
 from hmc_patches.compat.transformers import ignored_on_load
-from hmc_patches.core.weights import SCALE
-from hmc_patches.quantized.key_mappings import Aliases, KeyMapping, family_transforms, trace, with_scales
-from hmc_patches.quantized.targets import is_columnwise
+from hmc_patches.core.weights import ENDINGS
+from hmc_patches.quantized import stacks
+from hmc_patches.quantized.key_mappings import (
+    Aliases,
+    KeyMapping,
+    ScaleConverter,
+    family_transforms,
+    spread_rows,
+    trace,
+    with_scales,
+)
+from hmc_patches.quantized.stacks import Stack, is_columnwise
 
-_FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
-_FP4 = {"U8": torch.uint8, "I8": torch.int8}
-_E8M0 = {"U8": torch.uint8, "F8_E8M0": torch.float8_e8m0fnu}
-_QDATA = _FP8 | _FP4
-#: What the codes are, in the checkpoints that `formats` recognises.
-_ELEMENTS = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"} | dict.fromkeys(_FP4, "e2m1")
-_WIDENED = dict.fromkeys(FLOATS, torch.float32)
-_BLOCKS = "_blocks"  # GPT-OSS's codes
 _SCALE_LIKE = re.compile(r"(scale|amax|zero_point|zeros|offset|g_idx)[^.]*$")
-_AGAIN = "download or export the checkpoint again"
+_FOR_THE_CACHE = re.compile(r"\.([qkv]_(scale|zero_point)|prob_scale|kv_cache_(scale|offset))$")
 
 
-class Plan(NamedTuple):
+@dataclass
+class Plan:
     """
     Attributes:
         weights: For each module, its quantized weights on the meta device.
-        transforms: What takes the checkpoint's keys, scales included, to the model's.
-        unexpected_keys: The keys that lead nowhere, scales included, with their names in memory.
+        tensors: What the loader is to read, by keys that `transforms` take to the model's.
+        unexpected_keys: The file's keys that lead nowhere, with their names in memory.
+        skipped: The file's keys that only a quantizer of activations or of the cache would need.
+        joins_for_family: Some experts are split, though their family would save them stacked.
     """
 
-    weights: dict[str, dict[str, QuantizedWeight]]
-    transforms: list[WeightTransform]
-    unexpected_keys: dict[str, str]
+    matrices: Matrices
+    weights: dict[str, dict[str, QuantizedWeight]] = field(default_factory=lambda: defaultdict(dict))
+    tensors: dict[str, Lazy] = field(default_factory=dict)
+    transforms: list[WeightTransform] = field(default_factory=list)
+    unexpected_keys: dict[str, str] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
+    joins_for_family: bool = False
 
 
 def check_plain(entries: Mapping[str, Entry]) -> None:
     for key, entry in entries.items():
-        if entry.dtype.startswith(("F8", "F6", "F4")) or (key.endswith(_BLOCKS) and entry.dtype in _FP4):
+        is_codes = (weight := codes_of(key, entry)) and (weight != key or key.endswith(".weight"))
+        if is_codes or entry.dtype.startswith(("F8", "F6", "F4")):
             raise CheckpointError(
                 f"{key} in {entry.file} is packed ({entry.dtype}), but config.json has no "
                 "quantization_config to say how: restore the config that came with these weights"
@@ -61,28 +73,12 @@ def usual_dtype(entries: Mapping[str, Entry]) -> torch.dtype:
 
     transformers would take the first, which may be a scale.
     """
-    sizes = [(math.prod(entry.shape), entry.dtype) for entry in entries.values() if entry.dtype in FLOATS]
-    return FLOATS[max(sizes, default=(0, "BF16"))[1]]
-
-
-def _scale_names(key: str) -> list[str]:
-    if key.endswith(_BLOCKS):
-        return [key.removesuffix(_BLOCKS) + "_scales"]
-    # Other families have ordinary parameters called `scale`, so only one beside codes counts.
-    return [
-        key + SCALE,
-        key + "_scale",
-        *([key.removesuffix("weight") + "scale"] if key.endswith(".weight") else []),
-    ]
-
-
-def scale_keys(entries: Mapping[str, Entry]) -> dict[str, str | None]:
-    """For each key of codes, that of its scales."""
-    return {
-        key: next((name for name in _scale_names(key) if name in entries), None)
+    sizes = [
+        (math.prod(entry.shape), entry.dtype)
         for key, entry in entries.items()
-        if entry.dtype in _QDATA
-    }
+        if entry.dtype in FLOATS and not _SCALE_LIKE.search(key)
+    ]
+    return FLOATS[max(sizes, default=(0, "BF16"))[1]]
 
 
 def _absent_part(name: str, modules: Mapping[str, torch.nn.Module]) -> str | None:
@@ -96,13 +92,17 @@ def _absent_part(name: str, modules: Mapping[str, torch.nn.Module]) -> str | Non
     return None
 
 
-def _values_shape(key: str, entry: Entry) -> tuple[int, ...]:
-    """In the order of the file."""
-    if entry.dtype not in _FP4 or not entry.shape:
-        return entry.shape
-    if key.endswith(_BLOCKS) and len(entry.shape) == 4 and entry.shape[3] == BLOCK // 2:
-        return (*entry.shape[:2], entry.shape[2] * BLOCK)
-    return (*entry.shape[:-1], 2 * entry.shape[-1])
+def _misfit(first: str, count: int, entries: Mapping[str, Entry], fault: str) -> CheckpointError:
+    others = f" and {count - 1} like it" * (count > 1)
+    return CheckpointError(f"{first} in {entries[first].file}{others} {fault}: {AGAIN}")
+
+
+def _check_shape(
+    model: PreTrainedModel, name: str, shape: tuple[int, ...], least_axes: int = 2
+) -> str | None:
+    if shape != (wanted := tuple(model.get_parameter_or_buffer(name).shape)) or len(shape) < least_axes:
+        return f"would give {name} the shape {list(shape)}, but the model needs {list(wanted)}"
+    return None
 
 
 def checked_shapes(
@@ -111,24 +111,17 @@ def checked_shapes(
     shapes: Mapping[str, tuple[int, ...]],
     entries: Mapping[str, Entry],
     least_axes: int = 2,
+    first: str | None = None,
 ) -> dict[str, tuple[int, ...]]:
-    """The shapes of the mapping's parameters, which its keys must fill exactly."""
-    first = next(iter(mapping.sources))
-    keys = f"{first} in {entries[first].file}" + (
-        f" and {len(mapping.sources) - 1} like it" if len(mapping.sources) > 1 else ""
-    )
+    """The shapes of the mapping's parameters, which its keys must fill exactly. A message names `first`."""
+    keys = first or next(iter(mapping.sources)), len(mapping.sources), entries
     try:
         converted = mapping.convert(model, shapes)
     except (RuntimeError, ValueError, IndexError) as error:
-        raise CheckpointError(
-            f"{keys} do not fit together into {mapping.target} ({error}): {_AGAIN}"
-        ) from error
+        raise _misfit(*keys, f"do not fit together into {mapping.target} ({error})") from error
     for name, shape in converted.items():
-        if shape != (wanted := tuple(model.get_parameter_or_buffer(name).shape)) or len(shape) < least_axes:
-            raise CheckpointError(
-                f"{keys} would give {name} the shape {list(shape)}, but the model needs {list(wanted)}: "
-                f"{_AGAIN}"
-            )
+        if fault := _check_shape(model, name, shape, least_axes):
+            raise _misfit(*keys, fault)
     return converted
 
 
@@ -138,33 +131,146 @@ def check_shapes(
     """Of the unquantized weights. transformers would read it all, and then raise a RuntimeError."""
     shapes = {key: entry.shape for key, entry in entries.items()}
     for mapping in trace(model, family_transforms(model, key_mapping), shapes)[0]:
-        if mapping.keeps_rows and all(entries[key].dtype not in _QDATA for key in mapping.sources):
+        if mapping.keeps_rows and not any(codes_of(key, entries[key]) for key in mapping.sources):
             checked_shapes(model, mapping, shapes, entries, least_axes=0)
 
 
-class _Reader:
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        transforms: list[WeightTransform],
-        entries: Mapping[str, Entry],
-        format: Format,
-    ) -> None:
-        self.model, self.entries, self.format = model, entries, format
-        self.scale_keys = scale_keys(entries)
-        aliases = {key: key.removesuffix(_BLOCKS) for key in self.scale_keys if key.endswith(_BLOCKS)}
-        aliases |= {scale: aliases.get(key, key) + SCALE for key, scale in self.scale_keys.items() if scale}
-        self.transforms = [Aliases(aliases), *with_scales(transforms)]
+def _on_meta(matrix: Matrix, shape: tuple[int, ...], block: tuple[int, int]) -> QuantizedWeight:
+    """A weight of this shape, stored as the matrix is."""
+    spec, scales, qdata = FORMATS[matrix.format], scales_shape(shape, block), matrix.parts["qdata"]
+    shapes = {
+        "qdata": qdata.shape if len(qdata.shape) == 4 else (*shape[:-1], shape[-1] // spec.per_byte),
+        "scale": scales,
+        "zero_point": zero_points_shape(scales, spec),
+        "global_scale": (*shape[:-1], 1),
+    }
+    parts = {
+        name: torch.empty(shapes[name], dtype=one.dtype, device="meta") for name, one in matrix.parts.items()
+    }
+    return QuantizedWeight(parts["qdata"], parts["scale"], matrix.format, block).with_parts(parts)
 
-    def where(self, key: str) -> str:
-        return f"{key} in {self.entries[key].file}"
+
+def _spread(scales: Stored, height: int, rows: int) -> Stored:
+    return Stored(
+        scales.dtype, (rows, scales.shape[1]), lambda read: spread_rows(scales.convert(read), height, rows)
+    )
+
+
+class _Planner:
+    def __init__(self, model: PreTrainedModel, reader: Reader, format: Format) -> None:
+        self.model, self.reader, self.entries = model, reader, reader.entries
+        self.matrices = Matrices(reader, [Scheme(*scheme) for scheme in format.schemes])
+        self.plan = Plan(self.matrices)
+        self.aliases: dict[str, str] = {}
+        self.taken: set[str] = set()
+        self.stacked: set[str] = set()
+
+    def key(self, weight: str) -> str:
+        return self.matrices.codes.get(weight, weight)
+
+    def where(self, weight: str) -> str:
+        return f"{self.key(weight)} in {self.entries[self.key(weight)].file}"
+
+    def plain(self, key: str) -> Stored:
+        entry = self.entries[key]  # of a dtype that torch lacks, it had better never be read
+        return Stored(DTYPES.get(entry.dtype, torch.uint8), entry.shape, lambda read: read(key), key, True)
+
+    def describe(self, weights: list[str], target: str, flips: bool = False) -> dict[str, Matrix]:
+        """Of the matrices that go into one parameter."""
+        first = next(weight for weight in weights if weight in self.matrices.codes)
+        found, forms = {}, {}
+        for weight in (first, *(weight for weight in weights if weight != first)):
+            forms[weight] = self.entries[self.key(weight)].dtype
+            if forms[weight] == self.entries[self.key(first)].dtype:
+                found[weight] = matrix = self.matrices.describe(weight, flips)
+                dtypes = ", ".join(f"{name} in {part.dtype}" for name, part in matrix.parts.items())
+                forms[weight] += f" (blocks of {matrix.block[0]} by {matrix.block[1]}, {dtypes})"
+            if forms[weight] != forms[first]:
+                raise CheckpointError(
+                    f"{self.where(weight)} is {forms[weight]} and {self.key(first)} is {forms[first]}, but "
+                    f"both go into {target}, which hmc_hf can only load if all its parts are packed alike"
+                )
+            self.taken.update(matrix.keys, matrix.skipped)
+            self.plan.skipped += matrix.skipped
+            self.aliases |= {one.key: weight + ENDINGS[name] for name, one in matrix.parts.items() if one.key}
+        return found
+
+    def add(self, name: str, weight: QuantizedWeight) -> None:
+        module, _, last = name.rpartition(".")
+        self.plan.weights[module][last] = weight
+
+    def join(self, stack: Stack, converter: ScaleConverter | None = None) -> None:
+        """Split experts. They are quantized or not, and [outputs, inputs] whatever the parameter is."""
+        keys, target = stack.keys, stack.target
+        is_packed = any(key in self.matrices.codes for key in keys)
+        found = self.describe(keys, target) if is_packed else {}
+        shapes = {found[key].shape if is_packed else self.entries[key].shape for key in keys}
+        named = self.key(keys[0]), len(keys), self.entries
+        if len(shapes) > 1 or len(min(shapes)) != 2 or len(set(map(len, stack.projections))) > 1:
+            raise _misfit(*named, f"do not fit together into {target} (their shapes or their counts differ)")
+        (rows, columns), count = min(shapes), len(stack.projections)
+        shape, transposed = (len(keys) // count, count * rows, columns), self.is_columnwise(target)
+        if fault := _check_shape(self.model, target, (shape[0], *shape[:0:-1]) if transposed else shape):
+            raise _misfit(*named, fault)
+        if not is_packed:
+            self.taken.update(keys)
+            self.stacked.add(target)
+            stacked = Stacked(stack, {key: self.plain(key) for key in keys})
+            self.plan.tensors[target] = Lazy(stacked, self.reader, False, transposed)
+            return
+        first = found[keys[0]]
+        height, width = first.block
+        is_ragged = height > 1 and count > 1 and (rows % height or stack.interleaved)
+        if is_ragged and converter:
+            converter.spread = height
+        for name in first.parts:
+            parts = {key: matrix.parts[name] for key, matrix in found.items()}
+            if is_ragged and name == "scale":
+                parts = {key: _spread(scales, height, rows) for key, scales in parts.items()}
+            self.stacked.add(target + ENDINGS[name])
+            self.plan.tensors[target + ENDINGS[name]] = Lazy(Stacked(stack, parts), self.reader, True)
+        self.add(
+            target,
+            replace(_on_meta(first, shape, (1 if is_ragged else height, width)), transposed=transposed),
+        )
+
+    def is_columnwise(self, target: str) -> bool:
+        return is_columnwise(self.model.get_submodule(target.rpartition(".")[0]))
+
+    def convert(self, mapping: KeyMapping) -> None:
+        """Quantized matrices or stacks, whose parts each go through any converter of the family."""
+        weights, target = list(mapping.sources), mapping.target
+        first = next(weight for weight in weights if weight in self.matrices.codes)
+        entry = self.entries[self.key(first)]
+        is_fp8, flips = DTYPES[entry.dtype] in FP8, False
+        if is_fp8:
+            shapes = {weight: self.entries[self.key(weight)].shape for weight in weights}
+            wanted = checked_shapes(self.model, mapping, shapes, self.entries)[target]
+            flips = self.is_columnwise(target) != mapping.transposes(entry.shape, wanted)
+        found = self.describe(weights, target, flips)
+        matrix, shapes = found[first], {weight: one.shape for weight, one in found.items()}
+        if is_cut := len(matrix.parts["qdata"].shape) == 4:  # GPT-OSS's, which stands for its transpose
+            shapes[first] = (matrix.shape[0], *matrix.shape[:0:-1])
+        targets = checked_shapes(self.model, mapping, shapes, self.entries, first=self.key(first))
+        block = mapping.carry_blocks(matrix.block, matrix.shape, list(targets.values()))
+        is_moved = mapping.transposes(matrix.shape, targets[target])
+        if block is None or (block[1] % BLOCK > 1 if is_fp8 else is_moved):
+            raise CheckpointError(
+                f"hmc_hf cannot carry the scales of {self.where(first)} into {target}: this family "
+                f"rearranges the weight across its blocks of {matrix.block[0]} by {matrix.block[1]}"
+            )
+        for weight, one in found.items():
+            for name, part in one.parts.items():
+                self.plan.tensors[part.key or weight + ENDINGS[name]] = Lazy(part, self.reader, True)
+        for name, shape in targets.items():
+            self.add(name, _on_meta(matrix, matrix.shape if is_cut else shape, block))
 
     def check_unexpected_keys(
         self, unexpected_keys: Mapping[str, str], quantized_modules: Container[str]
     ) -> None:
         """transformers itself reports the others. A layer that never runs may hold anything."""
         drafts = ignored_on_load(self.model)
-        modules = dict(self.model.named_modules())
+        modules, codes = dict(self.model.named_modules()), set(self.matrices.codes.values())
         parts = {key: _absent_part(name, modules) for key, name in unexpected_keys.items()}
         unloaded = {part for key, part in parts.items() if part and not _SCALE_LIKE.search(key)}
         for key, name in unexpected_keys.items():
@@ -172,116 +278,52 @@ class _Reader:
                 re.search(pattern, one) for pattern in drafts for one in (key, name)
             ):
                 continue
-            if (
-                key in self.scale_keys
-                or _SCALE_LIKE.search(key)
-                or name.rpartition(".")[0] in quantized_modules
-            ):
+            if key in codes or _SCALE_LIKE.search(key) or name.rpartition(".")[0] in quantized_modules:
                 raise CheckpointError(
-                    f"{self.where(key)} would go unused, so the model would not compute what the checkpoint "
-                    "means. It belongs to a scheme or a layer that hmc_hf does not know."
+                    f"{key} in {self.entries[key].file} would go unused, so the model would not compute what "
+                    "the checkpoint means. It belongs to a scheme or a layer that hmc_hf does not know."
                 )
 
-    def check_scale(self, key: str, block: tuple[int, int]) -> torch.dtype:
-        entry, scale_key = self.entries[key], self.scale_keys[key]
-        if scale_key is None:
-            raise CheckpointError(
-                f"{self.where(key)} is packed ({entry.dtype}), but no shard holds its scale, "
-                f"{' or '.join(_scale_names(key))}. The weight is meaningless without it: {_AGAIN}."
-            )
-        if entry.dtype in _FP4 and self.format.name == "mxfp8":
-            raise CheckpointError(
-                f"{self.where(key)} is {entry.dtype}, but MXFP8 codes are 8-bit floats: {_AGAIN}"
-            )
-        scale, shape = self.entries[scale_key], _values_shape(key, entry)
-        dtypes = _E8M0 | _WIDENED if self.format.name == "fp8" and entry.dtype in _FP8 else _E8M0
-        if scale.dtype not in dtypes:
-            raise CheckpointError(
-                f"{self.where(scale_key)} is {scale.dtype}, but must be {' or '.join(dtypes)}: {_AGAIN}"
-            )
-        if scale.shape != (wanted := scales_shape(shape, block)) or (
-            entry.dtype in _FP4 and shape[-1] % BLOCK
-        ):
-            raise CheckpointError(
-                f"{self.where(scale_key)} has shape {list(scale.shape)}, but blocks of {block[0]} by "
-                f"{block[1]} over a weight of {list(shape)} need {list(wanted)}: {_AGAIN}"
-            )
-        return dtypes[scale.dtype]
 
-    def target_shapes(self, mapping: KeyMapping) -> dict[str, tuple[int, ...]]:
-        shapes = {key: _values_shape(key, self.entries[key]) for key in mapping.sources}
-        first = next(iter(shapes))
-        if first.endswith(_BLOCKS):
-            shapes[first] = (*shapes[first][:-2], *shapes[first][:-3:-1])
-        return checked_shapes(self.model, mapping, shapes, self.entries)
-
-    def read(self, mapping: KeyMapping) -> dict[str, QuantizedWeight]:
-        first = next(key for key in mapping.sources if key in self.scale_keys)
-        entry = self.entries[first]
-        if odd := [key for key in mapping.sources if self.entries[key].dtype != entry.dtype]:
-            raise CheckpointError(
-                f"{self.where(odd[0])} is {self.entries[odd[0]].dtype} and {first} is {entry.dtype}, but "
-                f"both go into {mapping.target}, which hmc_hf can only load if all its parts are packed alike"
-            )
-        if entry.dtype in _FP4 and self.scale_keys[first] is None:
-            self.check_scale(first, ROWWISE)
-        targets, source = self.target_shapes(mapping), _values_shape(first, entry)
-        block = ROWWISE if entry.dtype in _FP4 else self.format.block
-        module = self.model.get_submodule(mapping.target.rpartition(".")[0])
-        transposes = mapping.transposes(source, targets[mapping.target])
-        if entry.dtype in _FP8 and is_columnwise(module) != transposes:
-            block = block[::-1]
-        scale_dtypes = {self.check_scale(key, block): key for key in mapping.sources}
-        carried = mapping.carry_blocks(block, source, list(targets.values()))
-        readable = carried is not None and (carried[1] == 1 or carried[1] % BLOCK == 0)
-        if carried is None or not readable or len(scale_dtypes) > 1 or (transposes and entry.dtype in _FP4):
-            raise CheckpointError(
-                f"hmc_hf cannot carry the scales of {self.where(first)} into {mapping.target}: "
-                f"this family rearranges the weight across its blocks of {block[0]} by {block[1]}, or their "
-                "dtypes differ"
-            )
-
-        scale_dtype = next(iter(scale_dtypes))
-        weight_format = f"{_ELEMENTS[entry.dtype]}_{'float32' if scale_dtype == torch.float32 else 'e8m0'}"
-
-        def empty(shape: tuple[int, ...]) -> QuantizedWeight:
-            if first.endswith(_BLOCKS):
-                qdata_shape, shape = entry.shape, source
-            else:
-                qdata_shape = (*shape[:-1], shape[-1] // 2) if entry.dtype in _FP4 else shape
-            qdata = torch.empty(qdata_shape, dtype=_QDATA[entry.dtype], device="meta")
-            scales = torch.empty(scales_shape(shape, carried), dtype=scale_dtype, device="meta")
-            return QuantizedWeight(qdata, scales, weight_format, carried)
-
-        return {name: empty(shape) for name, shape in targets.items()}
-
-
-def plan(
-    model: PreTrainedModel, transforms: list[WeightTransform], entries: Mapping[str, Entry], format: Format
-) -> Plan:
+def plan(model: PreTrainedModel, transforms: list[WeightTransform], reader: Reader, format: Format) -> Plan:
     """`model` is the stock model on the meta device, and `transforms` are its family's."""
-    reader = _Reader(model, transforms, entries, format)
-    scales = set(reader.scale_keys.values())
-    mappings, unexpected_keys = trace(model, reader.transforms, (key for key in entries if key not in scales))
-    floats = {
-        name
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-        if parameter.is_floating_point()
-    }
-    weights: dict[str, dict[str, QuantizedWeight]] = defaultdict(dict)
+    planner, transforms = _Planner(model, reader, format), with_scales(transforms)
+    found, codes = planner.plan, planner.matrices.codes
+    floats = {name for name, one in model.named_parameters(remove_duplicate=False) if one.is_floating_point()}
+    weights = [
+        *codes,
+        *(key for key in planner.matrices.plain if key.endswith("weight") and key not in codes),
+    ]
+    mappings, strays = trace(model, transforms, weights)
     for mapping in mappings:
-        if mapping.target in floats and any(key in reader.scale_keys for key in mapping.sources):
-            for name, quantized in reader.read(mapping).items():
-                module, _, last = name.rpartition(".")
-                weights[module][last] = quantized
-    reader.check_unexpected_keys(unexpected_keys, weights)
-    if not weights:
+        if mapping.target not in floats or not any(key in codes for key in mapping.sources):
+            continue
+        if (projections := mapping.projections) and not planner.is_columnwise(mapping.target):
+            planner.join(Stack(mapping.target, projections), mapping.converter)
+        else:
+            planner.convert(mapping)
+    for stack in stacks.find(model, strays):
+        planner.join(stack)
+        found.joins_for_family = True
+
+    for_the_cache = {*format.skipped, *filter(_FOR_THE_CACHE.search, reader.entries)}
+    rest = [key for key in reader.entries if key not in planner.taken]
+    for key, name in trace(model, transforms, rest)[1].items():
+        if key in for_the_cache:
+            found.skipped.append(key)
+        else:
+            found.unexpected_keys[key] = name
+    planner.check_unexpected_keys(found.unexpected_keys, found.weights)
+    if not found.weights:
         raise CheckpointError(
             f"config.json says that the checkpoint is {format.name}, but none of its weights is packed"
         )
-    unexpected_keys |= {
-        scale: unexpected_keys[key] + SCALE
-        for key in unexpected_keys
-        if (scale := reader.scale_keys.get(key))
-    }
-    return Plan(dict(weights), reader.transforms, unexpected_keys)
+    found.tensors |= {key: Lazy(planner.plain(key), reader, False) for key in set(rest) - set(found.skipped)}
+    for converter in transforms:
+        if isinstance(converter, ScaleConverter):
+            converter.converted = frozenset(planner.stacked)
+    found.transforms = [
+        Aliases({key: name for key, name in planner.aliases.items() if key != name}),
+        *transforms,
+    ]
+    return found

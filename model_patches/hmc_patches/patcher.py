@@ -31,6 +31,7 @@ def plan(
     backend: str,
     losses: loss.Losses,
     mxfp8_skip: Sequence[str] | None,
+    int8_activations: bool = False,
 ) -> list[Step]:
     """`mxfp8_skip` is None without MXFP8."""
     probed: Probed = {}
@@ -40,7 +41,8 @@ def plan(
         if kind is LOSS and loss.wanted(module, losses) is None:
             return None
         in_mxfp8 = excluded is not None and name not in excluded and precision.is_eligible(module)
-        if not (options[kind.option] or (in_mxfp8 and kind is LINEAR)):
+        in_int8 = int8_activations and quantization_of(module) is not None
+        if not (options[kind.option] or ((in_mxfp8 or in_int8) and kind is LINEAR)):
             return f"{kind.option}=False"
         if is_subclassed(module):
             return "another library has subclassed it since it was patched: patch only before wrapping"
@@ -51,6 +53,8 @@ def plan(
         if kind is LOSS:
             patch = replace(patch, detail=loss.wanted(module, losses))
             return patch if patch.detail.indexers else loss.head.unsupported_reason(module) or patch
+        if int8_activations and precision.is_eligible(module):
+            patch = replace(patch, int8_activations=True)
         if excluded is None:
             return patch
         return replace(patch, mxfp8=in_mxfp8, high_precision=excluded.get(name))

@@ -27,6 +27,7 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*")
 HARMLESS = {
     *("_replace", "_fields", "_asdict"),  # a named tuple's
     *("_backward", "_bias", "_blocks", "_proj", "_scale", "_scales", "_scale_inv"),  # endings of names
+    *("_zero_point", "_global_scale"),  # likewise
     *("_file", "_steps", "_strategy", "_token_id", "_url"),  # endings of flags and fields
     *("_core", "_data_files", "_from_model_config", "_name_or_path"),  # in saved files, so they cannot go
     *("_rebuild", "_Renaming", "_generation", "_made", "_written"),  # ours, in pickles and in templates

@@ -141,6 +141,14 @@ def test_eight_bits_follow_the_loss_of_full_precision(run, setting, capsys):
     assert 0 < (narrow - plain).abs().max() < 0.1 and narrow[-1] < narrow[0]
 
 
+def test_four_bits_learn_and_answer_with_8_bit_activations(run, capsys):
+    out = run(quantize=True, format="int4", activations="int8")
+    losses = history(out, "loss")
+    assert "cpu, int4, int8 activations" in capsys.readouterr().err and losses[-1] < losses[0]
+    flags = "--max-new-tokens 3 --quantize --format int4 --activations int8"
+    assert main(["generate", str(out), *flags.split()]) == 0
+
+
 @pytest.mark.parametrize("method", ["indexer", "lora"])
 def test_indexers_train(run, tmp_path, method):
     out = run(model_type="deepseek_v4", method=method, train_indexer="dense", per_device_train_batch_size=9)

@@ -117,10 +117,14 @@ def test_accumulated_batches(tmp_path, mode, method):
     compare(tmp_path, mode, accumulates=2, model=model, method=method, per_device_train_batch_size=1)
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp", "experts"])
-def test_lora_on_a_quantized_checkpoint(tmp_path, mode):
-    model = transformers.AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "plain"))
-    quietly(hmc_hf.quantize_model, model).save_pretrained(tmp_path / "model")
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("ddp", "nvfp4"), ("fsdp", "mxfp8"), ("fsdp", "int4"), ("experts", "mxfp8"), ("experts", "int4")],
+)
+def test_lora_on_a_quantized_checkpoint(tmp_path, mode, format):
+    plain = save_model(tmp_path / "plain", tie_word_embeddings=format != "mxfp8")
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain)
+    quietly(hmc_hf.quantize_model, model, format=format).save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")
     compare(tmp_path, mode, model=tmp_path / "model")
 

@@ -1,5 +1,7 @@
 """Checkpoints in every format that we read, whole and broken."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -35,6 +37,10 @@ def assert_expected(model, sample):
     torch.testing.assert_close(logits(model, expected["input_ids"]), expected["logits"], atol=1e-4, rtol=0)
 
 
+def packed_bytes(tensors):
+    return sum(tensor.nbytes for tensor in tensors if tensor.itemsize == 1 or tensor.dtype == torch.int32)
+
+
 @samples
 @pytest.mark.parametrize("name", ["reference", "cpu"])
 def test_a_sample_loads_packed_and_gives_its_logits(sample, name, launches):
@@ -42,9 +48,9 @@ def test_a_sample_loads_packed_and_gives_its_logits(sample, name, launches):
     assert_expected(model, sample)
     assert (launches["moe"] > 0) == (name == "cpu")
     assert all(row.precision and row.backend == name for row in rows(model, "experts"))
-    narrow = [tensor for key, tensor in tensors_in(SAMPLES / sample).items() if not key.startswith("mtp.")]
-    held = list(model.parameters())
-    assert sum(t.nbytes for t in held if t.itemsize == 1) == sum(t.nbytes for t in narrow if t.itemsize == 1)
+    on_disk = [t for key, t in tensors_in(SAMPLES / sample).items() if not re.search("^mtp|zero|g_idx", key)]
+    held = [tensor for key, tensor in model.named_parameters() if "zero" not in key]
+    assert packed_bytes(held) == packed_bytes(on_disk)
     assert not any(
         model.get_parameter(key + end).requires_grad
         for key in packed_names(model)
@@ -61,17 +67,19 @@ def test_a_sample_generates_in_bfloat16_and_saves_what_it_loaded(sample, tmp_pat
     assert model.generate(torch.tensor([[3, 4, 5]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 6)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
     again = load(tmp_path, dtype=torch.bfloat16)
-    assert_same_tensors(again.state_dict(), model.state_dict())
+    want = model.state_dict()
+    if sample == "nvfp4_modelopt_qwen3_moe":  # compressed-tensors divides where ModelOpt multiplies
+        want |= {key: 1 / tensor for key, tensor in want.items() if key.endswith("global_scale")}
+    assert_same_tensors(again.state_dict(), want)
     folders = (tmp_path, SAMPLES / sample)
     assert_same_tensors(*({k: t for k, t in tensors_in(one).items() if "mtp" in k} for one in folders))
     assert_expected(load(tmp_path), sample)
     method = read_json(tmp_path / "config.json")["quantization_config"]["quant_method"]
-    assert method == {"fp4_deepseek_v4": "fp8", "fp8_deepseek_v3": "fp8", "mxfp4_gpt_oss": "mxfp4"}.get(
-        sample, "mxfp8"
-    )
-    if (
-        sample != "fp8_deepseek_v3" and "hmc_hf" not in sample
-    ):  # stock misreads the first, and refuses the second
+    own = {"fp4_deepseek_v4": "fp8", "fp8_deepseek_v3": "fp8", "mxfp4_gpt_oss": "mxfp4"}
+    is_mxfp8 = {row.precision for row in rows(model, "experts")} == {"mxfp8"}
+    assert method == own.get(sample, "mxfp8" if is_mxfp8 else "compressed-tensors")
+    # Stock misreads the first, refuses the second, and needs another library for the third.
+    if sample != "fp8_deepseek_v3" and "hmc_hf" not in sample and method != "compressed-tensors":
         # Where it finds Triton, stock fetches a kernel for MXFP4 from the hub instead of dequantizing.
         monkeypatch.setattr("transformers.quantizers.quantizer_mxfp4.is_triton_available", lambda *_: False)
         assert_expected(
@@ -293,7 +301,7 @@ def settings(**changes):
 @pytest.mark.parametrize(
     ("sample", "file", "edit", "message"),
     [
-        ("mxfp8_qwen3_moe", "config.json", settings(quant_method="awq"), "quant_method='awq'"),
+        ("mxfp8_qwen3_moe", "config.json", settings(quant_method="hqq"), "quant_method='hqq'"),
         ("mxfp8_qwen3_moe", "config.json", settings(hmc_hf_format_version=2), "reads up to 1: upgrade"),
         (
             "mxfp8_qwen3_moe",
@@ -320,7 +328,7 @@ def settings(**changes):
             settings(activation_scheme="static"),
             "activation_scheme='static'",
         ),
-        ("modelopt_mixtral", "config.json", settings(quant_algo="NVFP4"), "quant_algo='NVFP4'"),
+        ("modelopt_mixtral", "config.json", settings(quant_algo="NVFP4_AWQ"), "quant_algo='NVFP4_AWQ'"),
         (
             "modelopt_mixtral",
             "model.safetensors.index.json",
@@ -330,8 +338,10 @@ def settings(**changes):
         (
             "compressed_tensors_qwen3_moe",
             "config.json",
-            settings(format="pack-quantized"),
-            "format='pack-quantized'",
+            lambda config: config["quantization_config"]["config_groups"]["group_0"].update(
+                format="marlin-24"
+            ),
+            "format='marlin-24'",
         ),
         (
             "modelslim_qwen3_moe",
@@ -342,7 +352,7 @@ def settings(**changes):
         (
             "modelslim_qwen3_moe",
             "quant_model_description.json",
-            lambda d: d["optional"].update(quarot={}),
+            lambda d: d["metadata"].update(quarot={}),
             "quarot",
         ),
     ],

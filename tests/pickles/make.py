@@ -49,6 +49,10 @@ def models():
     yield "mxfp8", patch(quantize(build("qwen3_moe", num_hidden_layers=1)))
     sample = "tests/checkpoints/mxfp4_gpt_oss"  # relative, because the model keeps it
     yield "mxfp4", patch(hmc_hf.from_pretrained(sample, dtype=torch.float32))
+    yield (
+        "int4",
+        patch(quantize(build("granitemoe", num_hidden_layers=1, tie_word_embeddings=True), format="int4")),
+    )
     yield "lora", with_lora(patch(granite()))
     yield "lora_on_mxfp8", with_lora(patch(quantize(granite())))
 

@@ -27,6 +27,8 @@ _IN_FLOAT32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 _IGNORED = "_keys_to_ignore_on_load_unexpected"
 #: The methods of `HfQuantizer` that ours overrides. If one were renamed, ours would never be called.
 OVERRIDDEN = ("_process_model_before_weight_loading", "_process_model_after_weight_loading", "_dequantize")
+#: The static method of a model that reads its files, unless it is given a state dict.
+LOAD_WEIGHTS = "_load_pretrained_model"
 PATCHING = (
     *MODULES,
     *(
@@ -40,7 +42,7 @@ LOADING = ("transformers:AutoModel._model_mapping",)
 QUANTIZING = (
     *PATCHING,
     *(f"transformers.quantizers:HfQuantizer.{name}" for name in OVERRIDDEN),
-    *(f"transformers:PreTrainedModel.{name}" for name in (EP_PLAN, HAS_ADAPTERS, _IGNORED)),
+    *(f"transformers:PreTrainedModel.{name}" for name in (EP_PLAN, HAS_ADAPTERS, _IGNORED, LOAD_WEIGHTS)),
     *(
         f"transformers.core_model_loading:WeightTransform._original_{end}_patterns"
         for end in ("source", "target")

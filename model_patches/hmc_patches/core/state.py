@@ -38,6 +38,7 @@ class Patch(Mark, Generic[Detail]):
     stock_config: PreTrainedConfig | None = None  # experts: the config that the module had
     mxfp8: bool = False  # linear layers and experts: their products are in MXFP8
     high_precision: str | None = None  # why they are not, where that was asked for
+    int8_activations: bool = False  # for those of their weights that are packed as integers or FP4
 
 
 def patch_of(module: nn.Module) -> Patch | None:
@@ -56,6 +57,11 @@ def check_quantized(quantization: Quantization, backend: str, **fields: Any) -> 
 def backend_of(module: nn.Module) -> str:
     patch = vars(module).get(PATCH)
     return "auto" if patch is None else patch.backend
+
+
+def rounds_to_int8(module: nn.Module) -> bool:
+    patch = vars(module).get(PATCH)
+    return patch is not None and patch.int8_activations
 
 
 def is_readable(tensor: Tensor) -> bool:

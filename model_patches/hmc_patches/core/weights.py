@@ -15,6 +15,8 @@ from hmc_patches.core.marks import Mark
 
 #: A weight's name, followed by this, is that of its scales. Despite the name, they multiply.
 SCALE = "_scale_inv"
+#: Likewise for each part of a quantized weight.
+ENDINGS = {"qdata": "", "scale": SCALE, "zero_point": "_zero_point", "global_scale": "_global_scale"}
 QUANTIZATION = "_hmc_packing"
 UNQUANTIZED = "_hmc_unquantized"  # why `quantize_model` left a module as it was
 
@@ -26,11 +28,13 @@ class Quantization(Mark):
         formats: For each quantized weight, its row in the table of formats.
         blocks: For each, the rows and columns that share a scale.
         unsupported_reason: Why no kernel reads them, so that they are dequantized for each call.
+        transposed: The stock weights are [..., inputs, outputs], and these are stored the other way round.
     """
 
     formats: dict[str, str]
     blocks: dict[str, tuple[int, int]]
     unsupported_reason: str | None
+    transposed: bool = False
 
 
 def quantization_of(module: nn.Module) -> Quantization | None:
@@ -41,13 +45,32 @@ def unquantized_class(module: nn.Module) -> ModuleClass:
     return getattr(type(module), "_hmc_unquantized_class", type(module))
 
 
+def split_ending(key: str) -> tuple[str, str]:
+    """The key of the weight that this is a part of, and the rest."""
+    ending = next((ending for ending in ENDINGS.values() if ending and key.endswith(ending)), "")
+    return key.removesuffix(ending), ending
+
+
+def part_names(module: nn.Module) -> list[str]:
+    """The module's parameters that make up its quantized weights."""
+    weights = vars(module)[QUANTIZATION].blocks
+    return [name for name in own_parameters(module) if split_ending(name)[0] in weights]
+
+
 def stored(module: Any, name: str) -> QuantizedWeight:
     """A quantized weight, standing for the stock parameter. GPT-OSS stores its transpose, cut into blocks."""
-    own = own_parameters(module)
+    own, quantization = own_parameters(module), vars(module)[QUANTIZATION]
     qdata = own[name] if name in own else module.parametrizations[name].original
-    quantization, transposed = vars(module)[QUANTIZATION], qdata.ndim == 4
-    form = quantization.formats[name], quantization.blocks[name]
-    return QuantizedWeight(qdata.flatten(2) if transposed else qdata, own[name + SCALE], *form, transposed)
+    is_cut = qdata.ndim == 4
+    return QuantizedWeight(
+        qdata.flatten(2) if is_cut else qdata,
+        own[name + SCALE],
+        quantization.formats[name],
+        quantization.blocks[name],
+        is_cut or quantization.transposed,
+        own.get(name + ENDINGS["zero_point"]),
+        own.get(name + ENDINGS["global_scale"]),
+    )
 
 
 def weight_of(module: Any, name: str, dtype: torch.dtype) -> Tensor | QuantizedWeight:
@@ -58,10 +81,10 @@ def weight_of(module: Any, name: str, dtype: torch.dtype) -> Tensor | QuantizedW
     quantized = stored(module, name)
     if name in own_parameters(module):
         return quantized
-    if quantized.spec.per_byte > 1:
+    if quantized.shape != quantized.qdata.shape:
         raise NotImplementedError(
-            f"{name} is FP4, so a parametrization would take the bytes' shape for the weight's: "
-            "call model.dequantize() first"
+            f"{name} is {format_name(quantized)}, so a parametrization would take the bytes' shape for the "
+            "weight's: call model.dequantize() first"
         )
     values = dequantize(quantized, dtype)
     for parametrization in module.parametrizations[name]:
@@ -77,7 +100,7 @@ def values_of(module: Any, name: str, dtype: torch.dtype) -> Tensor:
 def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
     """A stock clone that has these in the places of its weights of the same names, and of their scales."""
     plain = parametrize.type_before_parametrizations(module)
-    own = {name: t for name, t in own_parameters(module).items() if name.removesuffix(SCALE) not in weights}
+    own = {name: t for name, t in own_parameters(module).items() if split_ending(name)[0] not in weights}
     hidden = (QUANTIZATION, *WRAPPING, *weights)  # pruning makes a weight an attribute
     return shallow_clone(
         module, getattr(plain, "_hmc_unquantized_class", plain), {PARAMETERS: own | weights}, hidden
@@ -95,11 +118,16 @@ def without_values(module: nn.Module) -> Any:
     )
 
 
+def format_name(weight: QuantizedWeight) -> str:
+    """As users know it."""
+    spec = weight.spec
+    if spec.is_integer:
+        return spec.element.removeprefix("u")
+    if spec.element == "e2m1":
+        return "nvfp4" if spec.global_scale else "mxfp4"
+    return "mxfp8" if sorted(weight.block) == [1, BLOCK] and spec.scale == "e8m0" else "fp8"
+
+
 def format_of(module: nn.Module) -> str | None:
-    quantization = quantization_of(module)
-    if quantization is None:
-        return None
-    quantized = stored(module, next(iter(quantization.blocks)))
-    if quantized.spec.element == "e2m1":
-        return "mxfp4"
-    return "mxfp8" if sorted(quantized.block) == [1, BLOCK] and quantized.spec.scale == "e8m0" else "fp8"
+    names = getattr(quantization_of(module), "blocks", ())
+    return "+".join(dict.fromkeys(format_name(stored(module, name)) for name in names)) or None

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +89,7 @@ def _call(module: Any, patch: Patch, own: Operands, x: Tensor, indices: Tensor, 
         down_adapter=down_adapter,
         activation=activation_of(module, patch.detail),
         mxfp8=patch.mxfp8,
+        int8_activations=patch.int8_activations and not patch.mxfp8,
     )
 
 
@@ -175,7 +175,14 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
     if reason or needs_stock():
         return _run_stock(self, patch, own, *inputs)
     operands = [*inputs, *(own_parameters(self).values() if quantization else own.tensors)]
-    settings = (patch.backend, patch.mxfp8, activation_of(self, patch.detail), quantization, own.dtype)
+    settings = (
+        patch.backend,
+        patch.mxfp8,
+        patch.int8_activations,
+        activation_of(self, patch.detail),
+        quantization,
+        own.dtype,
+    )
     for adapter in own.adapters:
         operands += (None, None) if adapter is None else (adapter.lora_a, adapter.lora_b)
     guard = (*settings, self.is_transposed, *[adapter and adapter.scale for adapter in own.adapters])
@@ -200,8 +207,7 @@ def reaches_kernel(module: Any) -> bool:
 def _split(whole: Any, sizes: list[int]) -> Sequence[Any]:
     """By expert. A gradient for the whole then costs one copy, where slices would cost one each."""
     if isinstance(whole, QuantizedWeight):
-        parts = zip(whole.qdata.split(sizes), whole.scale.split(sizes), strict=True)
-        return [replace(whole, qdata=qdata, scale=scale) for qdata, scale in parts]
+        return whole.split(sizes)
     if isinstance(whole, LoRAWeights):
         parts = zip(whole.lora_a.split(sizes), whole.lora_b.permute(2, 1, 0).split(sizes, 2), strict=True)
         return [LoRAWeights(lora_a, lora_b.permute(2, 1, 0), whole.scale) for lora_a, lora_b in parts]

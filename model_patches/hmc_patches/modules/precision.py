@@ -38,6 +38,19 @@ def check_patterns(option: str, patterns: object) -> tuple[str, ...]:
     return tuple(patterns)
 
 
+def asked_to_keep(model: nn.Module, name: str, skip: Sequence[str]) -> str | None:
+    """Why the user or transformers wants this module, or one around it, as it is."""
+    parts = name.split(".")
+    names = [".".join(parts[:count]) for count in range(len(parts) + 1)]
+    for patterns, reason in (
+        (kept_in_float32(model), "transformers asks for that"),
+        (skip, "it was named to be skipped"),
+    ):
+        if any(_matches(one, pattern) for one in names for pattern in patterns):
+            return reason
+    return None
+
+
 def _tower_configs(model: nn.Module) -> set[type]:
     configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     return {
@@ -59,7 +72,6 @@ def high_precision(model: nn.Module, skip: Sequence[str]) -> dict[str, str]:
         id(own_parameters(m).get("weight")) for m in model.modules() if isinstance(m, nn.Embedding)
     } - {id(None)}
     towers = _tower_configs(model)
-    in_float32 = kept_in_float32(model)
 
     def own_reason(name: str, module: nn.Module, parent: nn.Module | None) -> str | None:
         last = name.rpartition(".")[2]
@@ -75,9 +87,7 @@ def high_precision(model: nn.Module, skip: Sequence[str]) -> dict[str, str]:
             return "it is an output head"
         if parent is not None and "base_layer" in own_children(parent) and last != "base_layer":
             return "it belongs to an adapter"
-        if any(_matches(name, pattern) for pattern in in_float32):
-            return "transformers asks for that"
-        return "it was named to be skipped" if any(_matches(name, pattern) for pattern in skip) else None
+        return asked_to_keep(model, name, skip)
 
     modules = dict(model.named_modules())
     for pattern in skip:

@@ -1,7 +1,7 @@
 """Which keys of a checkpoint make which parameters, and how scales follow their weights between the two.
 
 transformers describes each family's files by renamings and converters that know nothing of scales. Ours take
-a scale's key for its weight's key with an ending, and do to it what they do to the weight.
+the key of a scale or a zero point for its weight's key with an ending, and treat it as the weight.
 """
 
 import copy
@@ -17,7 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightTransform
 
 from hmc_patches.compat.transformers import CONVERSIONS, as_saved, patterns_of
-from hmc_patches.core.weights import SCALE
+from hmc_patches.core.weights import SCALE, split_ending
 
 _JOINING = {"MergeModulelist", "Concatenate", "ErnieFuseAndSplitTextVisionExperts"}
 _CUTTING = {"Chunk", "Split"}
@@ -26,9 +26,9 @@ _BY_ROW = _JOINING | _CUTTING | {"Interleave", "PermuteForRope", "Transpose", "I
 
 
 def _rename(rename: Callable[[str], tuple[str, str | None]], key: str) -> tuple[str, str | None]:
-    weight = key.removesuffix(SCALE)
+    weight, ending = split_ending(key)
     renamed, pattern = rename(weight)
-    return renamed + key[len(weight) :], pattern
+    return renamed + ending, pattern
 
 
 class Aliases(loading.WeightRenaming):
@@ -70,14 +70,20 @@ class ScaleConverter(loading.WeightConverter):
             their shape. The scales' shape could decide otherwise.
         spread: The height of blocks that joining would leave ragged. Each row then gets its own copy of its
             scales.
+        converted: Keys that it leaves alone, since they already are as in memory.
     """
 
+    converted: frozenset[str] = frozenset()
     transposes: bool | None = None
     spread = 0
     saving = False
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        return _rename(super().rename_source_key, source_key)
+        return (
+            (source_key, None)
+            if source_key in self.converted
+            else _rename(super().rename_source_key, source_key)
+        )
 
     def reverse_transform(self) -> "ScaleConverter":
         reverse = super().reverse_transform()
@@ -85,22 +91,47 @@ class ScaleConverter(loading.WeightConverter):
         return reverse
 
     def convert(self, layer_name: str, model: PreTrainedModel = None, **kwargs: Any) -> dict[str, Any]:
-        if not layer_name.endswith(SCALE):
+        if not split_ending(layer_name)[1]:
             return super().convert(layer_name, model=model, **kwargs)
         if self.transposes is not None:
             self.operations = [loading.Transpose(-2, -1 if self.transposes else -2)]
         if self.spread and not self.saving:
             rows = model.get_parameter(layer_name).shape[-2] // len(self.source_patterns)
             for pattern, tensors in self.materialize_tensors().items():
-                self.collected_tensors[pattern] = [_spread(tensor, self.spread, rows) for tensor in tensors]
+                self.collected_tensors[pattern] = [
+                    spread_rows(tensor, self.spread, rows) for tensor in tensors
+                ]
         converted = super().convert(layer_name, model=model, **kwargs)
         if self.spread and self.saving:
             return {key: tensor[..., :: self.spread, :] for key, tensor in converted.items()}
         return converted
 
 
-def _spread(scales: Tensor, height: int, rows: int) -> Tensor:
+def spread_rows(scales: Tensor, height: int, rows: int) -> Tensor:
     return scales.index_select(-2, torch.arange(rows, device=scales.device) // height)
+
+
+class WholeConversion(loading.WeightConverter):
+    """For saving: one function takes all the tensors, by their names in memory, to those on disk."""
+
+    def __init__(self, function: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+        super().__init__("hmc_all", "hmc_all", [loading.Transpose()])
+        self.function, self.tensors = function, dict[str, Tensor]()
+
+    def __deepcopy__(self, memo: object) -> "WholeConversion":
+        return self
+
+    def reverse_transform(self) -> "WholeConversion":
+        return WholeConversion(self.function)
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return "hmc_all", self.source_patterns[0]
+
+    def add_tensor(self, target_key: str, source_key: str, source_pattern: str, tensor: Tensor) -> None:
+        self.tensors[source_key] = tensor
+
+    def convert(self, layer_name: str, **_: object) -> dict[str, Tensor]:
+        return self.function(self.tensors)
 
 
 def with_scales(transforms: Iterable[WeightTransform]) -> list[WeightTransform]:
@@ -118,6 +149,10 @@ def with_scales(transforms: Iterable[WeightTransform]) -> list[WeightTransform]:
 
 def _steps(transform: WeightTransform) -> set[str]:
     return {type(operation).__name__ for operation in getattr(transform, "operations", ())}
+
+
+def renamings_among(transforms: Iterable[WeightTransform]) -> list[WeightTransform]:
+    return [one for one in transforms if isinstance(one, loading.WeightRenaming)]
 
 
 def family_transforms(model: nn.Module, key_mapping: dict[str, str] | None = None) -> list[WeightTransform]:
@@ -158,17 +193,35 @@ class KeyMapping:
     converter: WeightTransform
     sources: dict[str, str | None] = field(default_factory=dict)
 
+    def apply(self, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The parameters, if the keys hold these."""
+        if self.converter is None:
+            return {self.target: tensors[next(iter(self.sources))]}
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.sources.items():
+            converter.add_tensor(self.target, key, pattern, tensors[key])
+        converted = converter.convert(self.target, model=model, config=model.config)
+        return {name: t[0] if isinstance(t, list) else t for name, t in converted.items()}
+
     def convert(
         self, model: PreTrainedModel, shapes: Mapping[str, Sequence[int]]
     ) -> dict[str, tuple[int, ...]]:
         """The parameters' shapes, if the keys have these."""
-        if self.converter is None:
-            return {self.target: tuple(shapes[next(iter(self.sources))])}
-        converter = copy.deepcopy(self.converter)
-        for key, pattern in self.sources.items():
-            converter.add_tensor(self.target, key, pattern, torch.empty(shapes[key], device="meta"))
-        converted = converter.convert(self.target, model=model, config=model.config)
-        return {name: tuple((t[0] if isinstance(t, list) else t).shape) for name, t in converted.items()}
+        tensors = {key: torch.empty(shapes[key], device="meta") for key in self.sources}
+        return {name: tuple(tensor.shape) for name, tensor in self.apply(model, tensors).items()}
+
+    @property
+    def projections(self) -> list[list[str]] | None:
+        """If all it does is stack matrices and put the stacks' rows together: each stack's keys, in order."""
+        steps = [
+            (type(step).__name__, getattr(step, "dim", None))
+            for step in getattr(self.converter, "operations", ())
+        ]
+        if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+            return None
+        return [
+            [key for key, own in self.sources.items() if own == one] for one in self.converter.source_patterns
+        ]
 
     @property
     def keeps_rows(self) -> bool:
@@ -208,7 +261,7 @@ def trace(
     model: PreTrainedModel, transforms: Sequence[WeightTransform], keys: Iterable[str]
 ) -> tuple[list[KeyMapping], dict[str, str]]:
     """The mappings of these keys, and the new names of those that lead to nothing in the model."""
-    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
+    renamings = renamings_among(transforms)
     converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
     by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
     known, prefix = model.state_dict(), model.base_model_prefix
@@ -231,7 +284,7 @@ def lost_by_stock(model: PreTrainedModel, shapes: Mapping[str, Sequence[int]]) -
     It would only warn, and load them unscaled.
     """
     transforms, lost = family_transforms(model), set()
-    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
+    renamings = renamings_among(transforms)
     for mapping in trace(model, transforms, shapes)[0]:
         patterns = patterns_of(mapping.converter)[0] if mapping.converter else []
         joined = _steps(mapping.converter) <= {"MergeModulelist", "Concatenate"}

@@ -10,24 +10,17 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hmc_kernels._interface import BLOCK, QUANTIZABLE
 from hmc_patches.compat.torch import own_parameters
 from hmc_patches.core.state import Probed, tensor_unsupported_reason
 from hmc_patches.core.swap import has_forward_override, stock_class
-from hmc_patches.core.weights import unquantized_class
 from hmc_patches.modules import precision
 from hmc_patches.quantized import modules
 from hmc_patches.quantized.key_mappings import KeyMapping, lost_by_stock
-
-
-def is_columnwise(module: nn.Module) -> bool:
-    """Whether the module's weights are [..., inputs, outputs]."""
-    return (
-        bool(vars(module).get("is_transposed")) or unquantized_class(module).__name__ == "Llama4TextExperts"
-    )
+from hmc_patches.quantized.stacks import is_columnwise
 
 
 def _chains_in(method: FunctionType) -> Iterator[str]:
@@ -77,8 +70,10 @@ def read_by_parents(model: nn.Module) -> set[str]:
         if ends or isinstance(module, PreTrainedModel):
             names = [name for name, _ in module.named_parameters(prefix, remove_duplicate=False)]
             read.update(name for name in names if f".{name.removeprefix(prefix)}".endswith(ends))
-            if isinstance(module, PreTrainedModel):
-                read.update(names[:1])  # its `dtype` is that of its first weight
+            # Its `dtype` is that of its first weight. One whose embedding is packed gets another `dtype`.
+            if isinstance(module, PreTrainedModel) and names:
+                is_embedding = isinstance(model.get_submodule(_owner(names[0])), nn.Embedding)
+                read.update(() if is_embedding else names[:1])
     return read
 
 
@@ -90,19 +85,28 @@ class Choice:
         weights: The names of a module's weights to quantize.
         high_precision: Why a module is meant to keep high precision.
         refused: Why a module cannot be quantized.
+        tied: For an output head, the embedding whose weight it shares. Both are among `weights`.
     """
 
     weights: dict[str, list[str]] = field(default_factory=dict)
     high_precision: dict[str, str] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
+    tied: dict[str, str] = field(default_factory=dict)
 
     def parameters(self) -> set[str]:
         return {f"{module}.{name}" for module, names in self.weights.items() for name in names}
 
     def fit(
-        self, model: nn.Module, mappings: Iterable[KeyMapping], shapes: Mapping[str, Sequence[int]]
+        self,
+        model: PreTrainedModel,
+        mappings: Iterable[KeyMapping],
+        shapes: Mapping[str, Sequence[int]],
+        for_stock: bool,
     ) -> None:
-        """Gives up the modules whose place in files with these keys has no room for scales."""
+        """Gives up the modules whose place in files with these keys has no room for scales.
+
+        MXFP8 is saved `for_stock`, and the other formats as matrices of [outputs, inputs].
+        """
         eligible = self.weights.keys() | self.high_precision.keys() | self.refused.keys()
         groups = [
             (mapping, set(mapping.convert(model, shapes)))
@@ -114,6 +118,16 @@ class Choice:
             for mapping, names in groups:
                 if chosen & names and not (mapping.keeps_rows and chosen >= names):
                     self._give_up(names, "it is saved in one tensor with a weight that is not quantized")
+        if not for_stock:
+            for mapping, names in groups:
+                source, target = (
+                    shapes[next(iter(mapping.sources))],
+                    model.get_parameter_or_buffer(mapping.target),
+                )
+                is_flipped = is_columnwise(model.get_submodule(_owner(mapping.target)))
+                if len(source) == 2 and is_flipped != mapping.transposes(source, target.shape):
+                    self._give_up(names & self.parameters(), "this family saves it transposed")
+            return
         # A few odd layers must not close to transformers a file whose experts it can open.
         lost, chosen = lost_by_stock(model, shapes), self.parameters()
         odd = {name for mapping, names in groups if lost & mapping.sources.keys() for name in names & chosen}
@@ -130,7 +144,7 @@ def _owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
-def _unsupported_reason(module: nn.Module, weights: Mapping[str, nn.Parameter], probed: Probed) -> str | None:
+def _unsupported_reason(module: nn.Module, weights: Mapping[str, Tensor], probed: Probed) -> str | None:
     for name, weight in weights.items():
         if reason := tensor_unsupported_reason(name, weight):
             return reason
@@ -147,7 +161,30 @@ def _unsupported_reason(module: nn.Module, weights: Mapping[str, nn.Parameter], 
     return None if weights else "it has no weights of its own"
 
 
-def choose(model: nn.Module, skip: Sequence[str]) -> Choice:
+def _choose_head(model: PreTrainedModel, choice: Choice, skip: Sequence[str], exposed: set[str]) -> None:
+    """The output head, with any embedding that is tied to it: both or neither."""
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):
+        return
+    owners = {name: m for name, m in model.named_modules() if own_parameters(m).get("weight") is head.weight}
+    name = next(name for name, module in owners.items() if module is head)
+    tied = {_owner(key) for pair in model.all_tied_weights_keys.items() for key in pair}
+    for own, module in owners.items():
+        reason = precision.asked_to_keep(model, own, skip)
+        if f"{own}.weight" in exposed:
+            reason = reason or f"the model reads {own}.weight directly"
+        if len(owners) > 1 and (len(owners) > 2 or own not in tied):
+            reason = reason or "another module shares its weight"
+        if reason := reason or _unsupported_reason(module, {"weight": head.weight}, {}):
+            choice.high_precision[name] = reason
+            return
+    del choice.high_precision[name]
+    choice.weights |= {own: ["weight"] for own in owners}
+    for embedding in owners.keys() - {name}:
+        choice.tied[name] = embedding
+
+
+def choose(model: nn.Module, skip: Sequence[str], with_head: bool = False) -> Choice:
     choice = Choice(high_precision=precision.high_precision(model, skip))
     probed: Probed = {}
     exposed = read_by_parents(model)
@@ -165,4 +202,6 @@ def choose(model: nn.Module, skip: Sequence[str]) -> Choice:
             choice.refused[name] = reason
         else:
             choice.weights[name] = list(weights)
+    if with_head and choice.weights:
+        _choose_head(model, choice, skip, exposed)
     return choice

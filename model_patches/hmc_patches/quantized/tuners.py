@@ -32,10 +32,10 @@ def has_quantized(module: nn.Module) -> bool:
     return any(map(quantization_of, module.modules()))
 
 
-def refuse(what: str, where: str) -> NoReturn:
+def refuse(what: str, where: str, start: str = "use plain LoRA there, leave it") -> NoReturn:
     raise ValueError(
-        f"{what} needs the values of {where}, whose weights are packed: use plain LoRA there, "
-        "leave it out of quantize_model with `skip`, or call model.dequantize() first"
+        f"{what} needs the values of {where}, whose weights are packed: {start} "
+        "out of quantize_model with `skip`, or call model.dequantize() first"
     )
 
 
@@ -92,8 +92,14 @@ def _check(tuner: "BaseTuner", model: nn.Module, config: "PeftConfig") -> None:
     for name, module in _quantized_layers(model):
         if name.endswith(tuple(getattr(config, "modules_to_save", None) or ())):
             refuse("modules_to_save", name)
-        # Two FP4 values share a byte, and only LoRA on a module does not take its sizes from the weight.
-        halved = isinstance(module, nn.Linear) and format_of(module) == "mxfp4"
+        # PEFT saves the weights of these two with their adapters.
+        is_end = quantization_of(module) and (isinstance(module, nn.Embedding) or name.endswith("lm_head"))
+        if is_end and getattr(config, "trainable_token_indices", None):
+            refuse("trainable_token_indices", name, "leave it")
+        if is_end and names_modules and is_target(tuner, config, name):
+            refuse("an adapter on an embedding or an output head", name, "leave it")
+        # Two 4-bit values share a byte, and only LoRA on a module does not take its sizes from the weight.
+        halved = isinstance(module, nn.Linear) and str(format_of(module)).endswith("4")
         unsupported = reader or (halved and config.peft_type != "LORA" and type(config).__name__)
         if unsupported and names_modules and is_target(tuner, config, name):
             refuse(unsupported, name)

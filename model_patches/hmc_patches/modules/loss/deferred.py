@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hmc_kernels._interface import Scoring, head_loss
+from hmc_kernels._interface import QuantizedLinear, QuantizedWeight, Scoring, head_loss
 from hmc_patches.core.state import Forward, warn
 
 
@@ -32,17 +32,25 @@ class DeferredLogits:
     """
 
     hidden: Tensor
-    weight: Tensor
+    weight: Tensor | QuantizedWeight
     bias: Tensor | None
     dtype: torch.dtype
     backend: str
     anchor: Tensor | None = None
     outer: float = 1.0
     inner: float | None = None
+    int8_activations: bool = False
 
     def computed(self, cause: str) -> Tensor:
         warn(f"fused_loss computes all the logits, because the model uses their {cause}")
-        logits = functional.linear(self.hidden, self.weight.to(self.hidden.dtype), self.bias).to(self.dtype)
+        if isinstance(self.weight, Tensor):
+            logits = functional.linear(self.hidden, self.weight.to(self.hidden.dtype), self.bias)
+        else:
+            call = QuantizedLinear(
+                x=self.hidden, weight=self.weight, bias=self.bias, int8_activations=self.int8_activations
+            )
+            logits = call.apply(self.backend).y
+        logits = logits.to(self.dtype)
         logits = self.outer * (logits if self.inner is None else (self.inner * logits).tanh())
         return logits if self.anchor is None else logits + self.anchor.to(logits.dtype)
 
@@ -106,7 +114,15 @@ class DeferredLogits:
     def _cross_entropy(self, labels: Tensor, ignore_index: int, reduction: str, smoothing: float) -> Tensor:
         scale, cap = (self.outer, None) if self.inner is None else (self.outer * self.inner, abs(self.outer))
         scoring = Scoring(scale=scale, cap=cap, ignore_index=ignore_index, label_smoothing=smoothing)
-        losses = head_loss(self.hidden, self.weight, self.bias, labels, scoring, backend=self.backend)
+        losses = head_loss(
+            self.hidden,
+            self.weight,
+            self.bias,
+            labels,
+            scoring,
+            int8_activations=self.int8_activations,
+            backend=self.backend,
+        )
         if self.anchor is not None:
             losses = losses + self.anchor
         if reduction != "none":

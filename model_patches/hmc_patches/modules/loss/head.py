@@ -8,13 +8,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from hmc_kernels._interface import PLAIN_TENSORS, compute_dtype
 from hmc_patches.compat.accelerate import HOOK
 from hmc_patches.compat.fsdp import is_fsdp
 from hmc_patches.compat.torch import own_children
 from hmc_patches.core.copies import shallow_clone
-from hmc_patches.core.state import global_unsupported_reason, patch_of, tensor_unsupported_reason, warn
+from hmc_patches.core.state import (
+    global_unsupported_reason,
+    patch_of,
+    rounds_to_int8,
+    tensor_unsupported_reason,
+    warn,
+)
 from hmc_patches.core.swap import has_forward_override, is_watched
-from hmc_patches.core.weights import quantization_of
+from hmc_patches.core.weights import quantization_of, stored, unquantized_class
 from hmc_patches.modules.loss.deferred import DeferredLogits
 
 
@@ -31,8 +38,10 @@ def unsupported_reason(model: PreTrainedModel) -> str | None:
         return "it has no output head of its own"
     head = own_children(model)[name]
     cls = type(head).__bases__[-1] if is_fsdp(head) else type(head)
-    if quantization_of(head):
-        return f"{name} is packed"
+    if quantization := quantization_of(head):
+        if quantization.unsupported_reason:
+            return f"{name} is packed, and {quantization.unsupported_reason}"
+        cls = unquantized_class(head)
     if vars(cls).get("_hmc_stock", cls) is not nn.Linear:
         return f"{name} is a {cls.__module__}.{cls.__name__}, not a plain Linear"
     if has_forward_override(head) or is_watched(head):
@@ -55,6 +64,10 @@ class _Head:
         head = self._head
         # FSDP gathers a weight, and later reduces its gradient, only if its module is called.
         anchor = head(hidden[..., :0, :]).sum().float() if is_fsdp(head) else None
+        if quantization_of(head) and type(head.weight) in PLAIN_TENSORS:
+            packed, x = stored(head, "weight"), hidden.to(head.weight.device)
+            x, int8 = x.to(compute_dtype(x, packed)), rounds_to_int8(head)
+            return DeferredLogits(x, packed, head.bias, x.dtype, self._backend, anchor, int8_activations=int8)
         if reason := tensor_unsupported_reason("the head's weight", head.weight):
             warn(f"fused_loss computes all the logits: {reason}")
             return head(hidden)
