@@ -44,6 +44,7 @@ def patch_model(
     train_indexer: str | None = None,
     indexer_loss_coef: float = 1.0,
     activations: str | None = None,
+    decoding: bool = True,
 ) -> Model:
     """Run the model's modules on fused kernels. It works in place, and returns the model.
 
@@ -72,10 +73,11 @@ def patch_model(
         activations: "int8" rounds the input of each layer that is packed as integers or FP4 to 8 bits, in
             blocks of 32, and multiplies in integers. That is faster, and changes the numbers. Gradients and
             adapters stay in floating point.
+        decoding: On a CPU, run each step of `generate` as one launch. What cannot be runs module by module.
     """
     check_model(model)
     options = {"gates": gates, "experts": experts, "hyper_connections": hyper_connections}
-    options |= {"attention": attention, "dense": dense}
+    options |= {"attention": attention, "dense": dense, "decoding": decoding}
     for name, value in {**options, "fused_loss": fused_loss, "mxfp8": mxfp8, "strict": strict}.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
@@ -98,7 +100,7 @@ def patch_model(
     )
     # Warnings come before the change, because a filter can turn them into errors.
     _review(model, list(filter(patcher.is_listed, steps)), options, strict)
-    patched = [step for step in steps if isinstance(step.outcome, Patch)]
+    patched = [step for step in filter(patcher.is_listed, steps) if isinstance(step.outcome, Patch)]
     _check_npu([step for step in patched if isinstance(step.outcome, Patch) and step.outcome.mxfp8], backend)
     if mxfp8 and not any(to_row(step).precision == TRAINING for step in patched):
         _warn("mxfp8=True has no effect: no linear layer or expert block of this model can train in MXFP8")

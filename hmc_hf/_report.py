@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -19,9 +19,10 @@ from hmc_patches.compat.transformers import PATCHING
 from hmc_patches.core.sharded import gathered
 from hmc_patches.core.state import Patch
 from hmc_patches.core.weights import QUANTIZATION, UNQUANTIZED, format_of, quantization_of, stored
+from hmc_patches.decoding.report import outlooks
 from hmc_patches.quantized.stacks import is_columnwise
 
-TRAINING = "mxfp8 training"
+TRAINING, DECODING = "mxfp8 training", "decoding"
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,22 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """`rows` has one entry for each module. It prints as a table, with like layers on one line."""
+    """It prints as a table, with like layers on one line.
+
+    Attributes:
+        rows: One for each module.
+        decoding: Of the kind "decoding". The first is the model's: it is `patched` if a step of `generate` is
+            one launch. The others are the layers that run module by module between launches.
+    """
 
     rows: tuple[Row, ...]
+    decoding: tuple[Row, ...] = ()
 
     def __repr__(self) -> str:
         if not self.rows:
             return "No module of this model is of a kind that hmc_hf patches."
         patched = sum(row.patched for row in self.rows)
-        return f"{summarise(self.rows)}\n{patched} of {len(self.rows)} modules patched"
+        return f"{summarise(self.rows + self.decoding)}\n{patched} of {len(self.rows)} modules patched"
 
 
 def pattern_of(name: str) -> str:
@@ -67,11 +75,17 @@ def pattern_of(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
+def _runs_on(row: Row) -> str:
+    if row.kind == DECODING:
+        return f"{row.backend}, one launch" if row.patched else "module by module"
+    return row.backend or "stock"
+
+
 def summarise(rows: Iterable[Row]) -> str:
     alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for row in rows:
         activations = row.activations and f"{row.activations} activations"
-        runs_on = ", ".join(filter(None, (row.backend or "stock", row.precision, activations)))
+        runs_on = ", ".join(filter(None, (_runs_on(row), row.precision, activations)))
         alike[pattern_of(row.module), row.kind, runs_on, row.reason or ""].append(row.module)
     lines = [
         (pattern if len(names) > 1 else names[0] or "(the model)", len(names), *rest)
@@ -142,6 +156,12 @@ def to_row(step: patcher.Step) -> Row:
     )
 
 
+def _decoding_rows(model: nn.Module) -> Iterator[Row]:
+    for name, reason, called in outlooks(model):
+        yield Row(name, DECODING, reason is None, None if reason else "cpu", reason)
+        yield from (Row(unit, DECODING, False, None, why) for unit, why in called.items())
+
+
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -153,4 +173,5 @@ def check_model(model: object) -> None:
 def patch_report(model: nn.Module) -> PatchReport:
     """What each gate, expert block and dense layer runs on now, and the reason for any fallback."""
     check_model(model)
-    return PatchReport(tuple(map(to_row, filter(patcher.is_listed, patcher.current(gathered(model))))))
+    rows = tuple(map(to_row, filter(patcher.is_listed, patcher.current(gathered(model)))))
+    return PatchReport(rows, tuple(_decoding_rows(model)))

@@ -1,9 +1,14 @@
 """Writes docs/models.md from the family table. A test fails when the page is out of date."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hmc_patches.families.architectures import HYPER_CONNECTIONS, SPARSE_ATTENTION
+from hmc_patches.families.architectures import (
+    HYPER_CONNECTIONS,
+    NOT_LAUNCHED,
+    PARTLY_LAUNCHED,
+    SPARSE_ATTENTION,
+)
 from hmc_patches.families.moe import FAMILIES
 from hmc_patches.families.specs import Stock
 
@@ -22,12 +27,21 @@ def _parts(classes: Mapping[str, object]) -> str:
     return f"indexer fused; {_cell(classes)}" if fused and _cell(classes) != _FUSED else _cell(classes)
 
 
-def _table(rows: list[tuple[str, str, str]]) -> str:
-    return "\n".join("| `{}` | {} | {} |".format(*row) for row in rows)
+def _decoding(model_type: str) -> str:
+    if model_type in NOT_LAUNCHED:
+        return f"module by module: {NOT_LAUNCHED[model_type]}"
+    return f"all but {PARTLY_LAUNCHED[model_type]}" if model_type in PARTLY_LAUNCHED else "one launch"
+
+
+def _table(rows: Sequence[tuple[str, ...]]) -> str:
+    return "\n".join(f"| `{name}` | {' | '.join(cells)} |" for name, *cells in rows)
 
 
 def page() -> str:
-    rows = [(family.model_type, _cell(family.gates), _cell(family.experts)) for family in FAMILIES]
+    rows = [
+        (family.model_type, _cell(family.gates), _cell(family.experts), _decoding(family.model_type))
+        for family in FAMILIES
+    ]
     gates, experts = (sum(row[column] == _FUSED for row in rows) for column in (1, 2))
     others = [
         (name, _parts(HYPER_CONNECTIONS.get(name, {})), _parts(SPARSE_ATTENTION.get(name, {})))
@@ -47,14 +61,15 @@ answers for any model.
 |---|---|---|
 {_table(others)}
 
-## Gates and experts
+## Gates, experts and decoding
 
 Of these {len(rows)} families, `patch_model` fuses the gates of {gates} and the experts of {experts}.
 A family that is not listed keeps its gate. Its experts are fused if they use transformers' experts
 interface and pass the [probe](patching.md#probes).
+The last column is the [decoding megakernel](decoding.md)'s.
 
-| `model_type` | Gate | Experts |
-|---|---|---|
+| `model_type` | Gate | Experts | Decoding on a CPU |
+|---|---|---|---|
 {_table(rows)}
 """
 

@@ -52,6 +52,12 @@ def tokens(batch=2, length=24, seed=0):
     )
 
 
+def padded(length, padding=(0, 3)):
+    """For `generate`: a batch with this much on the left of each row."""
+    mask = (torch.arange(length) >= torch.tensor(padding)[:, None]).long()
+    return {"ids": tokens(len(padding), length), "attention_mask": mask}
+
+
 def train_step(model, ids=None, **kwargs):
     """The loss, the logits if there are any, and every gradient, by name."""
     ids = tokens() if ids is None else ids

@@ -33,7 +33,8 @@ def test_imports_run_one_way(folder, forbidden):
 
 
 def test_each_part_of_hmc_patches_imports_only_those_below_it():
-    order = ["compat", "families", "core", "modules", "quantized", "adapters", "kinds", "patcher", "pickles"]
+    order = ["compat", "families", "core", "modules", "quantized", "adapters", "decoding"]
+    order += ["kinds", "patcher", "pickles"]
     package = ROOT / "model_patches/hmc_patches"
     assert set(order) == {path.stem for path in package.glob("[a-z]*") if path.name != "py.typed"}
     for place, part in enumerate(order):
@@ -54,7 +55,7 @@ def test_hmc_patches_uses_hmc_kernels_only_through_its_interface():
 
 
 def test_each_part_of_hmc_kernels_imports_only_those_below_it():
-    order = ["_core", "_reference", "_ops", "_backends", "_diagnostics"]
+    order = ["_core", "_reference", "_ops", "_backends", "_steps", "_diagnostics"]
     for place, part in enumerate(order):
         names = imports(list((ROOT / "kernels/hmc_kernels" / part).rglob("*.py")))
         assert not {name.split(".")[1] for name in names if name.startswith("hmc_kernels.")} & {

@@ -131,8 +131,9 @@ def run(args: argparse.Namespace) -> int:
     with running(args.model), torch.inference_mode():
         model.generate(**inputs.to(device), max_new_tokens=args.max_new_tokens, streamer=streamer, **sampling)
     start, first, *rest = streamer.times
-    # The first token's time is that of reading the prompt.
-    rate = len(rest) / (rest[-1] - first) if rest else 1 / (first - start)
+    # The first token's time is that of reading the prompt, and the second's that of recording the step.
+    timed = streamer.times[min(2, len(rest)) :]
+    rate = (len(timed) - 1) / (timed[-1] - timed[0])
     print(
         f"{1 + len(rest)} tokens at {rate:.1f} tokens per second, "
         f"after {first - start:.2f} s for a prompt of {inputs.input_ids.shape[1]}",

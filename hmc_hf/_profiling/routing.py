@@ -12,6 +12,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from hmc_hf._report import patch_report
 from hmc_patches.compat.transformers import implementation_of
+from hmc_patches.decoding.units import RoutingHook
 
 #: An expert is overloaded from this many times its layer's mean, and this many deviations of an even routing.
 OVERLOAD, _DEVIATIONS = 3, 4
@@ -63,7 +64,9 @@ def counting(model: nn.Module) -> Iterator[dict[str, Tally]]:
         for name in (row.module for row in patch_report(model).rows if row.kind == "experts"):
             spread = implementation_of(block := model.get_submodule(name))
             tallies[name] = Tally(getattr(block, "num_experts", 0) * (spread.ep_mesh.size() if spread else 1))
-            hooks.enter_context(block.register_forward_pre_hook(tallies[name].see, with_kwargs=True))
+            hooks.enter_context(
+                block.register_forward_pre_hook(RoutingHook(tallies[name].see), with_kwargs=True)
+            )
         yield tallies
 
 

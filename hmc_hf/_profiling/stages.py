@@ -1,5 +1,6 @@
 """The table by stage. Its rows add up to the time that the profile took."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,10 +10,11 @@ import torch
 from hmc_hf import _machine
 from hmc_hf._profiling import limits
 from hmc_hf._table import format_table
-from hmc_kernels._diagnostics.profile.spans import Span
+from hmc_kernels._diagnostics.profile.spans import STEP, Span
 from hmc_kernels._diagnostics.profile.transfers import KERNEL as TRANSFER
 
 ALL, WHOLE_CALL, ENDS, OUTSIDE = "(all)", "(whole call)", "(start and finish)", "(outside)"
+BETWEEN = "(between its kernels)"
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,24 @@ def summarise(spans: Iterable[Span], seconds: float) -> tuple[Stage, ...]:
     by_kernel = defaultdict(list)
     for span in spans:
         by_kernel[span.kernel, span.direction, span.backend].append(span)
+    launches = by_kernel.pop((STEP, "forward", "cpu"), [])
     kernels = sorted(map(_kernel_rows, by_kernel.values()), key=_total, reverse=True)
     rows = [row for own in kernels for row in own]
+    if launches:
+        calls = [
+            span
+            for own in by_kernel.values()
+            for span in own
+            if span.role == "call" and span.backend == "cpu"
+        ]
+        starts = [launch.start for launch in launches]
+        inside = (
+            c
+            for c in calls
+            if c.start >= starts[0] and c.end <= launches[bisect_right(starts, c.start) - 1].end
+        )
+        between = sum(launch.end - launch.start for launch in launches) - sum(c.end - c.start for c in inside)
+        rows.append(Stage(STEP, "forward", BETWEEN, "cpu", len(launches), 0, max(0, between) / 1e9))
     return (*rows, Stage(OUTSIDE, "", "", "", 0, max(0, seconds - _total(rows)), 0))
 
 

@@ -184,6 +184,7 @@ struct AttentionArgs {
   Heads grad_out, grad_q, grad_k, grad_v;  // backward only
   const std::uint8_t* mask;                // [batch, query, key], optional
   i64 mask_batch_stride, mask_row_stride;
+  View sinks;  // [head], optional; forward only
 };
 
 // V4's rotary embedding, which turns neighbouring pairs in the last `rotated` values of each head.
@@ -266,6 +267,79 @@ struct IndexerArgs {
   float *grad_weights, *loss;
 };
 
+// V4's compressor, for a few new tokens. A row of the tail or the window is a token's values and then its gates.
+struct CompressArgs {
+  i64 batch, tokens, width, ratio, overlaps;  // with an overlap, a token has two halves of this width
+  View kv, gate;                              // [batch, token, halves * width]
+  View position_bias;                         // [ratio, halves * width]
+  const std::int64_t* counts;                 // [batch]: the tokens before these
+  View tail, next_tail;                       // [batch, halves * ratio, 2 * halves * width]
+  View window;                                // the tail, and then `ratio` rows for each entry
+  View entries;                               // [batch, ceil(tokens / ratio), width]
+};
+
+enum class Operation : i64 {
+  copy,
+  add,
+  subtract,
+  multiply,
+  divide,
+  at_least,
+  at_most,
+  power,
+  sigmoid,
+  silu,
+  gelu_tanh,
+  tanh,
+  softplus,
+  exp,
+  log,
+  sqrt,
+  rsqrt,
+  cos,
+  sin,
+  floor,
+  mean,  // over the last axis, along which `out` does not move
+};
+enum class NumberType : i64 { f32, bf16, f16, int64, int32 };
+
+// Four axes, with strides in elements.
+struct Strided {
+  void* data;
+  NumberType type;
+  i64 stride0, stride1, stride2, stride3;
+};
+
+// out = operation(x, y), in float. Without `y`, the scalar stands for it. An `out` of integers takes integers, and
+// the operations up to `at_most` but `divide`.
+struct ElementwiseArgs {
+  Operation operation;
+  i64 size0, size1, size2, size3;
+  Strided x, y, out;
+  double scalar;
+};
+
+// Rows of a table by their ids, whatever they hold.
+struct GatherArgs {
+  i64 count, rows, row_bytes, stride_bytes;
+  const std::int64_t* ids;
+  const void* table;
+  void* out;  // contiguous
+};
+
+// A call of one of the entry points below.
+struct StepStage {
+  void* entry;
+  const void* args;
+  i64 size;
+};
+
+// Calls that run one after the other, in one parallel region.
+struct StepArgs {
+  i64 count;
+  const StepStage* stages;
+};
+
 // One stage of one task, or with a `team` of 0 a whole call. Times are nanoseconds of the monotonic clock.
 struct Record {
   const char *kernel, *stage;  // no stage: all that the worker did in a parallel region
@@ -312,6 +386,10 @@ HMC_KERNEL(hmc_mla_forward, MlaArgs);
 HMC_KERNEL(hmc_mla_backward, MlaArgs);
 HMC_KERNEL(hmc_indexer, IndexerArgs);
 HMC_KERNEL(hmc_indexer_kl, IndexerArgs);
+HMC_KERNEL(hmc_compress, CompressArgs);
+HMC_KERNEL(hmc_elementwise, ElementwiseArgs);
+HMC_KERNEL(hmc_gather, GatherArgs);
+HMC_KERNEL(hmc_step, StepArgs);
 
 // Records every kernel from now on. Null ends that, and returns once no call is writing records.
 HMC_EXPORT hmc::Status hmc_record(hmc::Recording* to, hmc::i64 record_size);

@@ -3,14 +3,16 @@
 Where one is gone, `interception` says so, which keeps patched modules on transformers' own code.
 """
 
+import functools
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from hmc_kernels._options import require
 from hmc_kernels._versions import release
@@ -32,6 +34,7 @@ _count_dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stac
 _dispatch_modes = _private("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 _has_function_mode: Callable[[], bool] = _private("_C._is_torch_function_mode_enabled")
 _function_modes = _private("overrides._get_current_function_mode_stack", list)
+DispatchMode: Any = _private("utils._python_dispatch.TorchDispatchMode", object)
 _DefaultDevice: type = _private("utils._device.DeviceContext", type(None))
 _has_transform: Callable[[], bool] = _private("_C._are_functorch_transforms_active")
 _is_wrapped: Callable[[Tensor], bool] = _private("_C._functorch.is_functorch_wrapped_tensor")
@@ -47,6 +50,32 @@ empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] 
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
 assert_async: Callable[[Tensor, str], None] = _private("_assert_async", require)
+#: It changes whenever the dictionary does.
+dict_version: Callable[[dict[Any, Any]], object] = _private(
+    "_C._dynamo.guards.dict_version", lambda _: object()
+)
+_storage_use_count: Callable[[int], int] = _private("_C._storage_Use_Count", lambda _: 0)
+_TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
+
+
+def same_layouts(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """Tells whether they still have their present dtypes, shapes and strides."""
+    tensors = list({id(x): x for x in tensors}.values())  # torch's guard refuses one that comes twice
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    if _TensorGuards is None:
+        layouts = [(x.dtype, x.shape, x.stride()) for x in tensors]
+        return lambda: layouts == [(x.dtype, x.shape, x.stride()) for x in tensors]
+    guards = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return functools.partial(guards.check, *tensors)
+
+
+class TransparentMode(TorchFunctionMode):
+    """A mode of ours, under which patched modules still run on our kernels."""
+
+
+def storage_users(tensor: Tensor) -> int:
+    """It grows by one with each view that is alive. It is 0 where torch does not tell."""
+    return _storage_use_count(getattr(tensor.untyped_storage(), "_cdata", 0))
 
 
 def _has_forward_mode() -> bool:
@@ -55,9 +84,8 @@ def _has_forward_mode() -> bool:
 
 def _function_mode() -> str | None:
     """A default device is a mode too, but changes no result."""
-    return next(
-        (type(mode).__name__ for mode in _function_modes() if not isinstance(mode, _DefaultDevice)), None
-    )
+    others = (mode for mode in _function_modes() if not isinstance(mode, _DefaultDevice | TransparentMode))
+    return next((type(mode).__name__ for mode in others), None)
 
 
 def needs_dispatcher() -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from hmc_kernels._interface import Matmul
+from hmc_patches import decoding
 from hmc_patches.core.state import KIND, Patch, Probed, tensor_unsupported_reason
 from hmc_patches.core.swap import has_forward_override, swap, unswap
 from hmc_patches.core.weights import quantization_of
@@ -77,7 +78,26 @@ def _weight_unsupported_reason(module: Any) -> str | None:
     return None if quantization_of(module) else tensor_unsupported_reason("weight", module.weight)
 
 
-LOSS = replace(_swapped("loss", "loss", loss), unsupported_reason=loss.unsupported_reason, remark=loss.remark)
+def _install_model(model: nn.Module, patch: Patch) -> None:
+    swap(model, decoding.build if patch.decoding else loss.build, patch)
+
+
+def _remove_model(model: nn.Module, patch: Patch) -> None:
+    decoding.forget(model)
+    unswap(model)
+
+
+#: The whole model, which computes the loss, and whose forward is a decoding step.
+LOSS = Kind(
+    "loss",
+    "loss",
+    loss.recognises,
+    loss.plan,
+    _install_model,
+    _remove_model,
+    loss.unsupported_reason,
+    remark=loss.remark,
+)
 LINEAR = _swapped("linear", "dense", linears, "few", _weight_unsupported_reason)
 KINDS = (
     _swapped("gate", "gates", gates, None, gates.unsupported_reason),

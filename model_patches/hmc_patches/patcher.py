@@ -11,6 +11,7 @@ from hmc_patches.core.sharded import gathered, own_classes
 from hmc_patches.core.state import KIND, PATCH, SKIPPED, Patch, Probed, UnsupportedError, patch_of
 from hmc_patches.core.swap import is_subclassed
 from hmc_patches.core.weights import quantization_of
+from hmc_patches.decoding.units import is_causal_lm
 from hmc_patches.kinds import LINEAR, LOSS, Kind, find
 from hmc_patches.modules import loss, precision
 from hmc_patches.modules.sparse.training import has_indexers
@@ -39,7 +40,8 @@ def plan(
 
     def outcome(name: str, module: nn.Module, kind: Kind) -> Patch | str | None:
         if kind is LOSS and loss.wanted(module, losses) is None:
-            return None
+            decodes = options["decoding"] and is_causal_lm(module) and not is_subclassed(module)
+            return Patch(backend, loss.Losses(False, None), decoding=True) if decodes else None
         in_mxfp8 = excluded is not None and name not in excluded and precision.is_eligible(module)
         in_int8 = int8_activations and quantization_of(module) is not None
         if not (options[kind.option] or ((in_mxfp8 or in_int8) and kind is LINEAR)):
@@ -51,7 +53,8 @@ def plan(
         except UnsupportedError as error:
             return str(error)
         if kind is LOSS:
-            patch = replace(patch, detail=loss.wanted(module, losses))
+            decodes = options["decoding"] and is_causal_lm(module)
+            patch = replace(patch, detail=loss.wanted(module, losses), decoding=decodes)
             return patch if patch.detail.indexers else loss.head.unsupported_reason(module) or patch
         if int8_activations and precision.is_eligible(module):
             patch = replace(patch, int8_activations=True)
@@ -81,6 +84,8 @@ def _check_trainable(model: nn.Module, steps: list[Step]) -> None:
 
 def is_listed(step: Step) -> bool:
     """The loss, and the factors of an adapter, are in a report only once they have been looked at."""
+    if step.kind is LOSS and isinstance(step.outcome, Patch):
+        return any(step.outcome.detail)
     return step.outcome is not None or not (step.kind is LOSS or ".lora_" in step.name)
 
 

@@ -6,12 +6,15 @@ import torch
 from safetensors import safe_open
 
 import hmc_kernels as hk
-from hmc_kernels._core.dispatch import BACKENDS
+from hmc_kernels._core.dispatch import BACKENDS, run_kernel
 from hmc_kernels._core.lora import LoRAWeights
 from hmc_kernels._core.quantized import MXFP4, NVFP4, ROWWISE, QuantizedWeight
+from hmc_kernels._core.records import tensors_in
 from hmc_kernels._ops.attention import Attention
+from hmc_kernels._ops.compress import Compress
+from hmc_kernels._ops.elementwise import Elementwise, Gather, Gathered, Result
 from hmc_kernels._ops.head_loss import head_loss
-from hmc_kernels._ops.linear import Linear, QuantizedLinear
+from hmc_kernels._ops.linear import BatchedLinear, Linear, Projected, QuantizedLinear
 from hmc_kernels._ops.mla import latent_attention
 from hmc_kernels._ops.moe_ffn import MoeFfn
 from hmc_kernels._ops.quantize import quantize
@@ -37,6 +40,23 @@ def replace_kernel(monkeypatch, name, kernel, backend="cpu"):
         kernel(call, out, run)
 
     monkeypatch.setattr(BACKENDS[backend], "run", replaced)
+
+
+def step_kernels(backend="cpu", dtype=torch.float32):
+    """Those that only a decoding step has. Returns their results."""
+    (x, y), weight = torch.randn(2, 2, 3, 8).to(dtype), torch.randn(2, 4, 8).to(dtype)
+    tail, counts = torch.randn(2, 4, 16).to(dtype), torch.tensor([1, 6])
+    compress = Compress(kv=x, gate=y, position_bias=weight[0, :2], counts=counts, tail=tail)
+    calls = [
+        (Elementwise(x=x, y=y[0], operation="multiply"), Result(out=torch.empty_like(x))),
+        (Elementwise(x=x, scalar=0.25, operation="at_most"), Result(out=torch.empty_like(x))),
+        (Gather(ids=torch.tensor([2, 0]), table=weight[0]), Gathered(out=x.new_empty(2, 8))),
+        (BatchedLinear(x=x, weight=weight), Projected(y=x.new_empty(2, 3, 4))),
+        (compress, compress.outputs()),
+    ]
+    for call, out in calls:
+        run_kernel(call, out, backend)
+    return list(tensors_in([out for _, out in calls]))
 
 
 def every_kernel(backend, dtype=torch.float32):
@@ -125,6 +145,8 @@ def every_kernel(backend, dtype=torch.float32):
         in_int4 = quantize_with_search(torch.randn(2, 64, 32), "uint4_float16", zero_points=True, **on)
         in_nvfp4 = quantize_with_search(torch.randn(2, 32, 32), NVFP4, global_scale=64, **on)
         experts(in_int4, in_nvfp4, int8_activations=True)
+        if backend in ("cpu", "reference"):
+            results += step_kernels(backend, dtype)
 
     sum((out * torch.randn(out.shape)).sum() for out in results if out.requires_grad).backward()
     return [out.detach() for out in results] + [t.grad for t in leaves if t.grad is not None]

@@ -271,7 +271,7 @@ def _adapt():
 
 
 def _decode():
-    model = patch(tiny_models.build("granitemoe", torch.bfloat16))
+    model = patch(tiny_models.build("granitemoe", torch.bfloat16), decoding=False)
     return model, functools.partial(generate, ids=tokens(1, 4), steps=4)
 
 

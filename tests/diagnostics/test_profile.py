@@ -138,8 +138,8 @@ def test_each_task_is_once_on_one_track_and_within_its_call(seed, tmp_path):
     assert all(sorted(own) == list(range(len(own))) for own in tasks.values())
 
 
-def test_bound_launches_and_other_threads_are_recorded(v4, launches):
-    generate(v4, tokens(1, 5), 2)
+def test_bound_launches_and_other_threads_are_recorded(launches):
+    generate(v4 := patch(tiny_models.build("deepseek_v4"), decoding=False), tokens(1, 5), 2)
     launches.clear()
     with hmc_hf.profile() as found:
         thread = threading.Thread(target=generate, args=(v4, tokens(1, 5), 3))
@@ -147,7 +147,6 @@ def test_bound_launches_and_other_threads_are_recorded(v4, launches):
         thread.join()
     calls = {row.kernel.removesuffix("_ffn"): row.calls for row in found.rows if row.calls}
     assert calls == launches
-    v4.train()
 
 
 @pytest.mark.parametrize(("backend", "capacity"), [("cpu", 5), ("reference", 1)])

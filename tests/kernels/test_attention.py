@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from hmc_kernels._ops.attention import Attention
-from tests.parity import assert_matches, assert_same_on_any_threads
+from tests.parity import assert_matches, assert_near, assert_same_on_any_threads
 
 
 def attention(backend, **operands):
@@ -68,3 +68,20 @@ def test_an_operand_that_does_not_fit_is_named(backend, operand):
     inputs = draw(5, 6, 8, 8, "mask", torch.float32)
     with pytest.raises(ValueError, match=f"{operand} has shape"):
         attention(**inputs | {operand: inputs[operand][..., 1:]}, backend=backend)
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(2, 2), (6, 2), (8, 1), (37, 1)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 1700), (16, 530), (20, 40)])
+def test_sinks_with_any_sharing_of_a_long_cache(backend, heads, key_heads, queries, keys):
+    q, sinks = 3 * torch.randn(2, heads, queries, 24), 3 * torch.randn(heads)
+    k, v = torch.randn(2, key_heads, keys, 24 + 19).split([24, 19], -1)
+    mask = torch.rand(2, queries, keys) < 0.7
+    mask[1, :, : keys * 2 // 3] = False  # whole runs of keys are hidden
+    operands = {"q": q, "k": k, "v": v, "mask": mask, "sinks": sinks, "causal": False, "scale": 0.3}
+    scores = 0.3 * q.double() @ k.double().repeat_interleave(heads // key_heads, 1).mT
+    scores = scores.masked_fill(~mask[:, None], -torch.inf)
+    shares = torch.cat((scores, sinks[:, None, None].expand(2, -1, queries, 1)), -1).softmax(-1)[..., :-1]
+    got = attention(backend, **operands)
+    assert_near(got, shares @ v.double().repeat_interleave(heads // key_heads, 1), 2e-5)
+    torch.set_num_threads(3)
+    assert backend == "reference" or torch.equal(attention(backend, **operands), got)

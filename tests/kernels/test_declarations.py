@@ -29,6 +29,7 @@ from hmc_kernels._ops.rms_norm import RmsNorm
 from hmc_kernels._ops.rotary import PairRotary, Rotary
 from hmc_kernels._ops.scale_search import quantize_with_search
 from hmc_kernels._options import Norm, Scoring
+from tests.diagnostics.kernel_calls import step_kernels
 from tests.kernels.test_moe_ffn import draw
 from tests.parity import with_gradients
 from tests.quantized_oracle import draw_quantized
@@ -103,6 +104,7 @@ EXAMPLES = {
     ),
     "mxfp8_linear": lambda: mxfp8_linear(leaf(40, 64), leaf(32, 64), leaf(32)),
     "mxfp8_products": mxfp8_products,
+    "step": step_kernels,
 }
 
 
@@ -151,7 +153,7 @@ def test_a_sample_is_a_valid_call_that_tells_a_kernel_from_one_that_does_nothing
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if "mxfp8" not in name])
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if "mxfp8" not in name and name != "step"])
 def test_opcheck(name, backend, monkeypatch):
     calls, apply = [], Operator.apply
     with monkeypatch.context() as patch:

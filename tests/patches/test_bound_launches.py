@@ -83,4 +83,5 @@ def test_a_token_reaches_the_experts_in_three_frames_and_describes_no_call(quant
     monkeypatch.setattr(library, "launch", noting)
     monkeypatch.setattr(CpuBackend, "run", None)
     assert torch.equal(decode(model), want)
-    assert stacks["hmc_moe_forward"] == ["forward", "launch_bound"]  # and `launch`, for which ours stands
+    # The model's, the experts', and then `launch`, for which ours stands.
+    assert stacks["hmc_moe_forward"] == ["forward", "forward", "launch_bound"]

@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import hmc_hf
+from hmc_patches.families.architectures import NOT_LAUNCHED, PARTLY_LAUNCHED
 from hmc_patches.families.moe import FAMILIES
 from hmc_patches.families.specs import Stock
 from tests import tiny_models
-from tests.model_parity import assert_same, generate, patch, rows, tokens, train_step, twins
+from tests.model_parity import assert_same, generate, padded, patch, rows, tokens, train_step, twins
 from tests.parity import relative_error
 
 TABLE = {family.model_type: family for family in FAMILIES}
@@ -42,7 +44,10 @@ def test_it_is_patched_as_the_table_says_and_stays_the_same_model(model_type, la
             assert row.patched or row.reason
         assert bool(launches[kernel]) == bool(launches[f"{kernel}_backward"]) == is_patched(classes)
 
-    assert_same(generate(patched, tokens(1, 9)), generate(stock, tokens(1, 9)))
+    assert_same(generate(patched, **padded(9)), generate(stock, **padded(9)))
+    whole, *called = hmc_hf.patch_report(patched).decoding
+    assert (whole.patched, bool(called)) == (model_type not in NOT_LAUNCHED, model_type in PARTLY_LAUNCHED)
+    assert bool(launches["step"]) == whole.patched == (whole.reason is None)
 
     got = train_step(patch(patched.train(), backend="cpu", fused_loss=True))
     assert_same({"logits": want["logits"]} | got, want)

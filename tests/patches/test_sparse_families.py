@@ -259,6 +259,7 @@ def test_an_adapter_on_kv_b_proj_is_not_skipped():
 
 def test_auto_keeps_stocks_form_where_it_does_less_arithmetic(launches):
     stock, patched = twins("deepseek_v32", backend="auto", kv_lora_rank=256, index_topk=16)
+    patch(patched, decoding=False)
     assert_same(generate(patched, tokens(1, 20), 3), generate(stock, tokens(1, 20), 3))
     assert launches["mla"] == 2 * 4  # the prompt is dense, and the two steps after it are absorbed
 

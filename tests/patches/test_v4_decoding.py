@@ -5,12 +5,13 @@ import torch
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as source
 
 from hmc_kernels._core import binding
-from tests.model_parity import assert_same, generate, rows, tokens, twins
+from tests.model_parity import assert_same, generate, patch, rows, tokens, twins
 
 
 @pytest.mark.parametrize("padding", [0, 1, 4])
 def test_the_indexer_scores_only_once_it_has_to_choose(padding, launches):
     stock, patched = twins("deepseek_v4", index_topk=3)
+    patch(patched, backend="cpu", decoding=False)
     ratio, mask = stock.config.compress_rates["compressed_sparse_attention"], torch.ones(2, 6).long()
     mask[0, :padding] = 0  # with 1, the rows end their groups at different tokens
     ids, steps = tokens(2, 6) * mask, 3 * ratio + 3

@@ -92,6 +92,7 @@ HMC_INLINE Ints e2m1_bytes(Ints nibbles) {
 template <Coding C, int Span, class D>
 struct IntegerCodes {
   using Dot = D;
+  static constexpr Coding kCoding = C;
   // A word of codes gives this many words of bytes: for four bits, its even columns and its odd ones.
   static constexpr int kParts = 8 / bits_of(C), kSpan = Span, kWords = Span / 4 / kParts;
 
@@ -101,10 +102,8 @@ struct IntegerCodes {
     return C == Coding::e2m1 ? e2m1_bytes(nibbles) : nibbles;
   }
   // A value is (its byte - zero_point) * scale.
-  static HMC_INLINE Vec scale(const float* scales) { return C == Coding::e2m1 ? load(scales) * 0.5f : load(scales); }
-  static HMC_INLINE Vec zero_point(const float* zeros) {
-    return C == Coding::e2m1 ? splat(12) : load(zeros) - float(Dot::kBias);
-  }
+  static HMC_INLINE Vec scale(Vec scales) { return C == Coding::e2m1 ? scales * 0.5f : scales; }
+  static HMC_INLINE Vec zero_point(Vec zeros) { return C == Coding::e2m1 ? splat(12) : zeros - float(Dot::kBias); }
 };
 
 // 32 products of E2M1 codes would overflow 16 bits.

@@ -7,34 +7,43 @@ namespace {
 constexpr i64 kStep = 2 * kScaleBlock;
 
 // What both loops below need in order to walk the rows of codes.
+template <int Rows>
 struct Walk {
+  static constexpr int kRuns = streams_for(Rows);
+
   explicit Walk(const StreamJob& job)
-      : row_scales(job.row_scales(kScaleBlock)),
-        codes(job.codes()),
+      : runs(job.columns),
+        scales(job, runs, kScaleBlock),
         stride(job.weight.view.row_stride),
         steps(job.depth / kStep),
-        rest(job.depth % kStep) {}
-  HMC_INLINE void prefetch(i64 step) const { prefetch_codes(codes + step * kStep, many_streams); }
+        rest(job.depth % kStep) {
+    for (int s = 0; s < kRuns; ++s) codes[s] = job.codes(runs.first[s]);
+  }
+  HMC_INLINE const std::uint8_t* at(int stream, i64 row, i64 step) const {
+    const std::uint8_t* found = codes[stream] + row * stride + step * kStep;
+    prefetch_codes(found);
+    return found;
+  }
   // The row's last, partial step, padded with zeros.
-  HMC_INLINE const std::uint8_t* last_step() {
-    return static_cast<std::uint8_t*>(std::memcpy(padded, codes + steps * kStep, rest));
+  HMC_INLINE const std::uint8_t* last_step(int stream, i64 row) {
+    return static_cast<std::uint8_t*>(std::memcpy(padded, at(stream, row, steps), rest));
   }
 
-  RowScales row_scales;
-  const std::uint8_t* codes;
+  const Runs<kRuns> runs;
+  RunScales<kRuns> scales;
+  const std::uint8_t* codes[kRuns];
   const i64 stride, steps, rest;
-  const bool many_streams = prefers_many_streams();
   std::uint8_t padded[kStep] = {};
 };
 
 template <Coding C, int Rows>
 void stream_floats(const StreamJob& job) {
-  Walk walk(job);
+  Walk<Rows> walk(job);
   const i64 x_stride = round_up(job.depth, kStep);
-  for (i64 c = 0; c < job.columns; ++c, walk.codes += walk.stride) {
-    const float* scales = walk.row_scales.next();
-    Vec total[Rows][2] = {};
-    auto add = [&](const std::uint8_t* codes, i64 step) __attribute__((always_inline)) {
+  for (i64 c = 0; c < walk.runs.each; ++c) {
+    walk.scales.next_row();
+    Vec totals[walk.kRuns][Rows] = {};
+    auto add = [&](int s, const std::uint8_t* codes, i64 step) __attribute__((always_inline)) {
       HMC_UNROLL
       for (int half = 0; half < 2; ++half) {
         Vec block[kBlockVectors];
@@ -45,17 +54,21 @@ void stream_floats(const StreamJob& job) {
           Vec partial = block[0] * load(x);
           HMC_UNROLL
           for (int v = 1; v < kBlockVectors; ++v) partial += block[v] * load(x + v * kLanes);
-          total[r][half] += partial * scales[2 * step + half];
+          totals[s][r] += partial * walk.scales.row(s)[2 * step + half];
         }
       }
     };
     for (i64 step = 0; step < walk.steps; ++step) {
-      walk.prefetch(step);
-      add(walk.codes + step * kStep, step);
+      HMC_UNROLL
+      for (int s = 0; s < walk.kRuns; ++s) add(s, walk.at(s, c, step), step);
     }
-    if (walk.rest) add(walk.last_step(), walk.steps);
     HMC_UNROLL
-    for (int r = 0; r < Rows; ++r) job.out[r * job.out_stride + c] = kCodeUnit<C> * sum(total[r][0] + total[r][1]);
+    for (int s = 0; s < walk.kRuns; ++s) {
+      if (walk.rest) add(s, walk.last_step(s, c), walk.steps);
+      HMC_UNROLL
+      for (int r = 0; r < Rows; ++r) totals[s][r] *= kCodeUnit<C>;
+    }
+    store_sums(totals, walk.runs, job.out + c, job.out_stride);
   }
 }
 
@@ -145,18 +158,22 @@ HMC_BYTE_PERMUTES void stream_pairs(const StreamJob& job) {
   static const Table<C> bytes;
   const __m512i table[4] = {_mm512_load_si512(bytes.low), _mm512_load_si512(bytes.low + 64),
                             _mm512_load_si512(bytes.high), _mm512_load_si512(bytes.high + 64)};
-  Walk walk(job);
+  Walk<Rows> walk(job);
   const i64 x_stride = round_up(job.depth, kStep);
-  for (i64 c = 0; c < job.columns; ++c, walk.codes += walk.stride) {
-    const float *scales = walk.row_scales.next(), *x = job.arranged;
-    Vec total[Rows] = {};
-    for (i64 step = 0; step < walk.steps; ++step, x += kStepWords, scales += 2) {
-      walk.prefetch(step);
-      add_pairs(table, walk.codes + step * kStep, x, x_stride, scales, total);
+  for (i64 c = 0; c < walk.runs.each; ++c) {
+    walk.scales.next_row();
+    Vec totals[walk.kRuns][Rows] = {};
+    const float* x = job.arranged;
+    for (i64 step = 0; step < walk.steps; ++step, x += kStepWords) {
+      HMC_UNROLL
+      for (int s = 0; s < walk.kRuns; ++s)
+        add_pairs(table, walk.at(s, c, step), x, x_stride, walk.scales.row(s) + 2 * step, totals[s]);
     }
-    if (walk.rest) add_pairs(table, walk.last_step(), x, x_stride, scales, total);
     HMC_UNROLL
-    for (int r = 0; r < Rows; ++r) job.out[r * job.out_stride + c] = sum(total[r]);
+    for (int s = 0; s < walk.kRuns; ++s)
+      if (walk.rest)
+        add_pairs(table, walk.last_step(s, c), x, x_stride, walk.scales.row(s) + 2 * walk.steps, totals[s]);
+    store_sums(totals, walk.runs, job.out + c, job.out_stride);
   }
 }
 #endif

@@ -28,7 +28,8 @@ class Gemm {
       : x_(scratch.take<float>(rows * row_words<PackedLane>(depth))),
         packed_(scratch.take<float>(std::max(packed_size(kColumnUnit, kBlockWords / kColumnUnit),
                                              packed_size(kWideBlock, kBlockWords / kWideBlock)))),
-        totals_(scratch.take<float>(2 * std::max(rows * (kWideBlock + kLanes), kFewRows * (kStreamBlock + kLanes)))),
+        totals_(scratch.take<float>(
+            2 * std::max(rows * (kWideBlock + kLanes), std::min(rows, kStreamedRows) * (kStreamBlock + kLanes)))),
         staged_(scratch.take<Value>(kStagedValues)),
         code_stream_(scratch, depth),
         int8_rows_(scratch, rows, depth),
@@ -38,7 +39,7 @@ class Gemm {
   // asks.
   template <class RowOf>
   void gather(const View& x, i64 rows, i64 depth, RowOf row_of, const Quantization& how = {}) {
-    rows_ = rows, depth_ = depth, stride_ = row_words<PackedLane>(depth), rank_ = 0;
+    rows_ = rows, depth_ = depth, stride_ = row_words<PackedLane>(depth), rank_ = 0, added_ = {};
     profile::count(0, rows * depth * size_of(x.dtype));
     if (how.int8_activations) {
       int8_rows_.reset(depth, how);
@@ -55,6 +56,9 @@ class Gemm {
   void add_term(const float* lora_hidden, i64 rank, const View& factor) {
     lora_hidden_ = lora_hidden, rank_ = rank, factor_ = factor;
   }
+
+  // Likewise for these rows, of which there are few.
+  void add_rows(Totals rows) { added_ = rows; }
 
   // The most columns that one `multiply` takes: enough that each run of weights read from memory is long.
   i64 block(const Weight& weight) const {
@@ -86,7 +90,7 @@ class Gemm {
     if (!streams(weight)) {
       multiply_term(column, columns, out, false);
       if (weight.quantization.int8_activations)
-        int8_gemm_.multiply(int8_rows_, rows_, depth_, weight, column, columns, next, out, rank_ > 0, use);
+        int8_gemm_.multiply(int8_rows_, rows_, depth_, weight, column, columns, next, out, rank_ || added_.data, use);
       else
         multiply_blocks(weight, column, columns, next, out, use);
       return out;
@@ -108,14 +112,15 @@ class Gemm {
   static constexpr i64 kSpan = kLanes * PackedLane::kDepth;  // values in a vector of words
   static constexpr i64 kBlockWords = 32768;                  // a packed block of 128 KiB sits in L2 beside the next one
   static constexpr i64 kStreamBlock = 2048;
-  static constexpr i64 kStreamAhead = 4096;  // bytes; half as many for each of several streams
+  static constexpr i64 kStreamAhead = 2048;  // bytes
 
   // Decoded values wait for packing in a piece that stays in L1.
   static constexpr i64 kStagedDepth = 256 * PackedLane::kDepth;
   static constexpr i64 kStagedValues = std::max(kLanes * (kStagedDepth + kScaleBlock), kScaleBlock* kWideBlock);
 
   bool streams(const Weight& weight) const {
-    return rows_ <= kFewRows && (weight.quantization.coding == Coding::plain || CodeStream::takes(weight));
+    return weight.quantization.coding == Coding::plain ? rows_ <= kFewRows
+                                                       : rows_ <= kStreamedRows && CodeStream::takes(weight);
   }
 
   void pack(const Weight& weight, i64 column, i64 columns, i64 k, i64 depth) {
@@ -170,7 +175,7 @@ class Gemm {
                                      stride_,
                                      packed_ + c / kStrip * strip_size(words),
                                      words,
-                                     k || rank_ ? to : nullptr,
+                                     k || rank_ || added_.data ? to : nullptr,
                                      out.stride,
                                      to,
                                      out.stride,
@@ -187,6 +192,10 @@ class Gemm {
 
   void multiply_term(i64 column, i64 columns, Totals out, bool adds) {
     constexpr i64 kStep = 128;
+    for (i64 r = 0; added_.data && r < rows_; ++r)
+      for (i64 c = 0; c < (adds ? columns : round_up(columns, kStrip)); c += kLanes)
+        store(out.data + r * out.stride + c,
+              load(added_[r] + column + c, columns - c) + (adds ? load(out[r] + c) : Vec{}));
     Prefetch none;
     for (i64 k = 0; k < rank_; k += kStep)
       for (i64 c = 0; c < columns; c += kStrip) {
@@ -219,91 +228,54 @@ class Gemm {
       if (rows_ < Rows) return stream<Rows - 1>(from, weight, columns, out);
     for (int r = 0; r < Rows; ++r) std::fill_n(out.data + r * out.stride, round_up(columns, kLanes), 0.0f);
     if (weight.column_stride != 1) return stream_column_major<Rows>(from, weight.column_stride, columns, out);
-    if (!prefers_many_streams()) return stream_row_major<Rows>(from, weight.row_stride, columns, out);
-    constexpr int kStreams = std::min(8, kRegisters / 2 / Rows);
-    const i64 each = columns / kStreams, rest = each * kStreams;
-    streams_row_major<Rows, kStreams>(from, weight.row_stride, each, out);
-    streams_row_major<Rows, 1>(from + rest * weight.row_stride, weight.row_stride, columns - rest,
-                               {out.data + rest, out.stride});
+    stream_row_major<Rows>(from, weight.row_stride, columns, out);
   }
 
-  // Streams runs of `each` weight rows, side by side.
-  template <int Rows, int Streams, class T>
-  void streams_row_major(const T* from, i64 stride, i64 each, Totals out) {
+  template <int Rows, class T>
+  void stream_row_major(const T* from, i64 stride, i64 columns, Totals out) {
     constexpr i64 kLine = std::max<i64>(kCacheLine / sizeof(T), kSpan);
-    for (i64 c = 0; c < each; ++c, from += stride) {
-      Vec total[Rows][Streams] = {};
+    constexpr int kRuns = std::min(2 * kStreams, kRegisters / 2 / Rows);
+    const Runs<kRuns> runs(columns);
+    const bool prefetches = gains_from_prefetching();
+    const T* rows[kRuns];
+    for (int s = 0; s < kRuns; ++s) rows[s] = from + runs.first[s] * stride;
+    for (i64 c = 0; c < runs.each; ++c) {
+      Vec totals[kRuns][Rows] = {};
       auto add = [&](i64 k, i64 count) __attribute__((always_inline)) {
         HMC_UNROLL
-        for (int s = 0; s < Streams; ++s) {
-          const Vec w = PackedLane::load_run(from + s * each * stride + k, count);
+        for (int s = 0; s < kRuns; ++s) {
+          const Vec w = PackedLane::load_run(rows[s] + c * stride + k, count);
           HMC_UNROLL
           for (int r = 0; r < Rows; ++r)
-            total[r][s] = PackedLane::multiply_add(total[r][s], load(x_ + r * stride_ + k / PackedLane::kDepth), w);
+            totals[s][r] = PackedLane::multiply_add(totals[s][r], load(x_ + r * stride_ + k / PackedLane::kDepth), w);
         }
       };
       i64 k = 0;
       for (; k + kLine <= depth_; k += kLine) {
         HMC_UNROLL
-        for (int s = 0; s < Streams; ++s)
-          __builtin_prefetch(reinterpret_cast<const char*>(from + s * each * stride + k) + kStreamAhead / 2);
+        for (int s = 0; s < kRuns; ++s)
+          if (prefetches) __builtin_prefetch(reinterpret_cast<const char*>(rows[s] + c * stride + k) + kStreamAhead);
         HMC_UNROLL
         for (i64 i = 0; i < kLine; i += kSpan) add(k + i, kSpan);
       }
       for (; k < depth_; k += kSpan) add(k, depth_ - k);
-      HMC_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        HMC_UNROLL
-        for (int s = 0; s < Streams; ++s) out.data[r * out.stride + s * each + c] = sum(total[r][s]);
-      }
-    }
-  }
-
-  // One weight row after another.
-  template <int Rows, class T>
-  void stream_row_major(const T* from, i64 stride, i64 columns, Totals out) {
-    constexpr int kChains = Rows <= 2 ? 4 : 2;  // independent sums hide the multiplier's latency
-    for (i64 c = 0; c < columns; ++c, from += stride) {
-      Vec total[Rows][kChains] = {};
-      auto add = [&](i64 k, int chain, Vec w) __attribute__((always_inline)) {
-        HMC_UNROLL
-        for (int r = 0; r < Rows; ++r)
-          total[r][chain] =
-              PackedLane::multiply_add(total[r][chain], load(x_ + r * stride_ + k / PackedLane::kDepth), w);
-      };
-      i64 k = 0;
-      for (; k + kChains * kSpan <= depth_; k += kChains * kSpan) {
-        HMC_UNROLL
-        for (int chain = 0; chain < kChains; ++chain) {
-          const T* at = from + k + chain * kSpan;
-          if (chain * kSpan * sizeof(T) % kCacheLine == 0)
-            __builtin_prefetch(reinterpret_cast<const char*>(at) + kStreamAhead);
-          add(k + chain * kSpan, chain, PackedLane::load_run(at));
-        }
-      }
-      for (; k < depth_; k += kSpan) add(k, 0, PackedLane::load_run(from + k, depth_ - k));
-      HMC_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        HMC_UNROLL
-        for (int chain = 1; chain < kChains; ++chain) total[r][0] += total[r][chain];
-        out.data[r * out.stride + c] = sum(total[r][0]);
-      }
+      store_sums(totals, runs, out.data + c, out.stride);
     }
   }
 
   // Several steps of the contracted axis go into each load and store of the totals.
   template <int Rows, class T>
   void stream_column_major(const T* from, i64 stride, i64 columns, Totals out) {
-    constexpr int kStreams = 8 / PackedLane::kDepth;
-    const i64 each = depth_ / PackedLane::kDepth / kStreams, rest = each * kStreams;
-    streams_column_major<Rows, kStreams>(from, stride, columns, 0, each, out);
+    constexpr int kRuns = 2 * kStreams / PackedLane::kDepth;
+    const i64 each = depth_ / PackedLane::kDepth / kRuns, rest = each * kRuns;
+    streams_column_major<Rows, kRuns>(from, stride, columns, 0, each, out);
     streams_column_major<Rows, 1>(from, stride, columns, rest, ceil_div(depth_, PackedLane::kDepth) - rest, out);
   }
 
   // Streams runs of `each` words, side by side, from word `first` on.
   template <int Rows, int Streams, class T>
   void streams_column_major(const T* from, i64 stride, i64 columns, i64 first, i64 each, Totals out) {
-    const i64 ahead = round_up(ceil_div(kStreamAhead / 2, columns * sizeof(T)), PackedLane::kDepth) * stride;
+    const i64 ahead = round_up(ceil_div(kStreamAhead, columns * sizeof(T)), PackedLane::kDepth) * stride;
     for (i64 word = first; word < first + each; ++word) {
       const T* rows[Streams][PackedLane::kDepth];
       Vec left[Rows][Streams];
@@ -344,6 +316,7 @@ class Gemm {
   const float* lora_hidden_ = nullptr;
   i64 rank_ = 0;
   View factor_{};
+  Totals added_{};
 };
 
 // out[row_of(r), begin..end) = the gathered rows times `weight`, plus `bias` if it is present.

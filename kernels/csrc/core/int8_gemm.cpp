@@ -110,8 +110,8 @@ void Int8Gemm::pack(const Weight& weight, i64 column, i64 columns, i64 k, i64 de
     for (i64 s = 0; s < spans; s += kLanes) {
       Vec scales[kLanes] = {}, shifts[kLanes] = {};
       for (i64 i = 0; i < runs; ++i) {
-        scales[i] = Codes::scale(rows[i] + s);
-        shifts[i] = -Codes::zero_point(row_scales.zero_points(rows[i]) + s) * scales[i];
+        scales[i] = Codes::scale(load(rows[i] + s));
+        shifts[i] = -Codes::zero_point(load(row_scales.zero_points(rows[i]) + s)) * scales[i];
       }
       transpose(scales), transpose(shifts);
       for (i64 i = s; i < std::min(s + kLanes, spans); ++i) {

@@ -18,6 +18,11 @@ class Int8Rows {
   // It prefetches the row that will come `next`.
   void set(i64 r, Row row, const void* next);
 
+  Int8Rows from(i64 r) const {
+    Int8Rows rest = *this;
+    rest.data_ += r * stride_;
+    return rest;
+  }
   i64 stride() const { return stride_; }
   // Four bytes to a word. For codes of four bits, vectors of even columns and of odd ones take turns.
   const float* words(i64 r) const { return data_ + r * stride_; }

@@ -114,6 +114,18 @@ HMC_INLINE void transpose(Vec (&rows)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(rows);
 }
 
+// Lane i is the sum of vector i. They are overwritten.
+template <int Size = kLanes / 2>
+HMC_INLINE Vec sums(Vec (&vectors)[kLanes]) {
+  HMC_UNROLL
+  for (int i = 0; i < Size; ++i) {
+    const Vec a = vectors[i], b = vectors[i + Size];
+    vectors[i] = shuffle<Butterfly<Size, 0>>(a, b) + shuffle<Butterfly<Size, 1>>(a, b);
+  }
+  if constexpr (Size > 1) return sums<Size / 2>(vectors);
+  return vectors[0];
+}
+
 HMC_INLINE Vec sqrt(Vec x) {
   HMC_UNROLL
   for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
@@ -132,7 +144,8 @@ HMC_INLINE Ints round_to_int(Vec x) {
 #endif
 }
 // Keeps the compiler from reordering sums of integers, after which their terms would not fit the registers.
-HMC_INLINE void keep_in_register([[maybe_unused]] Ints& x) {
+template <class V>
+HMC_INLINE void keep_in_register([[maybe_unused]] V& x) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(x));
 #endif

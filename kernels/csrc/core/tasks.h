@@ -5,11 +5,10 @@
 #include <omp.h>
 
 #include <atomic>
-#include <thread>
 #include <vector>
 
 #include "core/profile.h"
-#include "core/simd.h"
+#include "core/team.h"
 
 namespace hmc {
 
@@ -29,6 +28,7 @@ void parallel_for(i64 count, int workers, Body&& body) {
     for (i64 i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) scope.begin_task(i), body(i, worker);
   };
   if (workers == 1 || count <= 1) return work(0, 1);
+  if (Team* team = Team::current) return team->run([&, size = team->size](int worker) { work(worker, size); });
 #pragma omp parallel num_threads(workers)
   work(omp_get_thread_num(), omp_get_num_threads());
 }
@@ -53,11 +53,11 @@ class TaskGraph {
   void add(Task<Stage> task, i64 size, i64 unit, double share) {
     const i64 pieces = workers_ == 1 ? 1 : std::max<i64>(1, i64(share * workers_ * kTasksPerWorker + 0.5));
     const i64 step = round_up(ceil_div(size, pieces), unit);
-    for (task.begin = 0; task.begin < size; task.begin += step) {
-      task.end = std::min(task.begin + step, size);
-      tasks_.push_back(task);
-      if (task.signals != kNoEvent) ++pending_[task.signals];
-    }
+    for (task.begin = 0; task.begin < size; task.begin += step) task.end = std::min(task.begin + step, size), add(task);
+  }
+  void add(const Task<Stage>& task) {
+    tasks_.push_back(task);
+    if (task.signals != kNoEvent) ++pending_[task.signals];
   }
 
   // Calls body(task, worker) for every task. `names` has each stage's name in a profile, or null where the body
@@ -69,7 +69,7 @@ class TaskGraph {
       if (task.waits != kNoEvent)
         for (i64 spins = 0; pending_[task.waits].load(std::memory_order_acquire) > 0; ++spins) {
           if (spins == 0) profile::wait();
-          if (spins > kSpinsBeforeYield) std::this_thread::yield();
+          relax(spins);
         }
       profile::stage(names.begin()[int(task.stage)], task.owner);
       body(task, worker);
@@ -79,7 +79,7 @@ class TaskGraph {
   }
 
  private:
-  static constexpr i64 kTasksPerWorker = 6, kSpinsBeforeYield = 1 << 14;
+  static constexpr i64 kTasksPerWorker = 6;
   std::vector<Task<Stage>> tasks_;
   std::vector<std::atomic<i64>> pending_;
   int workers_;

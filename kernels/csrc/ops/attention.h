@@ -119,6 +119,14 @@ class Visibility {
   const std::uint8_t* mask_;
 };
 
+inline float sink_of(const AttentionArgs& args, i64 head) {
+  return args.sinks.data ? Row(offset(args.sinks, 0, 0, head), 0, 1).get(0)[0] : -INFINITY;
+}
+
+// Up to this many queries, the keys are read where they lie.
+constexpr i64 kFewQueries = 16;
+void attend_few(const AttentionArgs& args, int threads);
+
 inline int attention_workers(const AttentionArgs& args, int threads) {
   return workers_for(args.batch * args.heads * args.queries * args.keys, threads);
 }

@@ -56,8 +56,9 @@ class Forward {
     gather_words<PackedLane>(
         head_of(args_.q, head, args_.heads), count, args_.width, [&](i64 r) { return row + r; }, buffers.queries);
     std::fill_n(buffers.totals, count * stride, 0.0f);
-    float largest[kQueryBlock], mass[kQueryBlock] = {};
-    std::fill_n(largest, count, -INFINITY);
+    float largest[kQueryBlock], mass[kQueryBlock];
+    const float sink = sink_of(args_, head % args_.heads);
+    std::fill_n(largest, count, sink), std::fill_n(mass, count, sink != -INFINITY);
     i64 pairs = 0;
 
     for (i64 key = 0; key < args_.keys; key += kKeyBlock)
@@ -114,84 +115,13 @@ class Forward {
   std::vector<Buffers> buffers_;
 };
 
-// Decoding. Keys and values are streamed where they lie, past the few query rows that share them.
-template <class PackedLane>
-void attend_few(const AttentionArgs& args, int threads) {
-  constexpr i64 kKeys = 2048;
-  const i64 group = args.heads / args.key_heads, group_rows = group * args.queries;
-  const i64 pieces = ceil_div(group_rows, kFewRows), key_stride = round_up(args.keys, kLanes);
-  const i64 query_stride = round_up(args.width, kLanes), stride = round_up(args.value_width, kLanes);
-  const int workers = workers_for(args.batch * args.heads * args.queries * args.keys * args.width / 4, threads);
-  Scratch scratch;
-  auto gemms = scratch.each<Gemm<PackedLane>>(workers, kFewRows, std::max(args.width, kKeys));
-  const i64 each = kFewRows * (query_stride + key_stride + stride);
-  float* const buffers = scratch.take<float>(workers * each);
-
-  parallel_for(args.batch * args.key_heads * pieces, workers, [&](i64 task, int worker) {
-    Gemm<PackedLane>& gemm = gemms[worker];
-    float *queries = buffers + worker * each, *scores = queries + kFewRows * query_stride;
-    float* totals = scores + kFewRows * key_stride;
-    const i64 key_head = task / pieces, top = task % pieces * kFewRows, rows = std::min(kFewRows, group_rows - top);
-    const i64 first = key_head * group_rows + top;  // counts through batch, head and query
-    auto row_in = [&](const Heads& heads, i64 r, i64 width) {
-      return Row(head_of(heads, (first + r) / args.queries, args.heads), (first + r) % args.queries, width);
-    };
-    auto same = [](i64 r) { return r; };
-    const Row no_bias(View{}, 0, 0);
-
-    for (i64 r = 0; r < rows; ++r) row_in(args.q, r, args.width).read(queries + r * query_stride);
-    gemm.gather({queries, Dtype::f32, 0, query_stride, 1}, rows, args.width, same);
-    const View by_key{scores, Dtype::f32, 0, key_stride, 1};
-    project(gemm, rows, head_of(args.k, key_head, args.key_heads), no_bias, 0, args.keys, by_key, same);
-
-    float inverse[kFewRows];
-    for (i64 r = 0; r < rows; ++r) {
-      const Visibility visible(args, (first + r) / args.queries);
-      float* row = scores + r * key_stride;
-      Vec best = splat(-INFINITY), mass{};
-      for (i64 c = 0; c < args.keys; c += kLanes) {
-        const Vec score = visible.hide(load(row + c, args.keys - c) * float(args.scale), (first + r) % args.queries, c);
-        store(row + c, score);
-        best = score > best ? score : best;
-      }
-      const float shift = maximum(best) == -INFINITY ? 0 : maximum(best);
-      for (i64 c = 0; c < args.keys; c += kLanes) {
-        const Vec share = exp_normal(load(row + c) - shift);
-        store(row + c, share);
-        mass += share;
-      }
-      inverse[r] = sum(mass) == 0 ? 0 : 1 / sum(mass);
-      args.log_sums[first + r] = sum(mass) == 0 ? 0 : shift + std::log(sum(mass));
-    }
-
-    std::fill_n(totals, rows * stride, 0.0f);
-    for (i64 key = 0; key < args.keys; key += kKeys) {
-      gemm.gather(offset(by_key, 0, 0, key), rows, std::min(kKeys, args.keys - key), same);
-      const View values = transposed(offset(head_of(args.v, key_head, args.key_heads), 0, key, 0));
-      for (i64 column = 0, block = gemm.block(values); column < args.value_width; column += block) {
-        const i64 columns = std::min(block, args.value_width - column);
-        const auto part = gemm.multiply(values, column, columns, -1);
-        for (i64 r = 0; r < rows; ++r)
-          for (i64 c = 0; c < columns; c += kLanes) {
-            float* to = totals + r * stride + column + c;
-            store(to, load(to) + load(part[r] + c) * inverse[r]);
-          }
-      }
-    }
-    for (i64 r = 0; r < rows; ++r) row_in(args.out, r, args.value_width).write(totals + r * stride);
-  });
-}
-
 }  // namespace
 }  // namespace hmc
 
 HMC_KERNEL(hmc_attention_forward, AttentionArgs) {
   return hmc::enter(args, size, threads, [](const hmc::AttentionArgs& attention, int count) {
-    hmc::with_packed_lane(attention.q.view.dtype, [&](auto lane) {
-      if (attention.queries <= hmc::kFewRows)
-        hmc::attend_few<decltype(lane)>(attention, count);
-      else
-        hmc::Forward<decltype(lane)>(attention, count).run();
-    });
+    if (attention.queries <= hmc::kFewQueries) return hmc::attend_few(attention, count);
+    hmc::with_packed_lane(attention.q.view.dtype,
+                          [&](auto lane) { hmc::Forward<decltype(lane)>(attention, count).run(); });
   });
 }

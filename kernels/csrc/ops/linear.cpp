@@ -1,8 +1,8 @@
 // y = x W^T + bias, and its gradients for x and W. W may be packed, and groups of rows may each have their own.
+#include "ops/linear.h"
+
 #include "core/entry.h"
-#include "core/gemm.h"
 #include "core/outer_product.h"
-#include "core/tasks.h"
 
 namespace hmc {
 namespace {
@@ -91,10 +91,6 @@ class MatmulWorker {
   i64 gathered_ = -1;
 };
 
-int linear_workers(const LinearArgs& args, int threads) {
-  return workers_for(args.rows * args.outputs * args.inputs / kLanes, threads);
-}
-
 template <class PackedLane>
 void forward(const LinearArgs& args, int threads) {
   const int workers = linear_workers(args, threads);
@@ -104,12 +100,14 @@ void forward(const LinearArgs& args, int threads) {
   Scratch scratch;
   auto multipliers = scratch.each<MatmulWorker<PackedLane>>(workers, &matmul);
   TaskGraph<Stage> graph(0, workers);
-  // Streaming has nothing to balance, and is fastest in long runs.
-  if (args.rows > kFewRows)
+  if (matmul.most_rows > kStreamedRows)
     matmul.add_tasks(graph, args.rows, kColumnUnit);
   else
-    matmul.add_tasks(graph, args.rows,
-                     std::min(round_up(ceil_div(args.outputs, workers), kColumnUnit), 16 * kColumnUnit));
+    for (i64 i = 0; i < i64(matmul.tiles.size()); ++i)
+      for (i64 c = 0, task = 0, step = 0; c < args.outputs; c += step) {
+        if (task++ % workers == 0) step = streamed_columns(args, workers, args.outputs - c);
+        graph.add({Stage::matmul, i, kNoEvent, kNoEvent, c, std::min(c + step, args.outputs)});
+      }
   graph.run({"matmul"}, [&](const Task<Stage>& task, int worker) {
     multipliers[worker].run(matmul.tiles[task.owner], task.begin, task.end);
   });

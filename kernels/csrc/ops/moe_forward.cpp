@@ -3,11 +3,12 @@
 #include "core/tasks.h"
 #include "ops/activation.h"
 #include "ops/lora.h"
+#include "ops/lora_few.h"
 
 namespace hmc {
 namespace {
 
-enum class Stage { shrink1, gmm1, shrink2, gmm2, save, combine };
+enum class Stage { shrink1, gmm1, shrink2, gmm2, expand1, expand2, save, combine };
 
 template <class PackedLane>
 class Forward {
@@ -17,8 +18,10 @@ class Forward {
         workers_(workers_for(args.tokens * args.top_k * args.hidden * args.width, threads)),
         activation_(args.activation, args.width),
         dispatch_(args, scratch_),
-        lora1_(args.gate_up_adapter, args.experts, args.hidden, activation_.projected_width, scratch_),
-        lora2_(args.down_adapter, args.experts, args.width, args.hidden, scratch_),
+        terms1_(args.gate_up_adapter, args.experts, activation_.projected_width, dispatch_, workers_, scratch_),
+        terms2_(args.down_adapter, args.experts, args.hidden, dispatch_, workers_, scratch_),
+        lora1_(unless(terms1_, args.gate_up_adapter), args.experts, args.hidden, activation_.projected_width, scratch_),
+        lora2_(unless(terms2_, args.down_adapter), args.experts, args.width, args.hidden, scratch_),
         lora_hidden1_(lora_hidden_rows(args.gate_up_adapter)),
         lora_hidden2_(lora_hidden_rows(args.down_adapter)),
         projected_(args.projected_codes
@@ -38,23 +41,29 @@ class Forward {
     }
     const auto& tiles = dispatch_.tiles;
     lora1_.read(workers_), lora2_.read(workers_);
-    // Each tile has three events: its inputs are shrunk, it is activated, and its activations are shrunk.
+    // Each tile has three events: its inputs are shrunk, it is activated, and its activations are shrunk. Terms are
+    // made for all tiles at once, so with them each stack has two: all are shrunk, and all are expanded.
     const i64 count = tiles.size(), activated = count, shrunk = 2 * count, all_outputs = 3 * count;
-    TaskGraph<Stage> graph(all_outputs + 1, workers_);
-    const double fineness = dispatch_.most_rows > kFewRows ? 1 : 0.5;  // streaming is fastest in long runs
-    for (i64 i = 0; lora1_ && i < count; ++i) graph.add({Stage::shrink1, i, kNoEvent, i}, 1, 1, 0);
+    const i64 first = all_outputs + 1, second = first + 2;
+    TaskGraph<Stage> graph(second + 2, workers_);
+    const double fineness = dispatch_.most_rows > kStreamedRows ? 1 : 0.5;  // streaming is fastest in long runs
+    for (i64 i = 0; lora1_ && i < count; ++i) graph.add({Stage::shrink1, i, kNoEvent, terms1_ ? first : i});
+    if (terms1_) graph.add({Stage::expand1, 0, first, first + 1}, activation_.projected_width, kLanes, fineness);
     for (i64 i = 0; i < count; ++i)
-      graph.add({Stage::gmm1, i, i, activated + i}, args_.width, kColumnUnit, fineness * tiles[i].share);
-    for (i64 i = 0; lora2_ && i < count; ++i) graph.add({Stage::shrink2, i, activated + i, shrunk + i}, 1, 1, 0);
-    for (i64 i = 0; i < count; ++i)
-      graph.add({Stage::gmm2, i, (lora2_ ? shrunk : activated) + i, all_outputs}, args_.hidden, kColumnUnit,
+      graph.add({Stage::gmm1, i, terms1_ ? first + 1 : i, activated + i}, args_.width, kColumnUnit,
                 fineness * tiles[i].share);
+    for (i64 i = 0; lora2_ && i < count; ++i)
+      graph.add({Stage::shrink2, i, activated + i, terms2_ ? second : shrunk + i});
+    if (terms2_) graph.add({Stage::expand2, 0, second, second + 1}, args_.hidden, kLanes, fineness);
+    for (i64 i = 0; i < count; ++i)
+      graph.add({Stage::gmm2, i, terms2_ ? second + 1 : (lora2_ ? shrunk : activated) + i, all_outputs}, args_.hidden,
+                kColumnUnit, fineness * tiles[i].share);
     if (args_.projected_codes) graph.add({Stage::save, 0, all_outputs, kNoEvent}, slots, 1, 1);
     graph.add({Stage::combine, 0, all_outputs, kNoEvent}, args_.tokens, 1, 1);
-    const auto names = {"shrink1", "gmm1+swiglu", "shrink2", "gmm2", "keep", "combine"};
+    const auto names = {"shrink1", "gmm1+swiglu", "shrink2", "gmm2", "expand1", "expand2", "keep", "combine"};
     graph.run(names, [&](const Task<Stage>& task, int worker) {
       Gemm<PackedLane>& gemm = gemms_[worker];
-      profile::own(task.stage < Stage::save ? tiles[task.owner].expert : profile::kNoOwner);
+      profile::own(task.stage < Stage::expand1 ? tiles[task.owner].expert : profile::kNoOwner);
       switch (task.stage) {
         case Stage::shrink1:
           gather_inputs(gemm, tiles[task.owner], {});
@@ -64,6 +73,8 @@ class Forward {
           gather_activated(gemm, tiles[task.owner], {});
           return lora2_.shrink(gemm, tiles[task.owner], lora2_.a, lora_hidden2_);
         case Stage::gmm2: return gmm2(gemm, tiles[task.owner], task.begin, task.end);
+        case Stage::expand1: return terms1_.compute(lora_hidden1_, task.begin, task.end, worker);
+        case Stage::expand2: return terms2_.compute(lora_hidden2_, task.begin, task.end, worker);
         case Stage::save: return save(task.begin, task.end);
         case Stage::combine:
           for (i64 t = task.begin; t < task.end; ++t) dispatch_.combine(outputs_, t, args_.hidden, true, args_.y);
@@ -72,6 +83,12 @@ class Forward {
   }
 
  private:
+  // Without the factor that the terms stand for.
+  static LoraArgs unless(const LoraTerms& terms, LoraArgs adapter) {
+    if (terms) adapter.lora_b = {};
+    return adapter;
+  }
+
   View lora_hidden_rows(const LoraArgs& adapter) {
     const i64 slots = args_.tokens * args_.top_k;
     if (!adapter.lora_hidden.data) return scratch_.matrix(Dtype::f32, slots, adapter.rank);
@@ -92,7 +109,7 @@ class Forward {
     const Weight weight(args_.gate_up, args_.gate_up_quantization, tile.expert);
     const Row bias(args_.gate_up_bias, tile.expert, activation.projected_width);
     gather_inputs(gemm, tile, args_.gate_up_quantization);
-    lora1_.expand(gemm, tile, lora1_.b, lora_hidden1_);
+    terms1_ ? terms1_.add_to(gemm, tile) : lora1_.expand(gemm, tile, lora1_.b, lora_hidden1_);
     // Interleaved inputs are one run of twice the length, which takes both buffers when it is long.
     const i64 block = gemm.block(weight), spread = activation.interleaved ? 2 : 1;
     for (i64 i = begin; i < end; i += block) {
@@ -131,7 +148,7 @@ class Forward {
 
   void gmm2(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
     gather_activated(gemm, tile, args_.down_quantization);
-    lora2_.expand(gemm, tile, lora2_.b, lora_hidden2_);
+    terms2_ ? terms2_.add_to(gemm, tile) : lora2_.expand(gemm, tile, lora2_.b, lora_hidden2_);
     project(gemm, tile.rows, Weight(args_.down, args_.down_quantization, tile.expert),
             Row(args_.down_bias, tile.expert, args_.hidden), begin, end, outputs_,
             [&](i64 r) { return dispatch_.slot[tile.row + r]; });
@@ -149,6 +166,7 @@ class Forward {
   const Activation activation_;
   Scratch scratch_;
   const Dispatch dispatch_;
+  const LoraTerms terms1_, terms2_;
   const Lora lora1_, lora2_;
   const View lora_hidden1_, lora_hidden2_, projected_;
   const View activated_, outputs_;  // by row and by slot

@@ -1,5 +1,6 @@
 """An operator's declaration, from which come its `torch.library` schema, its fake kernel and its autograd."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -29,6 +30,7 @@ from hmc_kernels._core.strides import EMPTY, Allocator
 T = TypeVar("T")
 #: The names of the inputs that need a gradient, with those of nested ones joined by underscores.
 Needs = Collection[str]
+OPERATORS: dict[str, type["Operator[Any]"]] = {}
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     int: "int",
@@ -63,7 +65,7 @@ def require_saved(saved: T | None, name: str) -> T:
     return saved
 
 
-class _Listing(Allocator):
+class Listing(Allocator):
     """Lists an operator's outputs for the dispatcher."""
 
     def __init__(self, source: Allocator) -> None:
@@ -168,27 +170,30 @@ class _Between(NamedTuple):
         return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
 
 
+def read_call(name: str, flat: Sequence[Any]) -> tuple[Operator[Any], str, list[str]]:
+    """From the arguments of `hmc::<name>`: the call, its backend and its needs."""
+    call = unflatten(OPERATORS[name], values := iter(flat))
+    return call, next(values), next(values).split()
+
+
 def _register(cls: type[Operator[Any]]) -> None:
     inputs = list(leaves(fields_of(cls)))
     names = [*(leaf.name for leaf in inputs), "backend", "needs"]
     constant = [leaf.name for leaf in leaves(fields_of(cls.Outputs)) if "no_grad" in leaf.traits]
     cls.outline = outline_of(fields_of(cls))
     cls._trainable = tuple("" if "no_grad" in leaf.traits else leaf.name for leaf in inputs)
-
-    def read(flat: Sequence[Any]) -> tuple[Operator[Any], str, list[str]]:
-        call = unflatten(cls, values := iter(flat))
-        return call, next(values), next(values).split()
+    OPERATORS[cls.name], read = cls, functools.partial(read_call, cls.name)
 
     def run(*flat: Any) -> list[Tensor]:
         call, backend, needs = read(flat)
         call.check()  # a compiled graph comes here directly, and parameters can change between its passes
-        empty = _Listing(BACKENDS[choose_for(backend, call.like()).name].empty)
+        empty = Listing(BACKENDS[choose_for(backend, call.like()).name].empty)
         call.run(call.outputs(empty, needs), backend)
         return empty.tensors
 
     def fake(*flat: Any) -> list[Tensor]:
         call, _, needs = read(flat)
-        call.outputs(empty := _Listing(EMPTY), needs)
+        call.outputs(empty := Listing(EMPTY), needs)
         return empty.tensors
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -163,6 +163,17 @@ class QuantizedWeight:
         cut = (t.split(sizes * len(t) // rows if isinstance(sizes, int) else sizes) for t in parts.values())
         return [self.with_parts(dict(zip(parts, piece, strict=True))) for piece in zip(*cut, strict=True)]
 
+    def by_head(self, heads: int, rows: slice) -> "QuantizedWeight | None":
+        """These rows of each head's share of a matrix, as a stack. None if that would cut through a block."""
+        height, each = self.block[0], len(self.qdata) // heads
+        if self.transposed or any(edge % height for edge in (each, *rows.indices(each)[:2])):
+            return None
+        start, stop, _ = rows.indices(each)
+        stacks = {name: t.unflatten(0, (heads, -1)) for name, t in self.parts.items()}
+        return self.with_parts(
+            {name: t[:, start * t.shape[1] // each : stop * t.shape[1] // each] for name, t in stacks.items()}
+        )
+
     def flipped(self) -> "QuantizedWeight":
         """The same values, from the transposed views of its scales and of its codes, which must be FP8."""
         block, transposed = self.block[::-1], not self.transposed

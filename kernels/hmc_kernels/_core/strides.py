@@ -20,7 +20,7 @@ def has_experts_innermost(factor: Tensor) -> bool:
 
 def as_rows(x: Tensor) -> Tensor:
     """[..., N] as a matrix. It is a view of a contiguous tensor."""
-    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
 def as_stack(x: Tensor) -> Tensor:

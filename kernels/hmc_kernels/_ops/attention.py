@@ -8,12 +8,19 @@ from torch import Tensor
 
 from hmc_kernels._core.checks import check, check_rank
 from hmc_kernels._core.draw import TOKENS, Draw
-from hmc_kernels._core.kernel import Matmul, Out, matmul_size
+from hmc_kernels._core.kernel import Matmul, Out
 from hmc_kernels._core.operator import KernelOperator, Needs
-from hmc_kernels._core.records import Masked, NoGrad, Record, Reduction, Tokens, map_tensors
+from hmc_kernels._core.records import Masked, NoGrad, Parameter, Record, Reduction, Tokens, map_tensors
 from hmc_kernels._core.strides import Allocator
 from hmc_kernels._options import require
 from hmc_kernels._reference.common import widened
+
+#: Up to this many, the CPU's kernel reads the keys where they lie: kFewQueries in attention.h.
+FEW_QUERIES = 16
+
+
+def attention_size(queries: int) -> Matmul:
+    return "few" if queries <= FEW_QUERIES else "many"
 
 
 class Attended(Record):
@@ -30,13 +37,15 @@ class AttentionGradients(Record):
 class AttentionCall(KernelOperator[Out]):
     """softmax(scale * q kᵀ) v, as torch's `scaled_dot_product_attention` has it with grouped queries.
 
-    `causal` lets query i see keys 0 to i. A query that sees nothing gives zeros.
+    `causal` lets query i see keys 0 to i. A query that sees nothing gives zeros. A sink is one more score,
+    with no value.
     """
 
     q: Tokens[Tensor]  # [B, N, Q, D]
     k: Tensor  # [B, M, S, D], where M divides N
     v: Tensor  # [B, M, S, V]
     mask: Tokens[Tensor | None] = None  # bool [B, Q, S]
+    sinks: Parameter[Masked[NoGrad[Tensor | None]]] = None  # [N]
     causal: bool
     scale: float
 
@@ -49,9 +58,11 @@ class AttentionCall(KernelOperator[Out]):
         require(heads % key_heads == 0, f"{heads} query heads do not split among {key_heads} key heads")
         if self.mask is not None:
             check("mask", self.mask, "B, Q, S", (batch, queries, keys), q, (torch.bool,))
+        if self.sinks is not None:
+            check("sinks", self.sinks, "N", (heads,), q)
 
     def matmul(self) -> Matmul:
-        return matmul_size(self.q.shape[2])
+        return attention_size(self.q.shape[2])
 
     def _for_each_query_head(self, x: Tensor) -> Tensor:
         return widened(x).repeat_interleave(self.q.shape[1] // x.shape[1], dim=1)
@@ -63,10 +74,10 @@ class AttentionCall(KernelOperator[Out]):
         return scores if self.mask is None else scores.masked_fill_(~self.mask[:, None], -torch.inf)
 
     def sample(self, out: Out, draw: Draw) -> tuple[Self, Out]:
-        call, out = map_tensors(
-            lambda x: draw.like(x, 2, x.shape[1], TOKENS, *x.shape[3:]), (replace(self, mask=None), out)
-        )
-        return replace(call, mask=draw.like(self.mask, 2, TOKENS, TOKENS)), out
+        by_head = (replace(self, mask=None, sinks=None), out)
+        call, out = map_tensors(lambda x: draw.like(x, 2, x.shape[1], TOKENS, *x.shape[3:]), by_head)
+        sinks = draw.like(self.sinks, self.q.shape[1])
+        return replace(call, mask=draw.like(self.mask, 2, TOKENS, TOKENS), sinks=sinks), out
 
 
 class Attention(AttentionCall[Attended]):
@@ -80,6 +91,8 @@ class Attention(AttentionCall[Attended]):
     def reference(self, out: Attended) -> None:
         scores = self._scores()
         sums = scores.logsumexp(-1)
+        if self.sinks is not None:
+            sums = sums.logaddexp(self.sinks[:, None].to(sums))
         out.log_sums.copy_(sums.masked_fill(sums == -torch.inf, 0))
         out.out.copy_((scores - out.log_sums[..., None]).exp() @ self._for_each_query_head(self.v))
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from hmc_kernels._core.checks import FLOATS, check, check_dtype, check_quantized
 from hmc_kernels._core.decode import values
 from hmc_kernels._core.draw import Draw
-from hmc_kernels._core.kernel import Matmul
+from hmc_kernels._core.kernel import Kernel, Matmul
 from hmc_kernels._core.operator import KernelOperator, Needs
-from hmc_kernels._core.quantized import QuantizedWeight
+from hmc_kernels._core.quantized import QuantizedWeight, Weight
 from hmc_kernels._core.records import Parameter, Record, Reduction, Stored, Tokens
 from hmc_kernels._core.size_classes import MANY_ROWS, RowClass, aligned_alike
 from hmc_kernels._core.strides import Allocator, as_rows
@@ -178,3 +178,25 @@ class QuantizedLinear(KernelOperator[Projected]):
         weight = draw.like(self.weight, outputs, inputs, size=inputs**-0.5)
         call = draw.record(self, rows, outputs, x=draw.like(self.x, rows, inputs), weight=weight)
         return call, Projected(y=draw.like(out.y, rows, outputs))
+
+
+class BatchedLinear(Kernel[Projected]):
+    """x [G, T, inputs] times each group's own weight [G, outputs, inputs], in a decoding step."""
+
+    name = "batched_linear"
+
+    x: Tokens[Tensor]
+    weight: Parameter[Weight]
+
+    def matmul(self) -> Matmul:
+        return "few"
+
+    def reference(self, out: Projected) -> None:
+        weight = self.weight if isinstance(self.weight, Tensor) else values(self.weight, self.x.dtype)
+        torch.bmm(self.x, weight.to(self.x.dtype).mT, out=out.y)
+
+    def flop(self, out: Projected) -> float:
+        return 2 * self.x.numel() * self.weight.shape[1]
+
+    def sample(self, out: Projected, draw: Draw) -> tuple[Self, Projected]:
+        return draw.record(self, 2, 2), draw.record(out, 2)

@@ -1,7 +1,9 @@
 """Private names of torch's modules. Their public iterators cost a decoding step more than some kernels do."""
 
 import pkgutil
+from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as shared
@@ -29,6 +31,16 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 def own_children(module: nn.Module) -> dict[str, nn.Module]:
     """The module's own table, in which a removed child is None."""
     return module._modules  # type: ignore[return-value]
+
+
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those that run before the call, and after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def without_hooks() -> dict[str, object]:
+    """The attributes of a module that has none."""
+    return {name: OrderedDict() for name in _HOOKS}
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -107,6 +107,11 @@ def mask_arguments(
     return masking_utils._preprocess_mask_arguments(config, **call)
 
 
+def is_capture_hook(hook: object) -> bool:
+    """It stays on a module once `output_hidden_states` or the like was asked for, and is idle otherwise."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def implementation_of(module: nn.Module) -> Any:
     """transformers' `EPImplementation` for these experts, which it keeps only in their forward's closure."""
     forward = vars(module).get("forward")

@@ -39,6 +39,7 @@ class Patch(Mark, Generic[Detail]):
     mxfp8: bool = False  # linear layers and experts: their products are in MXFP8
     high_precision: str | None = None  # why they are not, where that was asked for
     int8_activations: bool = False  # for those of their weights that are packed as integers or FP4
+    decoding: bool = False  # a whole model: its steps of a few tokens are one launch
 
 
 def patch_of(module: nn.Module) -> Patch | None:

@@ -65,5 +65,51 @@ SPARSE_ATTENTION: Mapping[str, Mapping[str, Indexer | LatentAttention | V4Part |
     },
 }
 
+#: A decoding step is one launch, but in these families some layers run module by module. The recording of the
+#: step decides that, and the tests hold these tables to it.
+PARTLY_LAUNCHED = {
+    **dict.fromkeys(
+        (
+            "bailing_hybrid",
+            "granitemoehybrid",
+            "jamba",
+            "kimi_linear",
+            "lara_mini",
+            "lfm2_moe",
+            "nemotron_h",
+            "qwen3_5_moe_text",
+            "qwen3_next",
+        ),
+        "its recurrent and convolutional layers",
+    ),
+    "dots3_note_text": "the layers that work on their cached keys",
+    "ergo": "its experts' layers and its head",
+    "minimax_m3_vl_text": "the layers with sparse attention",
+}
+#: And in these, the whole step does.
+NOT_LAUNCHED = {
+    **dict.fromkeys(
+        ("beam", "deepseek_v2", "longcat_flash", "muse_spark"), "it has an operator with no stage"
+    ),
+    **dict.fromkeys(("glm5_next", "inkling2_loop_text", "inkling2_text"), "it makes masks of its own"),
+    **dict.fromkeys(("kolibri1_1", "mistral_large4"), "its layers share their keys"),
+    **dict.fromkeys(("minimax", "unlimited_ocr"), "it has a cache of its own"),
+    **dict.fromkeys(
+        (
+            "dbrx",
+            "doge",
+            "gemma4_text",
+            "inkling_text",
+            "jetmoe",
+            "llama4_text",
+            "phimoe",
+            "qwen4_exp_text",
+            "qwen4_moe_text",
+            "zaya",
+        ),
+        "each layer has a stock part",
+    ),
+}
+
 MIXERS: dict[str, Any] = {name: row for rows in HYPER_CONNECTIONS.values() for name, row in rows.items()}
 SPARSE: dict[str, Any] = {name: row for rows in SPARSE_ATTENTION.values() for name, row in rows.items()}

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hmc_kernels._interface import (
+    FEW_QUERIES,
     Attention,
     Rotary,
     apply_and_bind,
+    attention_size,
     fits,
     launch_bound,
-    matmul_size,
     needs_gradient,
 )
 from hmc_patches.compat.torch import has_global_hooks
@@ -30,7 +31,7 @@ from hmc_patches.core.swap import check_swappable, stock_class
 
 _ROTARY = "apply_rotary_pos_emb"
 #: Too many queries to stream the keys past them, and too few to repay packing the keys.
-_TORCH_QUERIES = range(5, 48)
+_TORCH_QUERIES = range(FEW_QUERIES + 1, 48)
 #: Arguments that transformers' sdpa function acts on and our operator does not.
 _UNSERVED = ("softcap", "position_bias", "cache")
 
@@ -48,7 +49,10 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backend: str) -> tup
     return out.q_out, out.k_out
 
 
-def _fused_rotary(stock: Forward, backend: str) -> Forward:
+def fused_rotary(cls: ModuleClass, backend: str) -> Members:
+    """The name that its forward calls, with our function for it."""
+    stock = globals_of(cls)[_ROTARY]
+
     def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         if out := launch_bound(Rotary, None, backend, q, k, cos, sin):
             return out.q_out, out.k_out
@@ -61,7 +65,7 @@ def _fused_rotary(stock: Forward, backend: str) -> Forward:
         fuses = len(args) == 4 and not kwargs and not has_global_hooks()  # stock's calls modules of its own
         return apply_rope(*args) if fuses else stock(*args, **kwargs)
 
-    return apply
+    return {_ROTARY: apply}
 
 
 def _has_kernel_for(queries: int) -> bool:
@@ -88,12 +92,16 @@ def _plain_mask(mask: object) -> bool:
 def _attention(
     backend: str, stock: Forward, module: nn.Module, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    is_sdpa = stock is sdpa_attention_forward and len(args) == 4
-    if is_sdpa and _has_kernel_for(args[0].shape[2]) and _serves(kwargs, *args):
-        q, k, v, mask = args
+    if stock is not sdpa_attention_forward or len(args) != 4:
+        return stock(module, *args, **kwargs)
+    q, k, v, mask = args
+    # Continuous batching lays its requests end to end, and its additive mask only hides keys. We skip those.
+    is_paged = "read_index" in kwargs and mask is not None and mask.is_cpu and mask.is_floating_point()
+    mask = mask == 0 if is_paged else mask
+    if (is_paged or _has_kernel_for(q.shape[2])) and _serves(kwargs, q, k, v, mask):
         if q.is_cpu and q.dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
             q, k, v = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (q, k, v))
-        if q.dtype == k.dtype == v.dtype and is_fused(Attention.name, backend, q, matmul_size(q.shape[2])):
+        if q.dtype == k.dtype == v.dtype and is_fused(Attention.name, backend, q, attention_size(q.shape[2])):
             return _attend(module, q, k, v, mask, kwargs, backend), None
     return stock(module, *args, **kwargs)
 
@@ -122,9 +130,7 @@ def _attend(
 
 def build(stock: ModuleClass, patch: Patch[bool]) -> Forward:
     names: Members = {REGISTRY: AttentionRegistry(stock, functools.partial(_attention, patch.backend))}
-    if patch.detail:
-        names[_ROTARY] = _fused_rotary(globals_of(stock)[_ROTARY], patch.backend)
-    return with_globals(stock.forward, names)
+    return with_globals(stock.forward, names | (fused_rotary(stock, patch.backend) if patch.detail else {}))
 
 
 def _rotary_matches(stock: Forward) -> bool:

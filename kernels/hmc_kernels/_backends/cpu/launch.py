@@ -64,6 +64,14 @@ class Launch:
             else:
                 self._fill(kind, word, view(value) if isinstance(value, Tensor) else value)
 
+    def word(self, path: str) -> int:
+        """Of a field, with dots between nested structs."""
+        struct, word = self._api.entry_points[self.entry], 0
+        for name in path.split("."):
+            struct, _, start = self._api.members[struct][name]
+            word += start
+        return word
+
     def run(self) -> None:
         library.launch(self.entry, self.words)
 

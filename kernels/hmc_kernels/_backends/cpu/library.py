@@ -71,6 +71,10 @@ def mappings_are_limited() -> bool:
     return bool(handle.hmc_mappings_are_limited())
 
 
+def address_of(kernel: str) -> int:
+    return ctypes.cast(getattr(active().handle, kernel), ctypes.c_void_p).value or 0
+
+
 def launch(kernel: str, args: "ctypes.Array[ctypes.c_int64]") -> None:
     """Runs a kernel on torch's threads. The caller keeps every tensor in `args` alive until it returns."""
     handle = active().handle

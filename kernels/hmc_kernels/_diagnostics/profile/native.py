@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hmc_kernels._backends.cpu import api
-from hmc_kernels._diagnostics.profile.spans import Direction, Span, kernel_and_direction
+from hmc_kernels._diagnostics.profile.spans import STEP, Direction, Span, kernel_and_direction
 
 
 class Buffers:
@@ -56,7 +56,7 @@ class Buffers:
         dtypes = {header.enums["Dtype"].index(name): dtype for dtype, name in api.DTYPES.items()}
         return [
             Span(
-                "stage" if record.team else "call",
+                "stage" if record.team else "launch" if _kernel(record.kernel)[0] == STEP else "call",
                 "cpu",
                 *_kernel(record.kernel),
                 invocation=invocations[record.call],

@@ -8,6 +8,8 @@ import torch
 from hmc_kernels._core.kernel import KERNELS
 from hmc_kernels._diagnostics.calls import split_name
 
+#: The decoding megakernel.
+STEP = "step"
 #: The kernels that serve both passes cannot tell which one they are in.
 Direction = Literal["forward", "backward", "either"]
 
@@ -16,7 +18,8 @@ class Span(NamedTuple):
     """Times are nanoseconds of `now`.
 
     Attributes:
-        role: A whole call, one stage of one task, or a transfer from its launch until it is collected.
+        role: A decoding step with all its calls, a whole call, one stage of one task, or a transfer from its
+            launch until it is collected.
         track: A worker's number, or the name of a device or of a line of transfers.
         invocation: Counts the calls of this kernel in this direction.
         owner: An expert, a shard of tokens or a head.
@@ -26,7 +29,7 @@ class Span(NamedTuple):
         dtype: That of the arithmetic.
     """
 
-    role: Literal["call", "stage", "flight"]
+    role: Literal["launch", "call", "stage", "flight"]
     backend: str
     kernel: str
     direction: Direction
@@ -54,4 +57,6 @@ def now() -> int:
 
 def kernel_and_direction(name: str) -> tuple[str, Direction]:
     kernel, is_backward = split_name(name)
-    return kernel, "backward" if is_backward else "either" if KERNELS[name].both_passes else "forward"
+    return kernel, "backward" if is_backward else "either" if name != STEP and KERNELS[
+        name
+    ].both_passes else "forward"

@@ -24,7 +24,7 @@ from hmc_patches.modules.sparse.indexer_loss import KEYWORD, IndexerInputs
 _PROBE_TOKENS = 64
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """The arguments of forward, of which each family has some."""
 
     hidden_states: Tensor
@@ -34,11 +34,11 @@ class _Call(NamedTuple):
     attention_mask: Tensor
     cache: Cache | None
 
-    def detached(self) -> "_Call":
+    def detached(self) -> "Call":
         """The indexer's loss must reach nothing else, and even the rotary tables may be learned."""
         tables = self.position_embeddings and tuple(table.detach() for table in self.position_embeddings)
         q_resid = None if self.q_resid is None else self.q_resid.detach()
-        return _Call(
+        return Call(
             self.hidden_states.detach(), q_resid, tables, self.position_ids, self.attention_mask, self.cache
         )
 
@@ -57,7 +57,10 @@ def _head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
     return weights.float() * (indexer.n_heads**-0.5 * indexer.softmax_scale)
 
 
-def _by_token(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: _Call) -> _Operands:
+def project_tokens(
+    indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: Call
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The queries, the new tokens' keys, and the heads' weights."""
     x = call.hidden_states
     q = indexer.wq_b(indexer.q_input_norm(x) if row.own_query else call.q_resid).unflatten(
         2, (-1, indexer.head_dim)
@@ -77,16 +80,21 @@ def _by_token(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: _C
             q_parts[at], k_parts[at], *call.position_embeddings, unsqueeze_dim=2
         )
         q, k = torch.cat(q_parts, dim=-1), torch.cat(k_parts, dim=-1)[:, :, 0]
+    return q, k, _head_weights(indexer, x)
+
+
+def _by_token(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: Call) -> _Operands:
+    q, k, weights = project_tokens(indexer, row, stock, call)
     k = stock["prepare_indexer_keys"](k, call.attention_mask)
     if call.cache is not None:
-        k = call.cache.update_compressed_states(k, indexer.layer_idx, call.attention_mask, x.shape[1])
-    return _Operands(q, k, _head_weights(indexer, x), indexer.index_topk)
+        k = call.cache.update_compressed_states(k, indexer.layer_idx, call.attention_mask, q.shape[1])
+    return _Operands(q, k, weights, indexer.index_topk)
 
 
 def _pooled(
     indexer: Any,
     stock: Mapping[str, Forward],
-    call: _Call,
+    call: Call,
     states: Tensor,
     group: int,
     pool: Callable[..., Tensor],
@@ -101,7 +109,7 @@ def _pooled(
     return cache.update_compressed_states(pool(groups), indexer.layer_idx, counts, states.shape[1], **history)
 
 
-def _by_gated_sum(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: _Call) -> _Operands:
+def _by_gated_sum(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: Call) -> _Operands:
     def pool(groups: Tensor) -> Tensor:
         keys, gates = groups.chunk(2, dim=-1)
         return ((gates.float() + indexer.index_kpool_compress_ape).softmax(2).to(keys.dtype) * keys).sum(2)
@@ -117,7 +125,7 @@ def _by_gated_sum(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call
     )
 
 
-def _by_mean(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: _Call) -> _Operands:
+def _by_mean(indexer: Any, row: Indexer, stock: Mapping[str, Forward], call: Call) -> _Operands:
     cos, sin = call.position_embeddings
     width, rotate = indexer.index_head_dim, stock["apply_rotary_pos_emb"]
     heads = indexer.index_qk_proj(call.hidden_states).unflatten(2, (-1, width))
@@ -171,8 +179,8 @@ def build(stock: ModuleClass, patch: Patch) -> Forward:
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         given = by_name(names, args, kwargs)
-        values: list[Any] = [given.get(name) for name in _Call._fields]
-        call, loss_context = _Call(*values).detached(), given.get(KEYWORD)
+        values: list[Any] = [given.get(name) for name in Call._fields]
+        call, loss_context = Call(*values).detached(), given.get(KEYWORD)
         if given.get("cu_seq_lens_q") is not None:
             checked_offsets(given["cu_seq_lens_q"], call.hidden_states.shape[0] * call.hidden_states.shape[1])
         with torch.set_grad_enabled(loss_context is not None and torch.is_grad_enabled()):
@@ -225,7 +233,7 @@ def _probe(indexer: Any) -> None:
 
 def plan(indexer: Any, backend: str, probed: Probed) -> Patch:
     stock = stock_class(indexer)
-    if unknown := set(parameters_of(stock.forward)) - {*_Call._fields, "kwargs"}:
+    if unknown := set(parameters_of(stock.forward)) - {*Call._fields, "kwargs"}:
         raise probe.changed(f"its forward takes {min(unknown)}, which we do not know")
     if getattr(indexer, "index_topk", getattr(indexer, "token_budget", 0)) < _group(indexer):
         raise UnsupportedError("its budget is less than one group of tokens")

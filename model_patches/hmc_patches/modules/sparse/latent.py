@@ -41,7 +41,7 @@ from hmc_patches.core.weights import quantization_of, values_of
 from hmc_patches.modules.sparse.common import call_unsupported_reason, other_implementation
 from hmc_patches.modules.sparse.indexer_loss import KEYWORD, IndexerInputs, IndexerLossContext
 
-_MASK, _EXPAND = "build_attention_mask_from_topk", "expand_kv"
+MASK, EXPAND = "build_attention_mask_from_topk", "expand_kv"
 _WRAPPED = "kv_b_proj has an adapter or a hook, or is offloaded, so it cannot be absorbed"
 _PROBE_TOKENS = 24
 
@@ -70,7 +70,7 @@ def _keep_picks(config: PreTrainedConfig, topk_indices: Tensor, **_: object) -> 
 
 def _is_absorbable(module: Any, x: Tensor) -> bool:
     projection = module.kv_b_proj
-    if _EXPAND in vars(module):
+    if EXPAND in vars(module):
         return False
     if quantization_of(projection):
         watched = is_hooked(projection) or has_forward_override(projection)
@@ -168,8 +168,8 @@ def _target(
 
 
 def build(stock: ModuleClass, patch: Patch) -> Forward:
-    attend = functools.partial(_attend, patch.backend, globals_of(stock)[_MASK])
-    sparse = with_globals(stock.forward, {REGISTRY: AttentionRegistry(stock, attend), _MASK: _keep_picks})
+    attend = functools.partial(_attend, patch.backend, globals_of(stock)[MASK])
+    sparse = with_globals(stock.forward, {REGISTRY: AttentionRegistry(stock, attend), MASK: _keep_picks})
 
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
         return sparse(_Unexpanded(self), *args, **kwargs)
@@ -211,7 +211,7 @@ def plan(module: Any, backend: str, probed: Probed) -> Patch:
     stock = stock_class(module)
     if reason := other_implementation(module.config):
         raise UnsupportedError(reason)
-    require_names(stock, _MASK, REGISTRY, _EXPAND, "get_interface")
+    require_names(stock, MASK, REGISTRY, EXPAND, "get_interface")
     probe.once(probed, stock, _probe, module)
     return Patch(backend)
 

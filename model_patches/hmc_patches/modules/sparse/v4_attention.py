@@ -48,6 +48,26 @@ def _project_groups(projection: "DeepseekV4GroupedLinear", grouped: Tensor, back
     )
 
 
+def project_inputs(
+    attention: "DeepseekV4Attention", x: Tensor, tables: tuple[Tensor, Tensor], backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The low-rank query, the queries [B, S, H, d] and the keys [B, 1, S, d]."""
+    q_residual = attention.q_a_norm(attention.q_a_proj(x))
+    q = _queries(attention, q_residual, tables, backend)
+    kv = pair_rotary(attention.kv_norm(attention.kv_proj(x))[:, :, None], *tables, backend=backend)
+    return q_residual, q, kv.transpose(1, 2)
+
+
+def project_output(
+    attention: "DeepseekV4Attention", out: Tensor, tables: tuple[Tensor, Tensor], backend: str
+) -> Tensor:
+    """Keys are their own values, so the result is rotated too, and is rotated back."""
+    grouped = pair_rotary(out, *tables, inverse=True, backend=backend).view(
+        *out.shape[:2], attention.config.o_groups, -1
+    )
+    return attention.o_b_proj(_project_groups(attention.o_a_proj, grouped, backend))
+
+
 def _attend_densely(
     attention: "DeepseekV4Attention",
     stock: Mapping[str, Any],
@@ -94,11 +114,7 @@ def build(stock: ModuleClass, patch: Patch) -> Forward:
         reason = call_unsupported_reason(self, kwargs) or (
             None if is_window(sliding) else "its mask is custom, or made for a static cache"
         )
-        q_residual = self.q_a_norm(self.q_a_proj(hidden_states))
-        q = _queries(self, q_residual, tables, backend)
-        kv = pair_rotary(
-            self.kv_norm(self.kv_proj(hidden_states))[:, :, None], *tables, backend=backend
-        ).transpose(1, 2)
+        q_residual, q, kv = project_inputs(self, hidden_states, tables, backend)
         if cache is not None:
             kv = cache.update(kv, kv, self.layer_idx, kwargs=kwargs)[0]
 
@@ -145,11 +161,7 @@ def build(stock: ModuleClass, patch: Patch) -> Forward:
                     )
             out = loss_context.add_kl_loss(self, indexer_inputs, q, keys[1], lse, out, backend)
 
-        # Keys are their own values, so the result is rotated too, and is rotated back.
-        grouped = pair_rotary(out, *tables, inverse=True, backend=backend).view(
-            *q.shape[:2], self.config.o_groups, -1
-        )
-        return self.o_b_proj(_project_groups(self.o_a_proj, grouped, backend)), weights
+        return project_output(self, out, tables, backend), weights
 
     def only_ours(args: Any, kwargs: dict[str, Any]) -> bool:
         masks = by_name(names, args, kwargs)["attention_mask"]

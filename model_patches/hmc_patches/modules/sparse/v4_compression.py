@@ -93,12 +93,29 @@ def _entries(
         )
     kv = module.kv_norm(kv)
     if positions is not None:
-        tables = module.rotary_emb(kv, position_ids=positions, layer_type="compress")
-        kv = pair_rotary(kv[:, :, None], *tables, backend=backend)[:, :, 0]
+        kv = rotated(module, kv[:, :, None], positions, backend)[:, :, 0]
     if cache is None:
         return kv
     history = {"group_size": ratio, "name": stream, "tail": tail, "groups": groups}
     return cache.update_compressed_states(kv, module.layer_idx, counts, x.shape[1], **history)
+
+
+def rotated(
+    module: "DeepseekV4Compressor | DeepseekV4Indexer", x: Tensor, positions: Tensor, backend: str
+) -> Tensor:
+    """x [B, S, N, d]"""
+    return pair_rotary(
+        x, *module.rotary_emb(x, position_ids=positions, layer_type="compress"), backend=backend
+    )
+
+
+def project_queries(
+    indexer: "DeepseekV4Indexer", x: Tensor, q_residual: Tensor, position_ids: Tensor, backend: str
+) -> tuple[Tensor, Tensor]:
+    """The queries, and the heads' weights."""
+    q, scorer = indexer.q_b_proj(q_residual).unflatten(2, (-1, indexer.head_dim)), indexer.scorer
+    q = rotated(indexer, q, position_ids, backend)
+    return q, scorer.weights_proj(x).float() * (scorer.weights_scaling * scorer.softmax_scale)
 
 
 def build_indexer(stock: ModuleClass, patch: Patch) -> Forward:
@@ -117,14 +134,8 @@ def build_indexer(stock: ModuleClass, patch: Patch) -> Forward:
         layout = visible_entries(attention_mask, x.shape[1], self.compress_rate, kwargs)
         with torch.set_grad_enabled(loss_context is not None and torch.is_grad_enabled()):
             k = _entries(self, "indexer", namespace, backend, x, position_ids, attention_mask, cache, kwargs)
-            q = self.q_b_proj(q_residual.detach()).unflatten(2, (-1, self.head_dim))
-            q = pair_rotary(
-                q, *self.rotary_emb(x, position_ids=position_ids, layer_type="compress"), backend=backend
-            )
-            operands = (
-                *same_dtype(q, k),
-                scorer.weights_proj(x).float() * (scorer.weights_scaling * scorer.softmax_scale),
-            )
+            q, weights = project_queries(self, x, q_residual.detach(), position_ids, backend)
+            operands = (*same_dtype(q, k), weights)
         if reason := child_unsupported_reason("scorer", scorer) or global_unsupported_reason():
             warn_stock(scorer, reason)
             scores = scorer(q, k, x).detach().masked_fill(~entry_mask(layout, None, k.shape[1]), -math.inf)

@@ -11,7 +11,7 @@ from hmc_patches.compat.transformers import mask_arguments
 from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.forwards import by_name, globals_of, parameters_of, with_globals
 from hmc_patches.core.state import Forward, Patch, needs_stock, patch_of, warn_stock
-from hmc_patches.core.swap import has_forward_override, unwrapped
+from hmc_patches.core.swap import has_forward_override, stock_class, unwrapped
 from hmc_patches.modules.sparse.common import checked_offsets, has_our_keywords, other_implementation
 from hmc_patches.modules.sparse.v4_packing import KEYWORD, PackedExamples
 
@@ -98,6 +98,12 @@ def _all_patched(model: "DeepseekV4Model") -> bool:
         ):
             return False
     return True
+
+
+def mask_functions(model: "DeepseekV4Model") -> dict[str, Forward]:
+    """Those that its patched forward has in place of stock's."""
+    stock = globals_of(stock_class(model))[MASK_FUNCTION]
+    return {MASK_FUNCTION: functools.partial(sliding_window, stock)} if _all_patched(model) else {}
 
 
 def build(stock: ModuleClass, patch: Patch) -> Forward:

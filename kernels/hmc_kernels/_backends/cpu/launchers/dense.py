@@ -86,7 +86,9 @@ def _attend(entry: str, call: AttentionCall[Out], forward: Attended, **grads: Te
     if call.mask is not None:
         mask = call.mask if call.mask.stride(2) == 1 else call.mask.contiguous()
         fields |= {"mask": mask, "mask_batch_stride": mask.stride(0), "mask_row_stride": mask.stride(1)}
-    return Launch(entry, causal=call.causal, scale=call.scale, log_sums=forward.log_sums, **fields)
+    return Launch(
+        entry, causal=call.causal, scale=call.scale, sinks=call.sinks, log_sums=forward.log_sums, **fields
+    )
 
 
 @describe.register

@@ -9,7 +9,14 @@ from hmc_kernels._backends.cpu.launch import Launch, describe, groups, matrix, s
 from hmc_kernels._core.quantized import FORMATS, QuantizedWeight, Weight
 from hmc_kernels._core.records import map_tensors
 from hmc_kernels._core.strides import EMPTY, as_rows, as_stack
-from hmc_kernels._ops.linear import Linear, LinearBackward, LinearGradients, Projected, QuantizedLinear
+from hmc_kernels._ops.linear import (
+    BatchedLinear,
+    Linear,
+    LinearBackward,
+    LinearGradients,
+    Projected,
+    QuantizedLinear,
+)
 from hmc_kernels._ops.mxfp8_linear import Mxfp8Linear, Mxfp8LinearBackward, Mxfp8Projected
 from hmc_kernels._ops.mxfp8_matmul import Mxfp8Matmul, Mxfp8Outer, Product, Sums
 from hmc_kernels._ops.quantize import Dequantize, Quantize, Quantized, Values
@@ -82,6 +89,12 @@ def _linear(call: Linear, out: Projected) -> Launch:
 @describe.register
 def _quantized_linear(call: QuantizedLinear, out: Projected) -> Launch:
     return _forward(call.x, call.weight, out.y, int8=call.int8_activations, bias=call.bias)
+
+
+@describe.register
+def _batched_linear(call: BatchedLinear, out: Projected) -> Launch:
+    count, rows, _ = call.x.shape
+    return _forward(call.x, call.weight, out.y, groups=groups(torch.arange(rows, (count + 1) * rows, rows)))
 
 
 @describe.register
