@@ -12,6 +12,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hmc_hf import _file_checks
+from hmc_hf._device_maps import beside_experts_on_disk, without_overlaps
 from hmc_hf._errors import CheckpointError, reading_file
 from hmc_hf._loading import (
     adapter_base,
@@ -23,6 +24,8 @@ from hmc_hf._loading import (
     meta_model,
     named_class,
 )
+from hmc_hf._on_disk import budget
+from hmc_hf._on_disk.model_class import on_disk_class
 from hmc_hf._patch import patch_model
 from hmc_hf._quantized import carried, formats, reading
 from hmc_hf._quantized.files import WEIGHTS, Entry, Source, is_pickled, read_headers
@@ -47,13 +50,19 @@ def _read_config(source: Source, options: dict[str, Any]) -> tuple[PreTrainedCon
     return config, unused | held | source.options
 
 
-def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
+def from_pretrained(
+    path: str | os.PathLike[str], *, max_resident: int | str | None = None, **kwargs: Any
+) -> Any:
     """Load a model from a folder or the hub, and patch it. Quantized weights stay packed.
 
     It takes the arguments of `patch_model`, and those of transformers' `from_pretrained`, such as `dtype`,
     `device_map`, `max_memory` and `offload_folder`. It raises `CheckpointError` rather than leave a weight
     unscaled or random. A PEFT adapter comes as a `PeftModel`, on the base model that it names, and
     with its own generation config if it has one.
+
+    Args:
+        max_resident: Leave the experts frozen in the checkpoint's files, and hold at most this much of them:
+            a size such as "4GB", a count of bytes, or "auto" for what the machine can spare.
     """
     patch_options = {name: kwargs.pop(name) for name in _PATCH_OPTIONS if name in kwargs}
     wants_info = kwargs.pop("output_loading_info", False)
@@ -65,7 +74,7 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
         kwargs = {name: value for name, value in kwargs.items() if name not in ("revision", "subfolder")}
         if kwargs.get("generation_config") is None:
             kwargs["generation_config"] = _file_checks.read_generation_config(source)
-    model, info = load_unpatched(base or path, **kwargs)
+    model, info = load_unpatched(base or path, max_resident, **kwargs)
     patch_model(model, **patch_options)
     if base is not None:
         model = with_adapter(model, source.name, **source.options)
@@ -78,6 +87,8 @@ def with_adapter(model: PreTrainedModel, name: str, **options: Any) -> Any:
     files = _file_checks.check_adapter(Source(name, options))
     with reading_file(files, "does not load on this model"), warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
+        # Seeing this, PEFT would place the model anew, and write the adapter into its files.
+        placement = {key: vars(model).pop(key) for key in ("hf_device_map",) if key in vars(model)}
         try:
             return peft.PeftModel.from_pretrained(model, name, **options)
         except UserWarning as warning:
@@ -85,6 +96,8 @@ def with_adapter(model: PreTrainedModel, name: str, **options: Any) -> Any:
                 f"PEFT would leave weights of the adapter {files} untrained: is it of another model, or "
                 f"incomplete? {str(warning)[:300]}"
             ) from None
+        finally:
+            vars(model).update(placement)
 
 
 def check_files(source: Source, config: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Entry]:
@@ -98,9 +111,14 @@ def check_files(source: Source, config: PreTrainedConfig, options: Mapping[str, 
     return read_headers(path for path in paths if not (trusted and is_pickled(path)))
 
 
-def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+def load_unpatched(
+    path: str | os.PathLike[str], max_resident: int | str | None = None, **kwargs: Any
+) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, and transformers' loading info."""
     source = Source(path, kwargs)
+    if max_resident is not None:
+        most_bytes, kwargs["device_map"] = budget.parse(max_resident), beside_experts_on_disk(kwargs)
+        require_quantizing()
     generation_config = kwargs.pop("generation_config", None)
     config, options = _read_config(source, kwargs)
     options["generation_config"] = generation_config
@@ -117,8 +135,15 @@ def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[PreTrai
         if entries and not options.get("ignore_mismatched_sizes"):
             check_size(stock, entries)
             reading.check_shapes(stock, entries, options.get("key_mapping"))
+    if is_remote and (format is not None or max_resident is not None):
+        with torch.device("meta"):
+            stock = loader.from_config(copy.deepcopy(config), trust_remote_code=True)
     if format is None:
         reading.check_plain(entries)
+        if max_resident is not None and options.get("quantization_config") is not None:
+            raise ValueError(
+                "max_resident runs the experts as they are stored: leave out quantization_config"
+            )
     elif not entries:
         raise CheckpointError(f"{source.name} is quantized, but has no {WEIGHTS} and no index of its shards")
     elif options.get("quantization_config") is not None or options.get("ignore_mismatched_sizes"):
@@ -128,14 +153,16 @@ def load_unpatched(path: str | os.PathLike[str], **kwargs: Any) -> tuple[PreTrai
     else:
         require_quantizing()
         config.dtype = config.dtype or reading.usual_dtype(entries)
-        if is_remote:
-            with torch.device("meta"):
-                stock = loader.from_config(copy.deepcopy(config), trust_remote_code=True)
+    if format is not None or max_resident is not None:
+        loader = type(stock) if max_resident is None else on_disk_class(type(stock), most_bytes)
         if type(stock.config) is not type(config):  # the class has no place for the towers
             config, dtype = config.get_text_config(decoder=True), config.dtype
-            config.dtype, config.transformers_weights = dtype, format.weights
+            config.dtype, config.transformers_weights = dtype, format and format.weights
+    if format is not None:
         config.quantization_config = Request(format, options.get("key_mapping")).to_dict()
-        loader = quantized_class(type(stock))
+        loader = quantized_class(loader)
+    if isinstance(options.get("device_map"), dict) and not is_remote:
+        options["device_map"] = without_overlaps(stock, options["device_map"])
     if options.get("distributed_config") is not None:
         join_npus()
     model, info = loader.from_pretrained(source.name, config=config, output_loading_info=True, **options)

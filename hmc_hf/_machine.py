@@ -1,11 +1,15 @@
 """Describes this machine and its software, for reports."""
 
+import contextlib
+import os
 import platform
 import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+import psutil
 import torch
 
 from hmc_kernels._compat import cpu_capabilities
@@ -27,6 +31,15 @@ def processor() -> str:
 
 def accelerator() -> torch.device | None:
     return torch.accelerator.current_accelerator(check_available=True)
+
+
+def available_bytes() -> int:
+    """The memory that this process can still take, if the launcher's others on this machine take as much."""
+    available, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError, ValueError):  # unless it is in a container with a limit
+        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
+        available = min(available, int((group / "memory.max").read_text()) - int(used))
+    return available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def peak_bytes(device: torch.device) -> int:

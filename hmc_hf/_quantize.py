@@ -15,6 +15,7 @@ from hmc_hf._quantized.quantizer import Quantizer, quantized_modules
 from hmc_hf._quantized.recipes import Recipe, check_format, largest
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
+from hmc_kernels._core.disk_tensor import DiskTensor
 from hmc_kernels._core.quantized import BLOCK
 from hmc_patches import patcher
 from hmc_patches.compat.torch import own_children
@@ -63,9 +64,11 @@ def _check_quantizable(model: PreTrainedModel) -> None:
         )
     if any("base_layer" in own_children(module) for module in model.modules()):
         raise ValueError("this model has adapters: quantize before adding them, or merge them first")
-    if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
+    if absent := [
+        name for name, weight in model.named_parameters() if weight.is_meta or isinstance(weight, DiskTensor)
+    ]:
         raise ValueError(
-            f"{absent[0]} is offloaded or not loaded: "
+            f"{absent[0]} is offloaded, on disk or not loaded: "
             "for a model that does not fit, run `hmc-hf quantize SRC DST`"
         )
 

@@ -18,7 +18,14 @@ from hmc_patches.compat.torch import own_parameters
 from hmc_patches.compat.transformers import PATCHING
 from hmc_patches.core.sharded import gathered
 from hmc_patches.core.state import Patch
-from hmc_patches.core.weights import QUANTIZATION, UNQUANTIZED, format_of, quantization_of, stored
+from hmc_patches.core.weights import (
+    QUANTIZATION,
+    UNQUANTIZED,
+    format_of,
+    quantization_of,
+    stacks_on_disk,
+    stored,
+)
 from hmc_patches.decoding.report import outlooks
 from hmc_patches.quantized.stacks import is_columnwise
 
@@ -39,6 +46,7 @@ class Row:
         precision: "mxfp8 training", or the format of its packed weights: "mxfp8", "fp8", "int8", "int4",
             "nvfp4" or "mxfp4"; otherwise None.
         activations: "int8" if its input is rounded to 8 bits; otherwise None.
+        on_disk: Whether `max_resident` has left its weights in the checkpoint's files.
     """
 
     module: str
@@ -48,6 +56,7 @@ class Row:
     reason: str | None
     precision: str | None = None
     activations: str | None = None
+    on_disk: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,7 +94,9 @@ def summarise(rows: Iterable[Row]) -> str:
     alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for row in rows:
         activations = row.activations and f"{row.activations} activations"
-        runs_on = ", ".join(filter(None, (_runs_on(row), row.precision, activations)))
+        runs_on = ", ".join(
+            filter(None, (_runs_on(row), row.precision, activations, "from disk" * row.on_disk))
+        )
         alike[pattern_of(row.module), row.kind, runs_on, row.reason or ""].append(row.module)
     lines = [
         (pattern if len(names) > 1 else names[0] or "(the model)", len(names), *rest)
@@ -151,9 +162,8 @@ def to_row(step: patcher.Step) -> Row:
             reason = "; ".join(
                 filter(None, (reason, f"its activations stay floats: {format} has no integer product"))
             )
-    return Row(
-        name, kind.name, backend is not None, backend, reason, TRAINING if training else format, activations
-    )
+    precision, on_disk = TRAINING if training else format, bool(stacks_on_disk(module))
+    return Row(name, kind.name, backend is not None, backend, reason, precision, activations, on_disk)
 
 
 def _decoding_rows(model: nn.Module) -> Iterator[Row]:

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hmc_hf._loading import meta_model
 from hmc_hf._quantized import files, formats, reading
-from hmc_hf._quantized.files import INDEX, WEIGHTS, Entry, Source
+from hmc_hf._quantized.files import WEIGHTS, Entry, Source
 from hmc_patches.quantized import key_mappings
 
 _SHARD_BYTES = 1 << 30
@@ -48,28 +48,19 @@ class Unloaded:
         """
         if not self:
             return
-        source = Source(folder, {})
-        saved = files.read_headers(source.shards(WEIGHTS))
+        saved = files.read_headers(Source(folder, {}).shards(WEIGHTS))
         if not saved:
             raise FileNotFoundError(f"{folder} has no {WEIGHTS} to add {self} to")
         lacking = {key: entry for key, entry in self.entries.items() if key not in saved}
         added = files.split({key: entry.nbytes for key, entry in lacking.items()}, _SHARD_BYTES)
         if not added:
             return
-        earlier = list(dict.fromkeys(entry.path for entry in saved.values()))
-        count = len(earlier) + len(added)
-        names = {path: files.shard_name(number, count) for number, path in enumerate(earlier, 1)}
-        weight_map = {key: names[entry.path] for key, entry in saved.items()}
         tensors = files.read_tensors(lacking)
-        for number, keys in enumerate(added, len(earlier) + 1):
-            name = files.shard_name(number, count)
-            save_file(dict(itertools.islice(tensors, len(keys))), folder / name, metadata={"format": "pt"})
-            weight_map |= dict.fromkeys(keys, name)
-        for path, name in names.items():  # transformers would prefer a model.safetensors to the index
-            Path(path).rename(folder / name)
-        metadata = (source.read_json(WEIGHTS + INDEX, files.MAX_TABLE_BYTES) or {}).get("metadata", {})
-        metadata["total_size"] = sum(entry.nbytes for entry in (saved | lacking).values())
-        files.write_json(folder / (WEIGHTS + INDEX), {"metadata": metadata, "weight_map": weight_map})
+
+        def write(number: int, path: Path) -> None:
+            save_file(dict(itertools.islice(tensors, len(added[number]))), path, metadata={"format": "pt"})
+
+        files.add_shards(folder, [{key: lacking[key].nbytes for key in keys} for keys in added], write)
 
 
 def among(

@@ -7,6 +7,11 @@ Of each test function, the quick run takes:
 - two of its families, or `FAMILIES` if it has more than `MANY`;
 - enough cases for each value of each parameter to run, on `reference` and again on the best C++ build;
 - one case on another C++ build, one on an Ascend chip and one on Triton.
+
+`--all` takes every case, but for two kinds that only `--exhaustive` or naming the test runs in full:
+
+- of a test that is marked `sampled`, the cases whose id has one of the mark's words;
+- without words, and on each C++ build but the best, enough cases for each value of each parameter to run.
 """
 
 import collections
@@ -23,10 +28,12 @@ BACKEND = ("backend", "cpu_build")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the sweeps")
+    parser.addoption("--exhaustive", action="store_true", help="run every case of every sweep")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sweep: runs only with --all, or when it is named")
+    config.addinivalue_line("markers", "sampled(*words): its cases are slow and alike, so --all runs some")
 
 
 def _parameters(case):
@@ -75,9 +82,21 @@ def _quick(cases, turn, other_builds):
     yield from (one_each[turn % len(one_each)] for one_each in sliced.values())
 
 
+def _sampled(cases, turn, other_builds):
+    if (mark := cases[0].get_closest_marker("sampled")) and mark.args:
+        chosen = [case for case in cases if any(word in case.callspec.id for word in mark.args)]
+        assert chosen, f"no case of {cases[0].originalname} has any of {mark.args}"
+        yield from chosen
+        return
+    for backend in dict.fromkeys(map(_backend, cases)):
+        own = [case for case in cases if _backend(case) == backend]
+        own.sort(key=lambda case: zlib.crc32(case.name.encode()))
+        yield from _cover(own) if mark or backend in other_builds else own
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if config.option.all or config.option.keyword:
+    if config.option.exhaustive or config.option.keyword:
         return
     from hmc_kernels._backends.cpu import library
 
@@ -86,6 +105,7 @@ def pytest_collection_modifyitems(config, items):
     functions = itertools.groupby(items, lambda case: case.nodeid.partition("[")[0])
     kept = set()
     for turn, (function, cases) in enumerate(functions):
-        kept.update(cases if function.partition("::")[2] in named else _quick(cases, turn, other_builds))
+        thin = _sampled if config.option.all else _quick
+        kept.update(cases if function.partition("::")[2] in named else thin(list(cases), turn, other_builds))
     config.hook.pytest_deselected(items=[case for case in items if case not in kept])
     items[:] = [case for case in items if case in kept]

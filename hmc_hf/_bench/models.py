@@ -8,9 +8,9 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hmc_hf._from_pretrained import check_files
+from hmc_hf._from_pretrained import check_files, load_unpatched
 from hmc_hf._loading import auto_class, check_size, config_file, meta_model, read_config, read_tokenizer
-from hmc_hf._quantized import reading
+from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import Source
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -80,14 +80,17 @@ def _random_model(config: PreTrainedConfig, dtype: torch.dtype, device: str) -> 
 
 
 def load(
-    name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu"
+    name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu", max_resident: str | None = None
 ) -> tuple[PreTrainedModel, Tensor]:
     """The model on `device`, and token ids for it: Python's own manual, or noise for random weights."""
     config = config_of(name)
     if random_weights:
         model = _random_model(config, dtype, device)
         return model, torch.randint(config.get_text_config().vocab_size, (1 << 18,))
-    model = auto_class(config).from_pretrained(name, dtype=dtype).to(device)
+    if max_resident or formats.detect(Source(name, {}), config):
+        model = load_unpatched(name, max_resident, dtype=dtype, trust_remote_code=False)[0].to(device)
+    else:
+        model = auto_class(config).from_pretrained(name, dtype=dtype).to(device)
     text = manual_tokens(read_tokenizer(name))
     if len(text.unique()) < 2:
         raise ValueError(f"{name} has no usable tokenizer: add one, or pass --random-weights")

@@ -6,6 +6,7 @@ import torch
 
 from hmc_hf import _machine
 from hmc_hf._bench.models import GRANITE, V4_MINI
+from hmc_hf._on_disk import budget
 from hmc_hf._patch import ACTIVATIONS
 from hmc_hf._quantized.recipes import FORMATS, check_quantizing
 from hmc_kernels._core.dispatch import BACKENDS, choose
@@ -34,6 +35,18 @@ def add_quantization(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--activations", choices=ACTIVATIONS, help="multiply integer and FP4 weights in integers"
     )
+
+
+def _size(text: str) -> str:
+    try:
+        budget.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return text
+
+
+def add_max_resident(parser: argparse.ArgumentParser, help: str = budget.HELP) -> None:
+    parser.add_argument("--max-resident", type=_size, metavar="SIZE", help=help)
 
 
 def format_to_quantize(args: argparse.Namespace, may_be_quantized: bool = False) -> str | None:

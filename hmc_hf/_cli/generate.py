@@ -1,6 +1,7 @@
 """Stream a model's answer, and print its speed."""
 
 import argparse
+import functools
 import math
 import sys
 import time
@@ -12,10 +13,11 @@ from transformers import PreTrainedConfig
 
 from hmc_hf import _file_checks, _machine, from_pretrained, patch_model, quantize_model
 from hmc_hf._cli import budget
-from hmc_hf._cli.arguments import add_quantization, format_to_quantize, positive
+from hmc_hf._cli.arguments import add_max_resident, add_quantization, format_to_quantize, positive
 from hmc_hf._errors import reading_file
 from hmc_hf._from_pretrained import with_adapter
 from hmc_hf._loading import adapter_base, check_adapted, config_file, read_config, read_tokenizer, running
+from hmc_hf._on_disk import choice
 from hmc_hf._quantized.files import Source
 
 _PROMPT = "Explain in a few sentences what a mixture-of-experts model is."
@@ -50,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="(default: the checkpoint's)",
     )
+    add_max_resident(parser)
     add("--device-map", metavar="MAP", help="a device, or auto (default: the accelerator if there is one)")
     add("--offload-folder", metavar="DIR", help="for weights that --device-map auto has no room for")
 
@@ -105,7 +108,14 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = read_tokenizer(args.model if base is None or own.find("tokenizer_config.json") else base)
     inputs = _encode(tokenizer, prompt, args.raw)
     _check_length(inputs.input_ids.shape[1], config)
+    max_resident, say = args.max_resident, functools.partial(print, file=sys.stderr)
+    if max_resident or not (args.device_map or args.offload_folder):
+        where = _machine.accelerator()
+        max_resident = choice.choose(
+            max_resident, base or args.model, config, args.dtype, where, bool(format), say
+        )
     options = {
+        "max_resident": max_resident,
         "generation_config": _file_checks.read_generation_config(own),
         "device_map": args.device_map or _machine.accelerator(),
         "offload_folder": args.offload_folder,

@@ -1,6 +1,7 @@
 """Profile a step of a patched model: a table by stage, a Chrome trace, and the experts' load."""
 
 import argparse
+import functools
 import os
 import sys
 from pathlib import Path
@@ -15,8 +16,16 @@ from transformers import PreTrainedModel
 from hmc_hf import _machine, patch_model, quantize_model
 from hmc_hf._bench import models
 from hmc_hf._bench.workloads import NEW_TOKENS, WORKLOADS
-from hmc_hf._cli.arguments import add_model, add_quantization, format_to_quantize, placement, positive
+from hmc_hf._cli.arguments import (
+    add_max_resident,
+    add_model,
+    add_quantization,
+    format_to_quantize,
+    placement,
+    positive,
+)
 from hmc_hf._loading import join_npus, running
+from hmc_hf._on_disk import choice
 from hmc_hf._profile import MAX_RECORDS, profile, write
 from hmc_hf._profiling import files
 
@@ -36,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     precision("--quantize", action="store_true", help="quantize and freeze the weights")
     precision("--mxfp8", action="store_true", help="train in MXFP8")
     add_quantization(parser)
+    add_max_resident(parser)
     add(
         "--max-records",
         type=positive,
@@ -50,8 +60,10 @@ def _check(args: argparse.Namespace, workload: str, ranks: int) -> None:
         raise ValueError("--quantize freezes the weights: use --workload prefill or decode")
     if args.tokens and workload == "decode":
         raise ValueError(f"a decoding step is always {NEW_TOKENS} tokens: use --steps in place of --tokens")
-    if ranks > 1 and (args.device or args.quantize):
-        raise ValueError("several processes take neither --device nor --quantize")
+    if ranks > 1 and (args.device or args.quantize or args.max_resident):
+        raise ValueError("several processes take neither --device nor --quantize nor --max-resident")
+    if args.max_resident and (args.random_weights or args.model == models.V4_MINI):
+        raise ValueError("--max-resident needs a checkpoint, and random weights have none")
 
 
 def _spread(model: PreTrainedModel, text: Tensor, ranks: int) -> tuple[PreTrainedModel, Tensor]:
@@ -71,14 +83,21 @@ def run(args: argparse.Namespace) -> int:
     workload = args.workload or ("prefill" if args.quantize else "train")
     ranks, built_in = int(os.environ.get("WORLD_SIZE", "1")), args.model == models.V4_MINI
     _check(args, workload, ranks)
-    format = format_to_quantize(args)
+    is_random = args.random_weights or built_in
+    format = format_to_quantize(args, may_be_quantized=not is_random)
     device, dtype = placement(args)
-    models.check(args.model, dtype, args.random_weights or built_in)
+    models.check(args.model, dtype, is_random)
+    max_resident, say = None, functools.partial(print, file=sys.stderr)
+    if ranks == 1 and not is_random:
+        config = models.config_of(args.model)
+        max_resident = choice.choose(
+            args.max_resident, args.model, config, args.dtype, device, bool(format), say
+        )
     paths = files.claim(args.output_dir)  # before the work, not after it
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    model, text = models.load(args.model, dtype, args.random_weights or built_in)
+    model, text = models.load(args.model, dtype, is_random, max_resident=max_resident)
     model, text = _spread(model, text, ranks) if ranks > 1 else (model.to(device), text)
     if format:
         quantize_model(model, format=format)

@@ -11,8 +11,9 @@ from transformers.distributed import DistributedConfig
 
 from hmc_hf import patch_model, quantize_model
 from hmc_hf._finetune.options import Options, Settings
-from hmc_hf._finetune.ranks import read_weights_everywhere, say, wants_fsdp
+from hmc_hf._finetune.ranks import on_first, read_weights_everywhere, say, wants_fsdp
 from hmc_hf._from_pretrained import load_unpatched, with_adapter
+from hmc_hf._on_disk import choice
 from hmc_hf._quantized.quantizer import quantized_modules
 from hmc_patches.compat.fsdp import is_fsdp
 from hmc_patches.core.sharded import gathered
@@ -126,6 +127,18 @@ def _check_shardable(model: nn.Module, settings: Settings) -> None:
         )
 
 
+def _max_resident(settings: Settings, name: str, config: PreTrainedConfig) -> str | None:
+    options, training = settings.options, settings.training
+    if options.method == "lora" and options.expert_parallel == 1 and not wants_fsdp(training):
+        flags = options.max_resident, name, config, options.dtype, training.device, options.quantize
+        return on_first(lambda: choice.choose(*flags, say))
+    if options.max_resident:
+        raise ValueError(
+            "--max-resident needs whole experts in each process: use neither FSDP nor --expert-parallel"
+        )
+    return None
+
+
 def load(settings: Settings, config: PreTrainedConfig, checkpoint: str | None) -> Any:
     """A checkpoint's weights come through `from_pretrained`, which knows their names on disk."""
     options, lora = settings.options, settings.options.method == "lora"
@@ -134,7 +147,12 @@ def load(settings: Settings, config: PreTrainedConfig, checkpoint: str | None) -
     if (options.quantize or getattr(config, "quantization_config", None)) and wants_fsdp(settings.training):
         read_weights_everywhere(settings.training)
     model = load_unpatched(
-        name, config=config, dtype=options.dtype, trust_remote_code=False, **_placement(settings)
+        name,
+        _max_resident(settings, name, config),
+        config=config,
+        dtype=options.dtype,
+        trust_remote_code=False,
+        **_placement(settings),
     )[0]
     if options.quantize:
         quantize_model(model, format=options.format)

@@ -25,7 +25,7 @@ _HARMLESS = re.compile(
     r"output_dir|overwrite_output_dir|resume_from_checkpoint|data|split|chat_template|model|report_to|run_name|"
     r"project|disable_tqdm|push_to_hub|use_cpu|threads|expert_parallel|fsdp.*|local_rank|fused_loss|debug|"
     r".*_checkpointing.*|torch_(compile|empty_cache).*|enable_jit_checkpoint|ignore_data_skip|"
-    r"skip_memory_metrics|include_num_input_tokens_seen|" + "|".join((*_BATCH, *IDLE))
+    r"skip_memory_metrics|include_num_input_tokens_seen|max_resident|" + "|".join((*_BATCH, *IDLE))
 )
 _ADAPTER = ("lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters")
 #: What a checkpoint's weights and optimizer are made for.

@@ -22,6 +22,7 @@ from hmc_hf._finetune.preemption import PreemptedError, Preemption
 from hmc_hf._finetune.resume import Start
 from hmc_hf._finetune.saving import SavingTrainer
 from hmc_hf._finetune.trainer_flags import OPTIMIZER, SCHEDULER, naming_flags
+from hmc_hf._on_disk.model_class import on_disk
 from hmc_hf._quantized.quantizer import quantized_modules
 from hmc_hf._unloaded import Unloaded
 from hmc_patches.compat.trainer import hide_from_ddp
@@ -87,13 +88,13 @@ class FineTuner(SavingTrainer):
         super().create_accelerator_and_postprocess()
         ranks.shard_on_cpus_too(self.args)
         self.is_fsdp_enabled = ranks.wants_fsdp(self.args)
-        if not any(quantized_modules(self.model)):
+        if not ((absent := on_disk(self.model)) or any(quantized_modules(self.model))):
             return
         if self.is_fsdp_enabled:  # its policy would cast the codes as if they were values
             self.accelerator.state.fsdp_plugin.mixed_precision_policy = None
         # Every process has read them, and not every backend can send 8-bit floats.
         frozen = [name for name, weight in self.model.named_parameters() if weight.element_size() == 1]
-        hide_from_ddp(self.model, frozen)
+        hide_from_ddp(self.model, [*frozen, *absent])
 
     def _get_train_sampler(self, train_dataset: RowDataset | None = None) -> Sampler[int]:
         args, order = self.args, SequentialSampler(self.train_dataset)

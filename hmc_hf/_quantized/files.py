@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from hmc_hf._errors import CheckpointError, reading_file
+from hmc_hf._quantized.open_file import OpenFile
 from hmc_patches.compat.transformers import none_if_absent
 
 WEIGHTS, PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
@@ -30,6 +31,7 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "re
 MAX_SETTINGS_BYTES, MAX_TABLE_BYTES = 16 << 20, 128 << 20  # a table has a line for each tensor or token
 MAX_DEPTH, MAX_TENSORS, MAX_KEY_LENGTH = 32, 1 << 20, 512
 _MOST_COPIES = 16  # tensors in a .bin can share their values, and repeat them
+_GONE = "has changed or gone since it was opened"
 DTYPES: dict[str, torch.dtype] = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -41,8 +43,13 @@ class Entry(NamedTuple):
     path: str
 
     @property
+    def torch_dtype(self) -> torch.dtype:
+        """A tensor of a dtype that torch lacks had better never be read."""
+        return DTYPES.get(self.dtype, torch.uint8)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES.get(self.dtype, torch.uint8).itemsize
+        return math.prod(self.shape) * self.torch_dtype.itemsize
 
 
 def check_size(path: str, most_bytes: int) -> None:
@@ -189,7 +196,7 @@ def read_headers(paths: Iterable[str]) -> dict[str, Entry]:
 def read_tensors(entries: Mapping[str, Entry], backend: str = "pread") -> Iterator[tuple[str, Tensor]]:
     """One at a time, each in memory of its own. With "mmap", those of safetensors are mapped instead."""
     for path, own in itertools.groupby(entries, lambda key: entries[key].path):
-        with reading_file(path, "has changed or gone since it was opened"), contextlib.ExitStack() as stack:
+        with reading_file(path, _GONE), contextlib.ExitStack() as stack:
             keys = list(own)
             header = _header(path)
             if changed := [key for key in keys if header.get(key) != entries[key][1:3]]:
@@ -204,26 +211,67 @@ def read_tensors(entries: Mapping[str, Entry], backend: str = "pread") -> Iterat
 
 
 class Reader(contextlib.ExitStack):
-    """Reads tensors in any order, from any thread. Its files are open until it is closed."""
+    """Reads tensors in any order, from any thread. Closing it unmaps its files, which stay open."""
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         super().__init__()
         self.entries, self.may_map, self._lock = entries, True, threading.Lock()
-        self._files: dict[tuple[str, bool], Callable[[str], Tensor]] = {}
+        self.files: dict[str, OpenFile] = {}
+        self._mapped: dict[str, Callable[[str], Tensor]] = {}
+        self.callback(self._mapped.clear)
 
-    def _open(self, path: str, mapped: bool) -> Callable[[str], Tensor]:
-        if is_pickled(path):
-            return _unpickle(path).__getitem__
-        return self.enter_context(safe_open(path, "pt", backend="mmap" if mapped else "pread")).get_tensor
+    def open(self, path: str) -> OpenFile:
+        with self._lock:
+            if path not in self.files:
+                with reading_file(path, _GONE):
+                    self.files[path] = OpenFile(path, is_pickled(path))
+        return self.files[path]
+
+    def locate(self, key: str) -> tuple[OpenFile, int] | None:
+        """Its file and its first byte. In a .bin it may not lie in one piece."""
+        entry = self.entries[key]
+        span = (file := self.open(entry.path)).spans.get(key)
+        if span is None and is_pickled(entry.path):
+            return None
+        if (
+            span is None
+            or span.shape != entry.shape
+            or span.dtype not in (entry.dtype, str(entry.torch_dtype))
+        ):
+            raise CheckpointError(f"{entry.path} {_GONE} ({key} is no longer what it was): load it again")
+        return file, span.start
+
+    def _map(self, key: str) -> Tensor:
+        with reading_file(path := self.entries[key].path, _GONE):
+            with self._lock:
+                if path not in self._mapped and is_pickled(path):
+                    self._mapped[path] = _unpickle(path).__getitem__
+                elif path not in self._mapped:
+                    self._mapped[path] = self.enter_context(safe_open(path, "pt")).get_tensor
+            return self._mapped[path](key)
 
     def read(self, key: str, mapped: bool = False) -> Tensor:
         """Pages that are mapped count as resident once touched, so what will be copied is better read."""
-        path, mapped = self.entries[key].path, mapped and self.may_map
-        with reading_file(path, "has changed or gone since it was opened"):
-            with self._lock:
-                if (path, mapped) not in self._files:
-                    self._files[path, mapped] = self._open(path, mapped)
-            return self._files[path, mapped](key)
+        if mapped and self.may_map:
+            return self._map(key)
+        if (place := self.locate(key)) is None:
+            return self._map(key).clone()
+        entry = self.entries[key]
+        place[0].read_into(place[1], out := torch.empty(entry.shape, dtype=entry.torch_dtype, device="cpu"))
+        return out
+
+    def read_into(self, key: str, out: Tensor, index: int = 0) -> None:
+        """The tensor, or that one of its pieces of the size of `out`. It must have been located."""
+        file, start = self.locate(key) or (None, 0)
+        assert file is not None
+        dtype = self.entries[key].torch_dtype
+        is_direct = out.is_contiguous() and (
+            out.dtype == dtype or not (dtype.is_floating_point or out.is_floating_point())
+        )
+        landing = out if is_direct else torch.empty(out.shape, dtype=dtype, device="cpu")
+        file.read_into(start + index * landing.nbytes, landing)
+        if not is_direct:
+            out.copy_(landing)
 
 
 def split(sizes: Mapping[str, int], most_bytes: int) -> list[list[str]]:
@@ -241,6 +289,36 @@ def split(sizes: Mapping[str, int], most_bytes: int) -> list[list[str]]:
 
 def shard_name(number: int, count: int) -> str:
     return WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def add_shards(
+    folder: Path,
+    sizes: Sequence[Mapping[str, int]],
+    write: Callable[[int, Path], None],
+    variant: str | None = None,
+) -> None:
+    """To the model that `save_pretrained` has written in `folder`, whose own shards are renamed.
+
+    Args:
+        sizes: For each new shard, the bytes of its keys.
+        write: Writes the new shard of this number to this path.
+    """
+    source, weights = Source(folder, {}), WEIGHTS.replace(".", f".{variant}." if variant else ".")
+    saved = read_headers(source.shards(WEIGHTS, variant))
+    earlier = list(dict.fromkeys(entry.path for entry in saved.values()))
+    count = len(earlier) + len(sizes)
+    names = [shard_name(number + 1, count).replace("model", Path(weights).stem) for number in range(count)]
+    weight_map = {key: names[earlier.index(entry.path)] for key, entry in saved.items()}
+    for number, name in enumerate(names[len(earlier) :]):
+        write(number, folder / name)
+        weight_map |= dict.fromkeys(sizes[number], name)
+    for path, name in zip(earlier, names, strict=False):  # transformers would prefer one file to the index
+        Path(path).rename(folder / name)
+    index = WEIGHTS + (f".index.{variant}.json" if variant else INDEX)
+    metadata = (source.read_json(index, MAX_TABLE_BYTES) or {}).get("metadata", {})
+    metadata["total_size"] = sum(entry.nbytes for entry in saved.values())
+    metadata["total_size"] += sum(size for shard in sizes for size in shard.values())
+    write_json(folder / index, {"metadata": metadata, "weight_map": weight_map})
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

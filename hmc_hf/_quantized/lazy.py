@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmc_hf._quantized.files import DTYPE_NAMES, Reader
+from hmc_hf._quantized.files import DTYPE_NAMES, Entry, Reader
 from hmc_patches.quantized.stacks import Stack
 
 Read = Callable[[str], Tensor]
@@ -21,6 +21,7 @@ class Stored:
         convert: Makes it, given a way to read the file's tensors.
         key: The file's tensor that has the same shape and values, if one has.
         is_view: It needs no copy of the file's bytes.
+        bytes_of: The file's tensor that has the same bytes under another dtype, if one has.
     """
 
     dtype: torch.dtype
@@ -28,13 +29,26 @@ class Stored:
     convert: Callable[[Read], Tensor]
     key: str | None = None
     is_view: bool = False
+    bytes_of: str | None = None
 
     @classmethod
     def as_it_is(cls, key: str, dtype: torch.dtype, shape: tuple[int, ...]) -> "Stored":
         return cls(dtype, shape, lambda read: read(key).to(dtype), key, True)
 
+    @classmethod
+    def plain(cls, key: str, entry: Entry) -> "Stored":
+        return cls(entry.torch_dtype, entry.shape, lambda read: read(key), key, True)
+
     def read(self, reader: Reader) -> Tensor:
         return self.convert(lambda key: reader.read(key, mapped=self.is_view))
+
+    def read_into(self, reader: Reader, out: Tensor, index: int | None = None) -> None:
+        """All of it, or the expert of this index."""
+        key = self.key or (self.bytes_of if out.is_contiguous() else None)
+        if key and reader.locate(key):
+            reader.read_into(key, out, index or 0)
+        else:
+            out.copy_(self.convert(reader.read)[... if index is None else index])
 
 
 @dataclass(frozen=True)
@@ -58,9 +72,12 @@ class Stacked:
         numbers = range(self.shape[0])[experts]
         whole = torch.empty(len(numbers), *self.shape[1:], dtype=self.dtype, device="cpu")
         for number, expert in zip(numbers, whole, strict=True):
-            for keys, rows in zip(self.stack.projections, self.stack.rows(expert), strict=True):
-                rows.copy_(self.stored[keys[number]].convert(reader.read))
+            self.read_into(reader, expert, number)
         return whole
+
+    def read_into(self, reader: Reader, out: Tensor, index: int) -> None:
+        for keys, rows in zip(self.stack.projections, self.stack.rows(out), strict=True):
+            self.stored[keys[index]].read_into(reader, rows)
 
 
 @dataclass(frozen=True)
@@ -83,6 +100,9 @@ class Lazy:
     def get_shape(self) -> Sequence[int]:
         shape = list(self.tensor.shape)
         return [*shape[:-2], *shape[:-3:-1]] if self.transposed else shape
+
+    def read_expert(self, index: int, out: Tensor) -> None:
+        self.tensor.read_into(self.reader, out.mT if self.transposed else out, index)
 
     def __getitem__(self, index: Any) -> Tensor:
         if isinstance(self.tensor, Stacked) and isinstance(index, tuple):  # a rank reads only its own experts

@@ -192,7 +192,9 @@ class _Description:
         if layout.element == "integer":
             held = (shape[0], shape[1] // FORMATS[format].per_byte)
             convert = lambda read: layout.packing.read(read(self.codes), shape, bits)  # noqa: E731
-            parts["qdata"] = Stored(torch.uint8, held, convert, is_view=layout.packing.is_view(bits))
+            is_view = layout.packing.is_view(bits)
+            same = self.codes if is_view and entry.nbytes == math.prod(held) else None
+            parts["qdata"] = Stored(torch.uint8, held, convert, is_view=is_view, bytes_of=same)
         else:
             parts["qdata"] = Stored.as_it_is(self.codes, DTYPES[entry.dtype], entry.shape)
         if self.scheme.zero_point:

@@ -28,6 +28,7 @@ from hmc_hf._quantized.model_class import saving_members as saving_members  # so
 from hmc_hf._quantized.mxfp8 import our_settings, plain_modules
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
+from hmc_kernels._core.disk_tensor import DiskTensor
 from hmc_patches import patcher
 from hmc_patches.compat.torch import own_parameters
 from hmc_patches.compat.transformers import CONVERSIONS, EP_PLAN, HAS_ADAPTERS, IS_QUANTIZED
@@ -278,8 +279,10 @@ class Quantizer(HfQuantizer):
             warnings.warn(message, FallbackWarning, stacklevel=2)
 
     def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
-        if any(weight.is_meta for weight in quantized_parameters(model).values()):
-            raise ValueError("offloaded weights cannot be dequantized: load the model without offloading")
+        if any(w.is_meta or isinstance(w, DiskTensor) for w in quantized_parameters(model).values()):
+            raise ValueError(
+                "offloaded weights cannot be dequantized: load the model without offloading or max_resident"
+            )
         packed = [module for _, module in quantized_modules(model)]
         modules.set_dequantized(packed, None if dtype == model.config.dtype else dtype)
         _forget_tied_scales(model)

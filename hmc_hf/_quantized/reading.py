@@ -172,8 +172,7 @@ class _Planner:
         return f"{self.key(weight)} in {self.entries[self.key(weight)].file}"
 
     def plain(self, key: str) -> Stored:
-        entry = self.entries[key]  # of a dtype that torch lacks, it had better never be read
-        return Stored(DTYPES.get(entry.dtype, torch.uint8), entry.shape, lambda read: read(key), key, True)
+        return Stored.plain(key, self.entries[key])
 
     def describe(self, weights: list[str], target: str, flips: bool = False) -> dict[str, Matrix]:
         """Of the matrices that go into one parameter."""

@@ -119,6 +119,16 @@ struct LoraArgs {
   View grad_lora_a, grad_lora_b;  // backward only, each optional
 };
 
+// For experts that are not all in memory. Their stacks are then a cache's slots, and the kernel runs in rounds. Before
+// each it calls `fetch`, which returns false if it has failed.
+struct ExpertSource {
+  i64 fetch;  // the address of a Fetch, or 0
+  i64 block;  // which of the cache's blocks of experts this is
+};
+// `slots` has an entry for each expert. For some of those that hold kWanted, it puts in where they now lie.
+using Fetch = bool(i64 block, i64* slots, bool first_round, bool backward);
+constexpr i64 kWanted = -1, kUnwanted = -2;
+
 struct MoeArgs {
   i64 tokens, top_k, experts, hidden, width;
   ActivationArgs activation;
@@ -134,6 +144,7 @@ struct MoeArgs {
   Quantization gate_up_quantization, down_quantization;
   std::uint8_t *projected_codes, *projected_scales;  // `projected` as row-wise MXFP8, in its place
   LoraArgs gate_up_adapter, down_adapter;
+  ExpertSource source;
 };
 
 // The scores are scale * logits, under the soft cap unless that is 0.

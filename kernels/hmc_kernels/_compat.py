@@ -56,6 +56,26 @@ dict_version: Callable[[dict[Any, Any]], object] = _private(
 )
 _storage_use_count: Callable[[int], int] = _private("_C._storage_Use_Count", lambda _: 0)
 _TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
+# Only max_resident needs these.
+NO_TORCH_FUNCTION: Any = _private("_C._disabled_torch_function_impl")
+#: `torch.compiler.disable`, without importing the compiler.
+not_compiled: Any = _private("_disable_dynamo", lambda function: function)
+_make_wrapper = _private("Tensor._make_wrapper_subclass")
+
+
+def make_wrapper(cls: type, like: Tensor, requires_grad: bool) -> Any:
+    """An instance on the CPU that has no storage, and whose operators go to the class."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return _make_wrapper(cls, *layout, dtype=like.dtype, device="cpu", requires_grad=requires_grad)
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that one of the dispatcher's operators changes."""
+    given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | dict(kwargs)
+    written = (
+        given.get(one.name) for one in op._schema.arguments if one.alias_info and one.alias_info.is_write
+    )
+    return [one for value in written for one in (value if isinstance(value, list | tuple) else [value])]
 
 
 def same_layouts(tensors: Sequence[Tensor]) -> Callable[[], bool]:

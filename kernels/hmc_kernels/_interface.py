@@ -8,12 +8,14 @@ from hmc_kernels._compat import (
     interception,
     is_before,
     needs_dispatcher,
+    not_compiled,
     same_layouts,
     storage_users,
 )
 from hmc_kernels._core.binding import apply_and_bind, has_storage, launch_bound
 from hmc_kernels._core.callers import is_tracking_hook, running
 from hmc_kernels._core.checks import FLOATS, QUANTIZABLE
+from hmc_kernels._core.disk_tensor import DiskTensor
 from hmc_kernels._core.dispatch import choose, has_fused_kernel
 from hmc_kernels._core.kernel import Matmul
 from hmc_kernels._core.keys import Keys, check_offsets

@@ -22,7 +22,7 @@ from hmc_patches.compat.torch import own_children
 from hmc_patches.core.copies import Members, make_subclass
 from hmc_patches.core.state import patch_of, tensor_unsupported_reason, warn
 from hmc_patches.core.swap import base_layer_of, set_class
-from hmc_patches.core.weights import quantization_of, stored
+from hmc_patches.core.weights import quantization_of, stacks_on_disk, stored
 from hmc_patches.modules import expert_calls, expert_shards, linear_adapters, pending_lora
 from hmc_patches.quantized import tuners
 
@@ -93,6 +93,11 @@ def _parameter_members(stock: type["LoraLayer"]) -> Members:
             check_forward_args(self, x, *args, **kwargs)
             kwargs.pop("adapter_names", None)
             return pending_lora.call_with(base, name, lora, lambda: self.base_layer(x, *args, **kwargs))
+        if name in stacks_on_disk(base):
+            raise ValueError(
+                f"an adapter on {name} needs our kernel under max_resident, which it does not reach: "
+                "patch the model with experts=True, and leave the forward of its experts alone"
+            )
         if lora is not None:
             warn(f"PEFT builds the whole updated {name} of {type(base).__name__}: {lora}")
         with _PARAMETRIZING:
@@ -118,8 +123,7 @@ def wrapper_members(stock: type["LoraLayer"]) -> Members:
     _require_peft()
 
     def merge(self: "LoraLayer", *args: object, **kwargs: object) -> None:
-        if tuners.cannot_merge(self):
-            tuners.refuse_merge()
+        tuners.check_merge(self)
         stock.merge(self, *args, **kwargs)
 
     return (make(stock) if (make := _lora_members(stock)) else {}) | {"merge": merge, _STOCK: stock}
@@ -133,7 +137,9 @@ def update_class(wrapper: nn.Module, base: nn.Module) -> bool:
     patch, members = patch_of(base), _lora_members(stock)
     set_class(
         wrapper,
-        make_subclass(stock, wrapper_members) if (patch and members) or quantization_of(base) else stock,
+        make_subclass(stock, wrapper_members)
+        if (patch and members) or quantization_of(base) or stacks_on_disk(base)
+        else stock,
     )
     return members is _parameter_members and patch is not None and patch.stock_config is not None
 
@@ -144,7 +150,8 @@ def _on_registration(module: nn.Module, name: str, child: nn.Module | None) -> N
     if name == "base_layer":
         update_class(module, base_layer_of(child))
     elif name in ("model", "original_module") and type(module).__module__.startswith("peft."):
-        if not tuners.has_quantized(child):
+        is_ours = name == "model" and any(map(patch_of, child.modules())) and tuners.needs_care(child)
+        if not (is_ours or tuners.has_quantized(child)):
             return
         _require_peft()
         if name == "original_module":  # as with prompt tuning, where no tuner has checked the config

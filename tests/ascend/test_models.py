@@ -47,6 +47,7 @@ def quick(cases, *chosen):
     ("chip", "model_type"),
     quick(product(CHIPS, MODEL_TYPES), ("A5", "deepseek_v4"), ("A2", "deepseek_v32"), ("A3", "qwen3_moe")),
 )
+@pytest.mark.sampled
 def test_three_steps_match_stock(ascend, chip, model_type):
     train_beside(*twins(model_type), 1e-2)
     streams = {"mhc", "mhc_backward"} if (model_type, chip) == ("deepseek_v4", "A5") else set()

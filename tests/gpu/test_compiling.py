@@ -55,6 +55,7 @@ def test_a_decoding_step_compiles(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", USUAL_TARGETS)
 @pytest.mark.parametrize("cases", ["cases_experts", "cases_attention"])
+@pytest.mark.sampled("90")
 def test_every_kernel_compiles(cases, target, tmp_path):
     found, expected = compiled_kernels(tmp_path, cases, "--targets", str(target)), launched_kernels(cases)
     assert expected

@@ -45,7 +45,7 @@ def test_inspect_needs_only_the_config_of_a_model_too_large_to_load(tmp_path, ca
     assert main(["inspect", str(tmp_path / "config.json")]) == 0
     out = lines(capsys)
     assert out[0].startswith("DeepseekV3ForCausalLM, 671,")
-    assert "model.layers.*.mlp.gate 58 gate cpu" in out and "is quantized" in out[-1]
+    assert "model.layers.*.mlp.gate 58 gate cpu" in out and any("is quantized" in line for line in out)
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ def compare(tmp_path, mode, accumulates=1, **options):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sampled
 def test_it_equals_one_process(tmp_path, mode, method):
     sizes = {"num_local_experts": 64, "tie_word_embeddings": True}
     model = save_model(tmp_path / "model", "granitemoe", **sizes)
@@ -100,6 +101,7 @@ def test_it_equals_one_process(tmp_path, mode, method):
 @pytest.mark.parametrize(
     ("mode", "method"), [("experts", "full"), ("experts", "indexer"), ("ddp", "indexer"), ("fsdp", "lora")]
 )
+@pytest.mark.sampled("experts-indexer", "fsdp-lora")
 def test_deepseek_v4_with_its_indexers_packing_and_checkpointing(tmp_path, mode, method):
     options = {
         "train_indexer": "sparse",
@@ -121,6 +123,7 @@ def test_accumulated_batches(tmp_path, mode, method):
     ("mode", "format"),
     [("ddp", "nvfp4"), ("fsdp", "mxfp8"), ("fsdp", "int4"), ("experts", "mxfp8"), ("experts", "int4")],
 )
+@pytest.mark.sampled("nvfp4", "fsdp-int4", "experts-mxfp8")
 def test_lora_on_a_quantized_checkpoint(tmp_path, mode, format):
     plain = save_model(tmp_path / "plain", tie_word_embeddings=format != "mxfp8")
     model = transformers.AutoModelForCausalLM.from_pretrained(plain)
@@ -133,6 +136,7 @@ def test_lora_on_a_quantized_checkpoint(tmp_path, mode, format):
     ("mode", "method"),
     [("ddp", "lora"), ("fsdp", "full"), ("fsdp", "lora"), ("experts", "full"), ("experts2x2", "lora")],
 )
+@pytest.mark.sampled("ddp-lora", "fsdp-full", "experts-full")
 def test_when_one_process_dies_the_others_fail_and_the_run_resumes(tmp_path, mode, method):
     processes, environment, more, _ = MODES[mode]
     model = save_model(tmp_path / "model", attention_dropout=0.1)

@@ -211,6 +211,7 @@ def count_bytes(result):
 @pytest.mark.parametrize(
     ("devices", "group", "method"), [(2, 2, "full"), (2, 2, "lora"), (4, 2, "full"), (4, 2, "lora")]
 )
+@pytest.mark.sampled
 def test_the_estimates_formulas_give_what_a_run_holds_and_sends(tmp_path, devices, group, method):
     model = save_model(tmp_path / "model", "deepseek_v4")
     options = {"model": model, "data": save_chats(tmp_path / "chats.jsonl"), "output_dir": tmp_path / "out"}

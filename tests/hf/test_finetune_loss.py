@@ -107,6 +107,7 @@ EVERY = list(itertools.product((0, 0.2), (False, True), (1, 2), (False, True)))
         ("jetmoe", 0.2, True, 1, True),
     ],
 )
+@pytest.mark.sampled
 def test_a_step_is_the_sum_written_out(
     saved, tmp_path, launches, model_type, smoothing, packing, accumulates, fused
 ):

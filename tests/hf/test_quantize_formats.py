@@ -71,6 +71,20 @@ def assert_saved_alike(stock, format, folder):
 
 
 @pytest.mark.parametrize("model_type", tiny_models.MODEL_TYPES)
+@pytest.mark.sampled(
+    "qwen3",
+    "deepseek",
+    "gpt_oss",
+    "granitemoe",
+    "llama4",
+    "ernie",
+    "step3",
+    "inkling",
+    "nemotron_h",
+    "mixtral",
+    "dbrx",
+    "aria",
+)
 def test_every_family_in_int4(model_type, tmp_path):
     model = assert_saved_alike(tiny_models.build(model_type), "int4", tmp_path)
     assert all(tensor.ndim == 2 for key, tensor in tensors_in(tmp_path / "saved").items() if "packed" in key)

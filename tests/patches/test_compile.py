@@ -12,6 +12,7 @@ def _fresh_compiler():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["granitemoe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.sampled("gpt_oss")
 def test_training_at_three_lengths_and_then_generating(model_type, launches):
     no_dense_layer = {"first_k_dense_replace": 0} if model_type == "deepseek_v3" else {}
     stock, patched = twins(model_type, num_hidden_layers=1, **no_dense_layer)

@@ -118,6 +118,7 @@ def test_left_padding_changes_nothing(model_type, mode):
 @both_modes
 @main_families
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.sampled
 def test_gradient_checkpointing(model_type, mode, reentrant):
     model = student(model_type, mode, coefficient=0.3)
     want = train_step(model)

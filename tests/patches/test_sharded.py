@@ -78,6 +78,7 @@ def load_expert_parallel(path):
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v4"])
+@pytest.mark.sampled("deepseek_v4")
 def test_a_model_loaded_with_expert_parallelism_patches(model_type, tmp_path):
     ranks.run(2, load_expert_parallel, save_model(tmp_path, model_type))
 

@@ -102,6 +102,7 @@ def test_mixes_that_are_far_from_symmetric(model_type, monkeypatch):
 @pytest.mark.parametrize("model_type", [*MAIN, "hy_v4", "qwen4_exp_text"])
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("short", [3, 5])
+@pytest.mark.sampled
 def test_padding(model_type, side, short):
     stock, patched = twins(model_type)
     mask = torch.arange(37) < torch.tensor([[short], [37]])
@@ -114,6 +115,7 @@ def test_padding(model_type, side, short):
 
 @main_families
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"use_cache": False}, {"prefill_chunk_size": 5}])
+@pytest.mark.sampled
 def test_ways_to_generate(model_type, options):
     stock, patched = twins(model_type)
     assert_same(*(generate(model, tokens(2, 13), 12, **options) for model in (patched, stock)))
@@ -205,6 +207,7 @@ def test_copies_saved_files_and_unpatching(model_type, tmp_path, launches):
 
 @main_families
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.sampled
 def test_bf16_is_as_near_to_float32_as_stocks(model_type, autocast):
     # Every expert and every key is chosen, so that rounding cannot change a choice.
     everything = {"num_experts_per_tok": 8, "index_topk": 24} | (
@@ -286,6 +289,7 @@ def test_nothing_grows_with_the_square_of_the_length(model_type, packed):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "deepseek_v32"])
+@pytest.mark.sampled("deepseek_v4")
 def test_it_compiles_whole(model_type):
     torch.compiler.reset()
     layers = {"num_hidden_layers": 2}

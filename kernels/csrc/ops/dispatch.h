@@ -11,7 +11,7 @@ namespace hmc {
 
 struct RowTile {
   i64 expert, row, rows;
-  double share;  // of the time that one product over all tiles takes
+  double share;  // in proportion to the time that a product over it takes
 };
 
 class Dispatch {
@@ -39,15 +39,12 @@ class Dispatch {
     weight = scratch.take<float>(slots + kLanes);
     for (i64 t = 0; t < args.tokens; ++t) Row(args.weights, t, top_k_).read(weight + t * top_k_);
 
-    double total = 0;
     for (i64 e = 0; e < args.experts; ++e)
       for (i64 r = start(e), count; r < start(e + 1); r += count) {
         count = even_piece(start(e + 1) - r, kGemmRows);
         tiles.push_back({e, r, count, double(count + kWeightReadInRows)});
-        total += tiles.back().share;
         most_rows = std::max(most_rows, count);
       }
-    for (RowTile& tile : tiles) tile.share /= total;
     // The longest first, so that the short ones fill the gaps at the end.
     std::stable_sort(tiles.begin(), tiles.end(), [](const RowTile& a, const RowTile& b) { return a.rows > b.rows; });
   }

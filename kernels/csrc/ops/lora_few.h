@@ -2,7 +2,7 @@
 // all of it. It is then read once, in order, with an expert in each lane, and is not copied.
 #pragma once
 
-#include "ops/dispatch.h"
+#include "ops/rounds.h"
 
 namespace hmc {
 
@@ -16,20 +16,24 @@ class LoraTerms {
       : args_(args), dispatch_(dispatch), experts_(experts), outputs_(outputs) {
     if (!suits(args, dispatch)) return;
     terms_ = scratch.take<float>(dispatch.rows * outputs), by_lane_ = scratch.take<Vec>(workers * most_vectors());
-    for (i64 e = 0; e < experts; e += kLanes)
+  }
+
+  explicit operator bool() const { return terms_; }
+
+  void begin(const Rounds& round) {
+    passes_.clear();
+    for (i64 e = 0; terms_ && e < experts_; e += kLanes)
       for (i64 turn = 0;; ++turn) {
         Pass pass{e};
-        for (i64 lane = 0; lane < std::min<i64>(kLanes, experts - e); ++lane)
-          if (turn < dispatch.count(e + lane))
-            pass.lanes[pass.count] = lane, pass.rows[pass.count++] = dispatch.start(e + lane) + turn;
+        for (i64 lane = 0; lane < std::min<i64>(kLanes, experts_ - e); ++lane)
+          if (turn < dispatch_.count(e + lane) && round.has(e + lane))
+            pass.lanes[pass.count] = lane, pass.rows[pass.count++] = dispatch_.start(e + lane) + turn;
         if (!pass.count) break;
         passes_.push_back(pass);
       }
   }
 
-  explicit operator bool() const { return terms_; }
-
-  // Outputs `begin` up to `end` of what is added to each row.
+  // Outputs `begin` up to `end` of what is added to each of the round's rows.
   void compute(const View& lora_hidden, i64 begin, i64 end, int worker) const {
     const i64 rank = args_.rank;
     const View& b = args_.lora_b;

@@ -5,6 +5,7 @@
 #include "core/tasks.h"
 #include "ops/activation.h"
 #include "ops/lora.h"
+#include "ops/rounds.h"
 
 namespace hmc {
 namespace {
@@ -30,6 +31,7 @@ class Backward {
         workers_(workers_for((args.tokens * args.top_k + args.experts) * args.hidden * args.width, threads)),
         activation_(args.activation, args.width),
         dispatch_(args, scratch_),
+        round_(args, dispatch_, true),
         lora1_(args.gate_up_adapter, args.experts, args.hidden, activation_.projected_width, scratch_),
         lora2_(args.down_adapter, args.experts, args.width, args.hidden, scratch_),
         grad_lora_hidden1_(scratch_.matrix(Dtype::f32, dispatch_.rows, lora1_.rank)),
@@ -48,14 +50,20 @@ class Backward {
 
   void run() {
     prefer_huge_pages(args_.grad_x, args_.tokens * args_.hidden);
-    const auto& tiles = dispatch_.tiles;
     lora1_.read(workers_), lora2_.read(workers_);
+    while (round_.next()) run_round();
+    lora1_.write(workers_), lora2_.write(workers_);
+  }
+
+ private:
+  void run_round() {
+    const auto& tiles = round_.tiles;
     // Event e: expert e's act_grad has ended. Event shrunk + e: so has its shrink1, if there is one. Then: so has
     // everything that combine_grad sums, and so has everything that act_grad reads.
     const i64 count = tiles.size(), shrunk = lora1_ ? args_.experts : 0;
     const i64 all_inputs = 2 * args_.experts, prepared = all_inputs + 1;
     TaskGraph<Stage> graph(prepared + 1, workers_);
-    if (args_.projected_codes) graph.add({Stage::restore, 0, kNoEvent, prepared}, dispatch_.rows, 1, 1);
+    if (round_.first && args_.projected_codes) graph.add({Stage::restore, 0, kNoEvent, prepared}, dispatch_.rows, 1, 1);
     for (i64 i = 0; lora2_ && i < count; ++i) graph.add({Stage::shrink2, i, kNoEvent, prepared}, 1, 1, 0);
     for (i64 i = 0; i < count; ++i)
       graph.add({Stage::act_grad, i, prepared, tiles[i].expert}, args_.width, kColumnUnit, tiles[i].share);
@@ -65,12 +73,13 @@ class Backward {
       graph.add({Stage::gate_grad, i, shrunk + tiles[i].expert, all_inputs}, args_.grad_x.data ? args_.hidden : 1,
                 kColumnUnit, tiles[i].share);
     for (i64 e = 0; (lora1_ || lora2_) && e < args_.experts; ++e)
-      graph.add({Stage::factor_grad, e, shrunk + e, kNoEvent}, 1, 1, 0);
+      if (round_.has(e)) graph.add({Stage::factor_grad, e, shrunk + e, kNoEvent}, 1, 1, 0);
     add_weight_tasks(graph, Stage::w1_grad, args_.grad_gate_up, activation_.projected_width, args_.hidden);
     add_weight_tasks(graph, Stage::w2_grad, args_.grad_down, args_.hidden, args_.width);
     if (args_.grad_gate_up_bias.data || args_.grad_down_bias.data)
-      for (i64 e = 0; e < args_.experts; ++e) graph.add({Stage::bias_grad, e, e, kNoEvent}, 1, 1, 0);
-    graph.add({Stage::combine_grad, 0, all_inputs, kNoEvent}, args_.tokens, 1, 1);
+      for (i64 e = 0; e < args_.experts; ++e)
+        if (round_.has(e)) graph.add({Stage::bias_grad, e, e, kNoEvent}, 1, 1, 0);
+    if (round_.last) graph.add({Stage::combine_grad, 0, all_inputs, kNoEvent}, args_.tokens, 1, 1);
 
     const auto names = {"restore", "shrink2", "act_grad+swiglu_grad", "shrink1",   "gate_grad",
                         "w1_grad", "w2_grad", "factor_grad",          "bias_grad", "combine_grad"};
@@ -97,10 +106,8 @@ class Backward {
         case Stage::combine_grad: return combine_grad(task.begin, task.end);
       }
     });
-    lora1_.write(workers_), lora2_.write(workers_);
   }
 
- private:
   View optional(bool wanted, i64 rows, i64 columns) {
     return wanted ? scratch_.matrix(args_.x.dtype, rows, columns) : View{};
   }
@@ -114,8 +121,9 @@ class Backward {
   // Each task writes one contiguous run of the gradient, so that two workers seldom fault in the same page.
   void add_weight_tasks(TaskGraph<Stage>& graph, Stage stage, const View& grad, i64 outputs, i64 inputs) {
     if (!grad.data) return;
-    std::vector<i64> experts(args_.experts);
-    for (i64 e = 0; e < args_.experts; ++e) experts[e] = e;
+    std::vector<i64> experts;
+    for (i64 e = 0; e < args_.experts; ++e)
+      if (round_.has(e)) experts.push_back(e);
     std::stable_sort(experts.begin(), experts.end(),
                      [&](i64 a, i64 b) { return dispatch_.count(a) > dispatch_.count(b); });
     for (i64 e : experts)
@@ -164,7 +172,7 @@ class Backward {
 
   void act_grad(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
-    const Weight weight = transposed(Weight(args_.down, args_.down_quantization, tile.expert));
+    const Weight weight = transposed(round_.down(tile.expert));
     gather_outputs(gemm, tile, args_.down_quantization);
     lora2_.expand(gemm, tile, lora2_.a, grad_lora_hidden2_);
     const i64 block = gemm.block(weight);
@@ -197,8 +205,8 @@ class Backward {
     if (!args_.grad_x.data) return;
     gather_projected(gemm, tile, args_.gate_up_quantization);
     lora1_.expand(gemm, tile, lora1_.a, grad_lora_hidden1_);
-    project(gemm, tile.rows, transposed(Weight(args_.gate_up, args_.gate_up_quantization, tile.expert)),
-            Row(View{}, 0, 0), begin, end, grad_inputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });
+    project(gemm, tile.rows, transposed(round_.gate_up(tile.expert)), Row(View{}, 0, 0), begin, end, grad_inputs_,
+            [&](i64 r) { return dispatch_.slot[tile.row + r]; });
   }
 
   void weight_grad(OuterProduct<PackedLane>& outer, const Task<Stage>& task, const View& grad, GatheredRows outputs,
@@ -255,6 +263,7 @@ class Backward {
   const Activation activation_;
   Scratch scratch_;
   const Dispatch dispatch_;
+  Rounds round_;
   const Lora lora1_, lora2_;
   const View grad_lora_hidden1_, grad_lora_hidden2_, weighted_lora_hidden_;  // by row
   const i64 parts_;

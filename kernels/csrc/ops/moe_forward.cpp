@@ -18,6 +18,7 @@ class Forward {
         workers_(workers_for(args.tokens * args.top_k * args.hidden * args.width, threads)),
         activation_(args.activation, args.width),
         dispatch_(args, scratch_),
+        round_(args, dispatch_, false),
         terms1_(args.gate_up_adapter, args.experts, activation_.projected_width, dispatch_, workers_, scratch_),
         terms2_(args.down_adapter, args.experts, args.hidden, dispatch_, workers_, scratch_),
         lora1_(unless(terms1_, args.gate_up_adapter), args.experts, args.hidden, activation_.projected_width, scratch_),
@@ -39,8 +40,14 @@ class Forward {
       prefer_huge_pages(args_.projected_codes, slots * activation_.projected_width);
       for (i64 r = dispatch_.rows; r < slots; ++r) Row(projected_, r, activation_.projected_width).clear();
     }
-    const auto& tiles = dispatch_.tiles;
     lora1_.read(workers_), lora2_.read(workers_);
+    while (round_.next()) run_round();
+  }
+
+ private:
+  void run_round() {
+    const auto& tiles = round_.tiles;
+    terms1_.begin(round_), terms2_.begin(round_);
     // Each tile has three events: its inputs are shrunk, it is activated, and its activations are shrunk. Terms are
     // made for all tiles at once, so with them each stack has two: all are shrunk, and all are expanded.
     const i64 count = tiles.size(), activated = count, shrunk = 2 * count, all_outputs = 3 * count;
@@ -58,8 +65,9 @@ class Forward {
     for (i64 i = 0; i < count; ++i)
       graph.add({Stage::gmm2, i, terms2_ ? second + 1 : (lora2_ ? shrunk : activated) + i, all_outputs}, args_.hidden,
                 kColumnUnit, fineness * tiles[i].share);
-    if (args_.projected_codes) graph.add({Stage::save, 0, all_outputs, kNoEvent}, slots, 1, 1);
-    graph.add({Stage::combine, 0, all_outputs, kNoEvent}, args_.tokens, 1, 1);
+    if (round_.last && args_.projected_codes)
+      graph.add({Stage::save, 0, all_outputs, kNoEvent}, args_.tokens * args_.top_k, 1, 1);
+    if (round_.last) graph.add({Stage::combine, 0, all_outputs, kNoEvent}, args_.tokens, 1, 1);
     const auto names = {"shrink1", "gmm1+swiglu", "shrink2", "gmm2", "expand1", "expand2", "keep", "combine"};
     graph.run(names, [&](const Task<Stage>& task, int worker) {
       Gemm<PackedLane>& gemm = gemms_[worker];
@@ -82,7 +90,6 @@ class Forward {
     });
   }
 
- private:
   // Without the factor that the terms stand for.
   static LoraArgs unless(const LoraTerms& terms, LoraArgs adapter) {
     if (terms) adapter.lora_b = {};
@@ -106,7 +113,7 @@ class Forward {
   void gmm1(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
     const Activation activation = activation_;
     const Dtype dtype = args_.x.dtype;
-    const Weight weight(args_.gate_up, args_.gate_up_quantization, tile.expert);
+    const Weight weight = round_.gate_up(tile.expert);
     const Row bias(args_.gate_up_bias, tile.expert, activation.projected_width);
     gather_inputs(gemm, tile, args_.gate_up_quantization);
     terms1_ ? terms1_.add_to(gemm, tile) : lora1_.expand(gemm, tile, lora1_.b, lora_hidden1_);
@@ -149,9 +156,8 @@ class Forward {
   void gmm2(Gemm<PackedLane>& gemm, const RowTile& tile, i64 begin, i64 end) {
     gather_activated(gemm, tile, args_.down_quantization);
     terms2_ ? terms2_.add_to(gemm, tile) : lora2_.expand(gemm, tile, lora2_.b, lora_hidden2_);
-    project(gemm, tile.rows, Weight(args_.down, args_.down_quantization, tile.expert),
-            Row(args_.down_bias, tile.expert, args_.hidden), begin, end, outputs_,
-            [&](i64 r) { return dispatch_.slot[tile.row + r]; });
+    project(gemm, tile.rows, round_.down(tile.expert), Row(args_.down_bias, tile.expert, args_.hidden), begin, end,
+            outputs_, [&](i64 r) { return dispatch_.slot[tile.row + r]; });
   }
 
   void save(i64 begin, i64 end) {
@@ -166,7 +172,8 @@ class Forward {
   const Activation activation_;
   Scratch scratch_;
   const Dispatch dispatch_;
-  const LoraTerms terms1_, terms2_;
+  Rounds round_;
+  LoraTerms terms1_, terms2_;
   const Lora lora1_, lora2_;
   const View lora_hidden1_, lora_hidden2_, projected_;
   const View activated_, outputs_;  // by row and by slot

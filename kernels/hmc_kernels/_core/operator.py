@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hmc_kernels._compat import PLAIN_TENSORS, is_transformed
 from hmc_kernels._core import callers
+from hmc_kernels._core.disk_tensor import IMPLEMENTATIONS
 from hmc_kernels._core.dispatch import BACKENDS, check_backend, choose_for, run_kernel, select
 from hmc_kernels._core.first_derivative import refuse_second
 from hmc_kernels._core.kernel import Call, Kernel, Out
@@ -90,6 +91,8 @@ class _Listed(Allocator):
 class Operator(Call[Out]):
     """A call that torch knows as `hmc::<name>`. Its autograd is written once, above the backends."""
 
+    #: Whether it reads stacks on disk an expert at a time. Any other operator is given a copy.
+    reads_from_disk: ClassVar[bool] = False
     op: ClassVar[Callable[..., list[Tensor]]]
     outline: ClassVar[Outline]
     #: For each leaf, its name, or "" if no gradient reaches it.
@@ -233,3 +236,5 @@ def _register(cls: type[Operator[Any]]) -> None:
     definition.register_fake(fake)
     definition.register_autograd(backward, setup_context=setup_context)
     cls.op = getattr(torch.ops.hmc, cls.name).default
+    if cls.reads_from_disk:
+        IMPLEMENTATIONS[cls.op] = run

@@ -109,6 +109,7 @@ class MoeCall(KernelOperator[Out]):
     """
 
     task_tokens = 128
+    reads_from_disk = True
 
     x: Tokens[Tensor]
     indices: Tokens[Tensor]

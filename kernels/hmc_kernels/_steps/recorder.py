@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hmc_kernels._backends.cpu.launch import Launch, describe
 from hmc_kernels._compat import DispatchMode, TransparentMode
+from hmc_kernels._core.disk_tensor import DiskTensor
 from hmc_kernels._core.dispatch import choose_for, run_kernel
 from hmc_kernels._core.kernel import Kernel, Out
 from hmc_kernels._core.observers import is_recorded
@@ -63,7 +64,7 @@ class Moving(NamedTuple):
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return id(tensor.place) if isinstance(tensor, DiskTensor) else tensor.untyped_storage().data_ptr()
 
 
 @functools.cache

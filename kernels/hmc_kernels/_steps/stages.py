@@ -1,5 +1,6 @@
 """A recorded list of stages, ready for launching. It holds the addresses of the weights, and no weight."""
 
+import contextlib
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -70,6 +71,7 @@ class StageList:
         self._stages = np.empty((len(launches), 3), np.int64)  # as StepStage
         self._alive: dict[int, Tensor] = {}
         self.touched = {storage_of(x) for launch in launches for x in launch.pointers.values()}
+        self._caches = {launch.cache for launch in launches if launch.cache}
         links, start = [], 0
         entries = {entry: library.address_of(entry) for entry in {launch.entry for launch in launches}}
         for stage, launch in zip(self._stages, launches, strict=True):
@@ -97,4 +99,7 @@ class StageList:
         if stages:
             self._words[self._linked] = np.array(self.variables, np.int64)[self._sources] + self._offsets
             first = self._first + stages.start * self._stages.strides[0]
-            library.launch("hmc_step", (ctypes.c_int64 * 2)(len(stages), first))
+            with contextlib.ExitStack() as stack:
+                for cache in self._caches:
+                    stack.enter_context(cache.serving())
+                library.launch("hmc_step", (ctypes.c_int64 * 2)(len(stages), first))

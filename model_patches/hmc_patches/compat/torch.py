@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as shared
 
 from hmc_kernels._interface import is_tracking_hook
@@ -14,6 +14,7 @@ from hmc_patches import compat
 PARAMETERS, BUFFERS, CHILDREN, APPLY = "_parameters", "_buffers", "_modules", "_apply"
 COMPILED_CALL = "_compiled_call_impl"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 MODULES = (
     *(f"torch.nn:Module().{name}" for name in (PARAMETERS, BUFFERS, CHILDREN, APPLY, *_HOOKS)),
     *(f"torch.nn.modules.module:_global{name}" for name in _HOOKS),
@@ -66,3 +67,9 @@ def has_global_hooks() -> bool:
         or shared._global_backward_hooks
         or shared._global_backward_pre_hooks
     )
+
+
+def offset_in_file(tensor: Tensor) -> int | None:
+    """Of a tensor that `torch.load` has put on the meta device. A file from before torch 1.6 gives None."""
+    start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    return None if start is None else start + int(tensor.storage_offset()) * tensor.itemsize

@@ -29,6 +29,8 @@ _IGNORED = "_keys_to_ignore_on_load_unexpected"
 OVERRIDDEN = ("_process_model_before_weight_loading", "_process_model_after_weight_loading", "_dequantize")
 #: The static method of a model that reads its files, unless it is given a state dict.
 LOAD_WEIGHTS = "_load_pretrained_model"
+#: Of a model: the keys that `save_pretrained` leaves out.
+NOT_SAVED = "_keys_to_ignore_on_save"
 PATCHING = (
     *MODULES,
     *(
@@ -42,7 +44,10 @@ LOADING = ("transformers:AutoModel._model_mapping",)
 QUANTIZING = (
     *PATCHING,
     *(f"transformers.quantizers:HfQuantizer.{name}" for name in OVERRIDDEN),
-    *(f"transformers:PreTrainedModel.{name}" for name in (EP_PLAN, HAS_ADAPTERS, _IGNORED, LOAD_WEIGHTS)),
+    *(
+        f"transformers:PreTrainedModel.{name}"
+        for name in (EP_PLAN, HAS_ADAPTERS, _IGNORED, LOAD_WEIGHTS, NOT_SAVED)
+    ),
     *(
         f"transformers.core_model_loading:WeightTransform._original_{end}_patterns"
         for end in ("source", "target")

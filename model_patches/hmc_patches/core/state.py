@@ -9,7 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from hmc_kernels._interface import FLOATS, PLAIN_TENSORS, Matmul, has_fused_kernel, interception, warn_once
+from hmc_kernels._interface import (
+    FLOATS,
+    PLAIN_TENSORS,
+    DiskTensor,
+    Matmul,
+    has_fused_kernel,
+    interception,
+    warn_once,
+)
 from hmc_patches.compat.torch import FAKE_TENSORS, has_global_hooks
 from hmc_patches.core.marks import Mark
 from hmc_patches.core.weights import Quantization
@@ -17,7 +25,7 @@ from hmc_patches.core.weights import Quantization
 PATCH = "_hmc_patch"
 SKIPPED = "_hmc_skipped"  # a reason, as a plain string
 KIND = "_hmc_kind"  # its name, kept because a parametrization or FSDP renames the module's class
-_READABLE = (*PLAIN_TENSORS, *FAKE_TENSORS)
+_READABLE = (*PLAIN_TENSORS, *FAKE_TENSORS, DiskTensor)
 Options = TypeVar("Options")
 Detail = TypeVar("Detail")
 Forward = Callable[..., Any]

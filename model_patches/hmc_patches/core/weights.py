@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from hmc_kernels._interface import BLOCK, QuantizedWeight, dequantize
+from hmc_kernels._interface import BLOCK, DiskTensor, QuantizedWeight, dequantize
 from hmc_patches.compat.accelerate import WRAPPING
 from hmc_patches.compat.torch import PARAMETERS, own_parameters
 from hmc_patches.core.copies import ModuleClass, shallow_clone
@@ -39,6 +39,11 @@ class Quantization(Mark):
 
 def quantization_of(module: nn.Module) -> Quantization | None:
     return vars(module).get(QUANTIZATION)
+
+
+def stacks_on_disk(module: nn.Module) -> list[str]:
+    """The names of its parameters that `max_resident` has left in their files."""
+    return [name for name, weight in own_parameters(module).items() if type(weight) is DiskTensor]
 
 
 def unquantized_class(module: nn.Module) -> ModuleClass:

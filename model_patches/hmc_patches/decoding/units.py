@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from hmc_kernels._interface import PLAIN_TENSORS, has_storage, is_recording_step, is_tracking_hook
+from hmc_kernels._interface import PLAIN_TENSORS, DiskTensor, has_storage, is_recording_step, is_tracking_hook
 from hmc_patches.compat.accelerate import hook_setting
 from hmc_patches.compat.torch import BUFFERS, COMPILED_CALL, forward_hook_tables, own_children, own_parameters
 from hmc_patches.compat.transformers import is_capture_hook
@@ -109,6 +109,8 @@ def _own_reason(module: nn.Module, once_loaded: bool) -> str | None:
     if own.get(KIND) not in (None, "linear", "norm", "loss") and patch_of(module) is None:
         return f"is not patched: {own.get(SKIPPED)}"
     for tensor in own_tensors(module):
+        if type(tensor) is DiskTensor:
+            continue
         if type(tensor) not in PLAIN_TENSORS:
             return f"has a {type(tensor).__name__}"
         if once_loaded and tensor.is_meta:

@@ -21,6 +21,7 @@ from hmc_kernels._interface import (
     launch_bound,
     library_for,
     multicore,
+    not_compiled,
 )
 from hmc_patches.compat.torch import own_children, own_parameters
 from hmc_patches.compat.transformers import APPLY_GATE, EXPERTS_IMPLEMENTATION, implementation_of
@@ -35,7 +36,13 @@ from hmc_patches.core.state import (
     warn_stock,
 )
 from hmc_patches.core.swap import has_forward_override
-from hmc_patches.core.weights import quantization_of, unquantized_class, weight_of, with_weights
+from hmc_patches.core.weights import (
+    quantization_of,
+    stacks_on_disk,
+    unquantized_class,
+    weight_of,
+    with_weights,
+)
 from hmc_patches.families import presets
 from hmc_patches.families.moe import EXPERTS
 from hmc_patches.families.specs import resolve
@@ -60,6 +67,16 @@ class Operands(NamedTuple):
     tensors: Sequence[Any]
     adapters: Sequence[LoRAWeights | None]
     dtype: torch.dtype
+
+    @property
+    def is_cpu(self) -> bool:
+        first = self.tensors[0]
+        return (first if isinstance(first, Tensor) else first.qdata).is_cpu
+
+    def cpu(self) -> "Operands":
+        """Moving a model takes biases and adapters along, and leaves stacks on disk."""
+        adapters = [a and LoRAWeights(a.lora_a.cpu(), a.lora_b.cpu(), a.scale) for a in self.adapters]
+        return Operands([*self.tensors[:2], *(bias.cpu() for bias in self.tensors[2:])], adapters, self.dtype)
 
 
 def operands_of(module: Any) -> Operands:
@@ -168,12 +185,17 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         raise RuntimeError(
             f"select the {IMPLEMENTATION!r} experts implementation with hmc_hf.patch_model(model)"
         )
-    inputs = (hidden_states, top_k_index, top_k_weights)
-    own, quantization = operands_of(self), quantization_of(self)
+    inputs = hidden_states, top_k_index, top_k_weights
+    if torch.compiler.is_compiling() and stacks_on_disk(self):
+        return _uncompiled_forward(self, *inputs)
+    own, device = operands_of(self), hidden_states.device
+    if not hidden_states.is_cpu and own.is_cpu:  # they run there, whatever device the rest is on
+        own, inputs = own.cpu(), (hidden_states.cpu(), top_k_index.cpu(), top_k_weights.cpu())
+    quantization = quantization_of(self)
     if reason := unsupported_reason(self, patch, () if quantization else own.tensors):
         warn_stock(self, reason)
     if reason or needs_stock():
-        return _run_stock(self, patch, own, *inputs)
+        return _run_stock(self, patch, own, *inputs).to(device)
     operands = [*inputs, *(own_parameters(self).values() if quantization else own.tensors)]
     settings = (
         patch.backend,
@@ -187,11 +209,14 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         operands += (None, None) if adapter is None else (adapter.lora_a, adapter.lora_b)
     guard = (*settings, self.is_transposed, *[adapter and adapter.scale for adapter in own.adapters])
     if out := launch_bound(MoeFfn, self, guard, *operands):
-        return out.y
+        return out.y.to(device)
     call = _call(self, patch, own, *inputs)
     if quantization or (y := multicore.experts(call, patch.backend)) is None:
         y = apply_and_bind(call, patch.backend, self, guard, *operands).y
-    return y.to(hidden_states.dtype)
+    return y.to(device, hidden_states.dtype)
+
+
+_uncompiled_forward = not_compiled(forward)
 
 
 def reaches_kernel(module: Any) -> bool:

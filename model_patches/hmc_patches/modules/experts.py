@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hmc_patches import compat
-from hmc_patches.compat.accelerate import OLD_FORWARD
+from hmc_patches.compat.accelerate import OLD_FORWARD, execute_on_cpu
 from hmc_patches.compat.transformers import APPLY_GATE, EXPERTS_IMPLEMENTATION, selecting
 from hmc_patches.core import probe
 from hmc_patches.core.state import (
@@ -116,7 +116,9 @@ def is_replaced(module: nn.Module) -> bool:
 
 def install(module: Any, patch: Patch[str]) -> None:
     module.config = selecting(patch.stock_config, EXPERTS_IMPLEMENTATION, IMPLEMENTATION)
+    execute_on_cpu(module, patch.backend in ("auto", "cpu"))
 
 
 def remove(module: Any, patch: Patch[str]) -> None:
     module.config = patch.stock_config
+    execute_on_cpu(module, False)

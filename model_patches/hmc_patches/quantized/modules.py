@@ -38,6 +38,7 @@ from hmc_patches.core.weights import (
     part_names,
     quantization_of,
     split_ending,
+    stacks_on_disk,
     stored,
     unquantized_class,
     values_of,
@@ -192,7 +193,11 @@ def freeze(module: Any) -> None:
     blocks = vars(module)[QUANTIZATION].blocks
     for name in part_names(module):
         tensor = own_parameters(module)[name].requires_grad_(False)
-        if blocks[split_ending(name)[0]][1] == 1 and not tensor.is_meta:
+        if (
+            blocks[split_ending(name)[0]][1] == 1
+            and not tensor.is_meta
+            and name not in stacks_on_disk(module)
+        ):
             tensor.data = tensor.data.mT.contiguous().mT
 
 

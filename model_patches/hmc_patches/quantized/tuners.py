@@ -1,5 +1,6 @@
 """Refuses the PEFT methods that would take quantized codes for values, before they change anything."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
@@ -13,7 +14,8 @@ from hmc_patches.compat.torch import own_children
 from hmc_patches.compat.transformers import HAS_ADAPTERS
 from hmc_patches.core.copies import Members, make_subclass
 from hmc_patches.core.swap import base_layer_of
-from hmc_patches.core.weights import format_of, quantization_of
+from hmc_patches.core.weights import format_of, quantization_of, stacks_on_disk
+from hmc_patches.quantized.offloaded import is_offloaded, showing_devices
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -32,6 +34,11 @@ def has_quantized(module: nn.Module) -> bool:
     return any(map(quantization_of, module.modules()))
 
 
+def needs_care(model: nn.Module) -> bool:
+    """Whether some weight is not simply there for PEFT to read."""
+    return any(quantization_of(one) or stacks_on_disk(one) or is_offloaded(one) for one in model.modules())
+
+
 def refuse(what: str, where: str, start: str = "use plain LoRA there, leave it") -> NoReturn:
     raise ValueError(
         f"{what} needs the values of {where}, whose weights are packed: {start} "
@@ -39,19 +46,23 @@ def refuse(what: str, where: str, start: str = "use plain LoRA there, leave it")
     )
 
 
-def refuse_merge() -> NoReturn:
-    raise ValueError(
-        "an adapter cannot be merged into packed weights, which have no bits to hold it: "
-        "call model.dequantize() first, and hmc_hf.quantize_model after the merge if you like"
-    )
-
-
-def cannot_merge(wrapper: "BaseTunerLayer") -> bool:
+def check_merge(wrapper: "BaseTunerLayer") -> None:
     """BEFT's adapter goes into the bias."""
     base = wrapper.get_base_layer()
+    if getattr(wrapper, "parameter_name", None) in stacks_on_disk(base):
+        raise ValueError(
+            "an adapter cannot be merged into experts that stay on disk, since their checkpoint is never "
+            "written to: load the model without max_resident"
+        )
     if hasattr(wrapper, "parameter_name"):
-        return wrapper.parameter_name in getattr(quantization_of(base), "blocks", ())
-    return has_quantized(base) and not type(wrapper).__module__.startswith("peft.tuners.beft.")
+        is_packed = wrapper.parameter_name in getattr(quantization_of(base), "blocks", ())
+    else:
+        is_packed = has_quantized(base) and not type(wrapper).__module__.startswith("peft.tuners.beft.")
+    if is_packed:
+        raise ValueError(
+            "an adapter cannot be merged into packed weights, which have no bits to hold it: "
+            "call model.dequantize() first, and hmc_hf.quantize_model after the merge if you like"
+        )
 
 
 def _weight_reader(config: "PeftConfig") -> str | None:
@@ -128,19 +139,20 @@ def tuner_members(stock: type["BaseTuner"]) -> Members:
         self: "BaseTuner", model: nn.Module, adapter_name: str, *args: object, **kwargs: object
     ) -> None:
         check(self, model, adapter_name)
-        stock.inject_adapter(self, model, adapter_name, *args, **kwargs)
+        reads_weights = _weight_reader(self.peft_config[adapter_name])
+        with contextlib.nullcontext() if reads_weights else showing_devices(model):
+            stock.inject_adapter(self, model, adapter_name, *args, **kwargs)
 
-    def check_merge(self: "BaseTuner") -> None:
-        if any(
-            "base_layer" in own_children(module) and cannot_merge(module) for module in self.model.modules()
-        ):
-            refuse_merge()
+    def before_merge(self: "BaseTuner") -> None:
+        for module in self.model.modules():
+            if "base_layer" in own_children(module):
+                check_merge(module)
         getattr(stock, BEFORE_MERGE)(self)
 
-    return {BEFORE_INJECTION: before_first, "inject_adapter": inject_adapter, BEFORE_MERGE: check_merge}
+    return {BEFORE_INJECTION: before_first, "inject_adapter": inject_adapter, BEFORE_MERGE: before_merge}
 
 
 def check_from_now_on(tuner: "BaseTuner") -> None:
-    """Makes a tuner of a quantized model check each adapter that it adds, and each merge."""
+    """Makes a tuner of a model that `needs_care` check each adapter that it adds, and each merge."""
     compat.require("an adapter on a quantized model", TUNERS)
     tuner.__class__ = make_subclass(type(tuner), tuner_members)

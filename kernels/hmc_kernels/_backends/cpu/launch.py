@@ -1,5 +1,6 @@
 """Fills the struct of an entry point by the names of its fields."""
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from torch import Tensor
 from hmc_kernels._backends.cpu import api, library
 from hmc_kernels._backends.cpu.api import DTYPES
 from hmc_kernels._core.binding import LOW_ADDRESS, has_storage
+from hmc_kernels._core.expert_cache import ExpertCache
 from hmc_kernels._core.kernel import Kernel
 from hmc_kernels._core.quantized import BLOCK, FP8, QuantizedWeight, Weight
 from hmc_kernels._core.records import Record
@@ -29,7 +31,10 @@ class Launch:
 
     Attributes:
         pointers: The tensor whose address is in each such word. This keeps copies alive for the kernel.
+        cache: Where the kernel gets its experts, if they are on disk.
     """
+
+    cache: ExpertCache | None = None
 
     def __init__(self, entry: str, /, *records: object, **fields: object) -> None:
         self.entry, self.pointers, self._api = entry, dict[int, Tensor](), api.read()
@@ -73,7 +78,8 @@ class Launch:
         return word
 
     def run(self) -> None:
-        library.launch(self.entry, self.words)
+        with self.cache.serving() if self.cache else contextlib.nullcontext():
+            library.launch(self.entry, self.words)
 
 
 @functools.singledispatch

@@ -47,10 +47,10 @@ class Dumper(Recorder):
         try:
             if selection.level == "L0":
                 self.folder.require_room_for([operand.value for operand in inputs.values()])
+            before = {name: snapshot(named, name, operand) for name, operand in inputs.items()}
         except NotSavedError as why:
             self._stop(site, why)
             return run()
-        before = {name: snapshot(named, name, operand) for name, operand in inputs.items()}
         fallback = run()
         try:
             for task, rows in selection.tasks(named):

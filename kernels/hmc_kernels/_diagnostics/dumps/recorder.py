@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from hmc_kernels._backends.cpu import library
 from hmc_kernels._core import callers
 from hmc_kernels._core.compare import on_host
+from hmc_kernels._core.disk_tensor import DiskTensor
 from hmc_kernels._core.kernel import Kernel, Out
 from hmc_kernels._core.observers import Run, observers
 from hmc_kernels._core.quantized import Weight
-from hmc_kernels._core.records import map_tensors
+from hmc_kernels._core.records import map_tensors, tensors_in
 from hmc_kernels._diagnostics.calls import NamedCall, Operand, split_name
 from hmc_kernels._diagnostics.dumps.files import Entry
-from hmc_kernels._diagnostics.dumps.folder import Folder
+from hmc_kernels._diagnostics.dumps.folder import Folder, NotSavedError
 from hmc_kernels._versions import installed
 
 
@@ -64,6 +65,8 @@ def _rank() -> int:
 def snapshot(named: NamedCall[Any], name: str, operand: Operand) -> Operand:
     """It is contiguous and on the CPU, and has zeros where it could hold anything."""
     field, value = operand
+    if any(isinstance(x, DiskTensor) and x.nbytes > x.place.cache.most_bytes for x in tensors_in(value)):
+        raise NotSavedError(f"{name} is larger than max_resident: raise that, or choose other operands")
     if "shared" in field.traits and isinstance(value, Tensor) and value.is_cpu and value.is_contiguous():
         return Operand(field, value.detach())
     return Operand(field, on_host(value, named.call.unused(name, named.outputs)))

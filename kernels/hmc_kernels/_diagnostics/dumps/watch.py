@@ -11,6 +11,7 @@ from hmc_kernels._diagnostics.calls import NamedCall
 from hmc_kernels._diagnostics.dumps.folder import Folder, NotSavedError
 from hmc_kernels._diagnostics.dumps.non_finite import non_finite
 from hmc_kernels._diagnostics.dumps.recorder import Recorder, Site, snapshot
+from hmc_kernels._steps.recorder import storage_of
 
 
 class NonFiniteError(FloatingPointError):
@@ -32,7 +33,7 @@ class NonFiniteError(FloatingPointError):
 
 
 def _storages(value: object) -> set[int]:
-    return {tensor.untyped_storage().data_ptr() for tensor in tensors_in(value) if tensor.numel()}
+    return {storage_of(tensor) for tensor in tensors_in(value) if tensor.numel()}
 
 
 class Watch(Recorder):

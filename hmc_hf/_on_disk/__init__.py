@@ -1,0 +1,1 @@
+"""`max_resident`: frozen experts that stay in the checkpoint's files."""
