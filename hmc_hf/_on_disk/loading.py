@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +16,7 @@ from hmc_hf import _machine
 from hmc_hf._on_disk import budget
 from hmc_hf._quantized.files import Reader, is_pickled
 from hmc_hf._quantized.lazy import Lazy, Stacked
+from hmc_hf._quantized.open_file import OpenFile
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
 from hmc_kernels._core.disk_tensor import DiskTensor, Place
@@ -189,3 +190,16 @@ def _spare_bytes(other_weights: int) -> int:
             f"{available / 1e9:.1f} GB are free: quantize it with hmc-hf quantize"
         )
     return spare
+
+
+def tune_reads(files: Collection[OpenFile], stacks: Collection[DiskTensor]) -> None:
+    """A pass over more than the page cache can hold would find nothing there, and pay for filling it."""
+    budget = max((stack.place.cache.most_bytes for stack in stacks), default=0)
+    for file in files:
+        file.expect_random_reads()
+    if sum(stack.nbytes for stack in stacks) > max(budget, _machine.available_bytes() - budget):
+        try:
+            for file in files:
+                file.bypass_cache_in_passes()
+        except OSError as error:
+            _log.warning("hmc_hf: prompts and training read through the page cache, which is slower: %s", error)

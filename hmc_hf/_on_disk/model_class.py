@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hmc_hf._on_disk import budget, saving
-from hmc_hf._on_disk.loading import leave_on_disk
+from hmc_hf._on_disk.loading import leave_on_disk, tune_reads
 from hmc_hf._quantized.files import Reader, read_headers
 from hmc_hf._quantized.lazy import Lazy, Stored
 from hmc_kernels._core.disk_tensor import DiskTensor, refuse_cast
@@ -69,8 +69,7 @@ def on_disk_members(stock: type[PreTrainedModel], most_bytes: int | None) -> Mem
             load_config = dataclasses.replace(load_config, sharded_metadata=None)
             more["expected_keys"] = [key for key in model.state_dict() if key not in absent]
             info, offloaded = getattr(stock, LOAD_WEIGHTS)(model, rest, checkpoint_files, load_config, **more)
-        for file in reader.files.values():
-            file.expect_random_reads()
+        tune_reads(reader.files.values(), on_disk(model).values())
         info.missing_keys -= absent
         return info, offloaded
 

@@ -1,16 +1,32 @@
 """A file of weights that stays open, and gives the bytes that it had then or an error. It maps nothing."""
 
 import json
+import mmap
 import os
+import threading
 import weakref
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hmc_hf._errors import CheckpointError
+from hmc_kernels._core.expert_cache import in_a_pass
 from hmc_patches.compat.torch import offset_in_file
+
+#: A direct read takes whole sectors, into memory that is aligned likewise. Small ones are not worth it.
+_SECTOR, _LEAST_DIRECT, _MOST_DIRECT = 1 << 12, 1 << 16, 1 << 21
+
+
+class _Buffer(threading.local):
+    def __init__(self) -> None:
+        self.bytes = np.frombuffer(mmap.mmap(-1, _MOST_DIRECT, mmap.MAP_PRIVATE), np.uint8)
+
+
+_buffer = _Buffer()
 
 
 class Span(NamedTuple):
@@ -29,6 +45,7 @@ class OpenFile:
         self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._seen = self._look()
+        self._direct: int | None = None
         with open(self._descriptor, "rb", closefd=False) as file:
             if is_pickled:
                 tensors = torch.load(file, map_location="meta", weights_only=True)
@@ -57,6 +74,15 @@ class OpenFile:
         """The system then reads no more than is asked for. What follows an expert is seldom wanted next."""
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def bypass_cache_in_passes(self) -> None:
+        """Raises OSError where the system has no direct reads."""
+        if not hasattr(os, "O_DIRECT"):
+            raise OSError("this system has no O_DIRECT")
+        direct = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY | os.O_DIRECT)
+        weakref.finalize(self, os.close, direct)
+        os.preadv(direct, [_buffer.bytes[:_SECTOR]], _SECTOR)
+        self._direct = direct
 
     def is_at(self, path: Path) -> bool:
         return path.exists() and os.path.samestat(self._seen[0], path.stat())
@@ -87,12 +113,21 @@ class OpenFile:
             "restore it, and load the model again"
         )
 
+    def _read_some(self, start: int, out: NDArray[np.uint8]) -> int:
+        if self._direct is None or len(out) < _LEAST_DIRECT or not in_a_pass.get():
+            return os.preadv(self._descriptor, [out], start)
+        before = start % _SECTOR
+        sectors = _buffer.bytes[: -(-(before + len(out)) // _SECTOR) * _SECTOR]
+        values = sectors[: os.preadv(self._direct, [sectors], start - before)][before : before + len(out)]
+        out[: len(values)] = values
+        return len(values)
+
     def read_into(self, start: int, out: Tensor) -> None:
         """`out` is contiguous."""
-        rest = out.view(-1).view(torch.uint8).numpy().data
-        while rest:
+        rest = out.view(-1).view(torch.uint8).numpy()
+        while len(rest):
             try:
-                count = os.preadv(self._descriptor, [rest], start)
+                count = self._read_some(start, rest)
             except OSError as error:
                 raise CheckpointError(f"{self.path} cannot be read ({error}): check its disk") from error
             if not count:

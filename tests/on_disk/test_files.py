@@ -1,5 +1,6 @@
 """Files that change under a model, and what `max_resident` refuses."""
 
+import fcntl
 import gc
 import os
 import pickle
@@ -13,6 +14,7 @@ import torch
 import hmc_hf
 from hmc_hf import CheckpointError, _machine
 from hmc_hf._on_disk import budget
+from hmc_hf._quantized import open_file
 from tests.model_parity import generate, tokens, train_step
 from tests.on_disk.models import assert_equal, cache_of, saved, with_lora, with_slots
 from tests.quantized_models import SAMPLES, load, logits
@@ -177,3 +179,41 @@ def test_experts_that_no_kernel_reads_count_against_the_budget():
         model = hmc_hf.from_pretrained(folder, max_resident="1GB")
     assert any("loaded whole" in str(one.message) for one in warned)
     assert_equal(logits(model), logits(load(folder)))
+
+
+@pytest.fixture
+def direct_reads(monkeypatch):
+    """A machine without room for the files, and their small experts read in several pieces."""
+    sizes, preadv = [], os.preadv
+
+    def noting(descriptor, buffers, start):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            sizes.append(len(buffers[0]))
+        return preadv(descriptor, buffers, start)
+
+    monkeypatch.setattr(_machine, "available_bytes", lambda: 0)
+    monkeypatch.setattr(open_file, "_LEAST_DIRECT", 1)
+    monkeypatch.setattr(open_file, "_MOST_DIRECT", 4096)
+    monkeypatch.setattr(os, "preadv", noting)
+    return sizes
+
+
+def test_passes_bypass_a_page_cache_that_cannot_hold_them(folder, direct_reads, caplog):
+    model = with_slots(folder, 2)
+    if "through the page cache" in caplog.text:
+        pytest.skip(caplog.text)
+    direct_reads.clear()
+    model(IDS[:1, :1])
+    assert not direct_reads
+    assert_equal(logits(model, IDS), logits(load(folder), IDS))
+    assert direct_reads
+    for file in folder.glob("*.safetensors"):
+        os.truncate(file, 5000)
+    with pytest.raises(CheckpointError, match="truncated"):
+        logits(model, IDS)
+
+
+def test_a_system_without_direct_reads_is_named(folder, direct_reads, caplog, monkeypatch):
+    monkeypatch.setattr(os, "O_DIRECT", os.O_DIRECTORY)
+    assert_equal(logits(with_slots(folder, 2), IDS), logits(load(folder), IDS))
+    assert "through the page cache" in caplog.text

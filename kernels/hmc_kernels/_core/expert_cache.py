@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ _PASS_SHARE = 0.75
 #: In calls of each block. Uses that are this old count half.
 _HALF_LIFE = 256
 Ids = NDArray[np.intp]
+#: In a reader's thread: whether all the other experts will be read before this one is wanted again.
+in_a_pass = ContextVar("in_a_pass", default=False)
 
 
 class StackReader(NamedTuple):
@@ -86,7 +89,7 @@ class ExpertCache:
         self._lock, self.errors = threading.RLock(), list[BaseException]()
         self._callback = _FETCH(functools.partial(_fetch, weakref.ref(self)))
         self.address = ctypes.cast(self._callback, ctypes.c_void_p).value
-        self._clock, self._block, self._direction = 0, 0, 1
+        self._clock, self._block, self._direction, self._is_pass = 0, 0, 1, False
         self._ahead = self._kept = np.empty(0, np.intp)
         self._clear()
 
@@ -160,7 +163,7 @@ class ExpertCache:
         recomputes = not backward and self._direction < 0 and block == self._block - 1
         self._block, self._direction = block, -1 if backward or recomputes else 1
         self._clock += 1
-        is_pass = len(wanted) >= _PASS_SHARE * len(self._experts(block))
+        self._is_pass = is_pass = len(wanted) >= _PASS_SHARE * len(self._experts(block))
         self._ahead = self._experts(block + self._direction if is_pass else -1)
         self._kept = wanted if recomputes else wanted[:0]
         if not is_pass:
@@ -183,11 +186,12 @@ class ExpertCache:
             if self._owner[slot] >= 0:
                 self._slot_of[self._owner[slot]] = -1
             self._slot_of[expert], self._owner[slot], self._last_use[slot] = slot, expert, self._clock
-            self._reading[slot] = self._readers.submit(self._read, expert, slot)
+            self._reading[slot] = self._readers.submit(self._read, expert, slot, self._is_pass)
             self.reads += 1
         return len(free) >= len(absent)
 
-    def _read(self, expert: int, slot: int) -> None:
+    def _read(self, expert: int, slot: int, is_pass: bool) -> None:
+        in_a_pass.set(is_pass)
         block = int(np.searchsorted(self._starts, expert, "right")) - 1
         for number, (layout, read) in enumerate(self.blocks[block]):
             out = self.view(block, number, layout.dtype)[slot].as_strided(
