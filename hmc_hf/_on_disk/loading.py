@@ -32,6 +32,7 @@ from hmc_patches.quantized.key_mappings import KeyMapping, trace
 from hmc_patches.quantized.stacks import Stack
 
 _log = logging.getLogger("hmc_hf")
+_PAGE_CACHE_SHARE = 0.85  # of the memory that the model leaves
 
 
 def one_expert_each(model: PreTrainedModel, count: int = 1) -> Any:
@@ -193,13 +194,16 @@ def _spare_bytes(other_weights: int) -> int:
 
 
 def tune_reads(files: Collection[OpenFile], stacks: Collection[DiskTensor]) -> None:
-    """A pass over more than the page cache can hold would find nothing there, and pay for filling it."""
-    budget = max((stack.place.cache.most_bytes for stack in stacks), default=0)
+    """Where the page cache cannot hold all the experts, filling it costs more than reading past it."""
     for file in files:
         file.expect_random_reads()
-    if sum(stack.nbytes for stack in stacks) > max(budget, _machine.available_bytes() - budget):
-        try:
-            for file in files:
-                file.bypass_cache_in_passes()
-        except OSError as error:
-            _log.warning("hmc_hf: prompts and training read through the page cache, which is slower: %s", error)
+    for cache in {stack.place.cache for stack in stacks}:
+        cache.page_cache_bytes = int(_PAGE_CACHE_SHARE * (_machine.available_bytes() - cache.most_bytes))
+        if sum(stack.nbytes for stack in stacks) > max(cache.most_bytes, cache.page_cache_bytes):
+            try:
+                for file in files:
+                    file.allow_direct_reads()
+            except OSError as error:
+                _log.warning(
+                    "hmc_hf: all experts are read through the page cache, which is slower: %s", error
+                )

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hmc_hf._errors import CheckpointError
-from hmc_kernels._core.expert_cache import in_a_pass
+from hmc_kernels._core.expert_cache import is_direct
 from hmc_patches.compat.torch import offset_in_file
 
 #: A direct read takes whole sectors, into memory that is aligned likewise. Small ones are not worth it.
@@ -75,7 +75,7 @@ class OpenFile:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
-    def bypass_cache_in_passes(self) -> None:
+    def allow_direct_reads(self) -> None:
         """Raises OSError where the system has no direct reads."""
         if not hasattr(os, "O_DIRECT"):
             raise OSError("this system has no O_DIRECT")
@@ -114,7 +114,7 @@ class OpenFile:
         )
 
     def _read_some(self, start: int, out: NDArray[np.uint8]) -> int:
-        if self._direct is None or len(out) < _LEAST_DIRECT or not in_a_pass.get():
+        if self._direct is None or len(out) < _LEAST_DIRECT or not is_direct.get():
             return os.preadv(self._descriptor, [out], start)
         before = start % _SECTOR
         sectors = _buffer.bytes[: -(-(before + len(out)) // _SECTOR) * _SECTOR]

@@ -198,11 +198,12 @@ def direct_reads(monkeypatch):
     return sizes
 
 
-def test_passes_bypass_a_page_cache_that_cannot_hold_them(folder, direct_reads, caplog):
+def test_what_the_page_cache_has_no_room_for_is_read_past_it(folder, direct_reads, caplog):
     model = with_slots(folder, 2)
     if "through the page cache" in caplog.text:
         pytest.skip(caplog.text)
     direct_reads.clear()
+    cache_of(model).page_cache_bytes = 1 << 30
     model(IDS[:1, :1])
     assert not direct_reads
     assert_equal(logits(model, IDS), logits(load(folder), IDS))

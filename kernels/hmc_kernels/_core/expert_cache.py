@@ -32,9 +32,12 @@ READERS = 8
 _PASS_SHARE = 0.75
 #: In calls of each block. Uses that are this old count half.
 _HALF_LIFE = 256
+#: Over a forward pass, glibc keeps tens of megabytes of each layer's freed activations, and never uses them again.
+#: They go back to the system whenever this much has been read.
+_TRIM_BYTES, _trim = 1 << 32, getattr(ctypes.CDLL(None), "malloc_trim", None)
 Ids = NDArray[np.intp]
-#: In a reader's thread: whether all the other experts will be read before this one is wanted again.
-in_a_pass = ContextVar("in_a_pass", default=False)
+#: In a reader's thread: whether the page cache has no room for this expert.
+is_direct = ContextVar("is_direct", default=False)
 
 
 class StackReader(NamedTuple):
@@ -67,10 +70,12 @@ class ExpertCache:
         address: That of its `Fetch`, which a kernel may call within `serving`.
         errors: What that has raised, until `serving` raises it again.
         reads: How many experts it has read.
+        page_cache_bytes: What is left for experts in the system's cache. Those that decoding asks for first
+            get it. A pass would only replace them with others that it will not find again.
     """
 
     def __init__(self, blocks: Sequence[Sequence[StackReader]], most_bytes: int) -> None:
-        self.blocks, self.most_bytes, self.reads = blocks, most_bytes, 0
+        self.blocks, self.most_bytes, self.reads, self._trimmed_at = blocks, most_bytes, 0, 0
         self._offsets = [_offsets(block) for block in blocks]
         self._starts = [0, *itertools.accumulate(len(block[0].layout) for block in blocks)]
         self.slot_bytes = max(offsets[-1] for offsets in self._offsets)
@@ -85,6 +90,7 @@ class ExpertCache:
         with torch.inference_mode(False):
             self._memory = torch.frombuffer(memory, dtype=torch.uint8).view(self.slots, -1)
         self._uses = np.zeros(self._starts[-1] + 1)
+        self.page_cache_bytes, self._in_page_cache = 0, set[int]()
         self._uses[-1] = -1  # for an empty slot, whose owner is -1
         self._lock, self.errors = threading.RLock(), list[BaseException]()
         self._callback = _FETCH(functools.partial(_fetch, weakref.ref(self)))
@@ -168,6 +174,11 @@ class ExpertCache:
         self._kept = wanted if recomputes else wanted[:0]
         if not is_pass:
             self._uses[wanted] += 1
+        elif (
+            _trim and self._direction > 0 and (self.reads - self._trimmed_at) * self.slot_bytes > _TRIM_BYTES
+        ):
+            _trim(ctypes.c_size_t(0))
+            self._trimmed_at = self.reads
         if self._clock % (_HALF_LIFE * len(self.blocks)) == 0:
             self._uses[:-1] /= 2
 
@@ -186,12 +197,15 @@ class ExpertCache:
             if self._owner[slot] >= 0:
                 self._slot_of[self._owner[slot]] = -1
             self._slot_of[expert], self._owner[slot], self._last_use[slot] = slot, expert, self._clock
-            self._reading[slot] = self._readers.submit(self._read, expert, slot, self._is_pass)
+            if not (self._is_pass or expert in self._in_page_cache) and self.page_cache_bytes > 0:
+                self._in_page_cache.add(expert)
+                self.page_cache_bytes -= self.slot_bytes
+            self._reading[slot] = self._readers.submit(self._read, expert, slot)
             self.reads += 1
         return len(free) >= len(absent)
 
-    def _read(self, expert: int, slot: int, is_pass: bool) -> None:
-        in_a_pass.set(is_pass)
+    def _read(self, expert: int, slot: int) -> None:
+        is_direct.set(expert not in self._in_page_cache)
         block = int(np.searchsorted(self._starts, expert, "right")) - 1
         for number, (layout, read) in enumerate(self.blocks[block]):
             out = self.view(block, number, layout.dtype)[slot].as_strided(
