@@ -8,7 +8,7 @@ from hmc_hf._estimates.census import Census
 from hmc_hf._estimates.storage import Storage
 
 #: Python with torch and transformers, and with what fine-tuning imports too.
-_PROCESS_BYTES, _TRAINER_BYTES = 0.55e9, 0.95e9
+_PROCESS_BYTES, _TRAINER_BYTES = 0.55e9, 0.8e9
 #: A float32 weight, its gradient, and AdamW's two moments.
 _BYTES_OF_TRAINED = 16
 #: What a token costs beside reading weights, and each layer of it, as the time of reading this many bytes.

@@ -178,7 +178,8 @@ def leave_on_disk(
     for number, (prefix, block) in enumerate(blocks.items()):
         setattr(module := model.get_submodule(prefix), IS_INITIALIZED, True)
         for position, (name, stack) in enumerate(block.items()):
-            weight = DiskTensor(stack.layout, place=Place(cache, number, position, f"{prefix}.{name}"))
+            place = Place(cache, number, position, f"{prefix}.{name}", torch.UntypedStorage(1, device="cpu"))
+            weight = DiskTensor(stack.layout, place=place)
             own_parameters(module)[name] = nn.Parameter(weight, requires_grad=False)
             taken.update(mappings[f"{prefix}.{name}"].sources)
     return {key: lazy for key, lazy in tensors.items() if key not in taken}

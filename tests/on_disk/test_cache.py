@@ -98,7 +98,10 @@ def stacks_on_disk(stacks, slots, before_read=lambda: None):
         StackReader(x.to("meta"), lambda e, out, x=x: before_read() or out.copy_(x[e])) for x in stacks
     ]
     cache = ExpertCache([readers], slots * sum(x[0].nbytes for x in stacks))
-    return [DiskTensor(x, place=Place(cache, 0, number, "stack")) for number, x in enumerate(stacks)]
+    return [
+        DiskTensor(x, place=Place(cache, 0, number, "stack", torch.UntypedStorage(1)))
+        for number, x in enumerate(stacks)
+    ]
 
 
 def experts_call(gate_up, down):

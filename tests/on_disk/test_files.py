@@ -218,3 +218,17 @@ def test_a_system_without_direct_reads_is_named(folder, direct_reads, caplog, mo
     monkeypatch.setattr(os, "O_DIRECT", os.O_DIRECTORY)
     assert_equal(logits(with_slots(folder, 2), IDS), logits(load(folder), IDS))
     assert "through the page cache" in caplog.text
+
+
+def test_tools_that_count_memory_by_storage_tell_the_stacks_apart():
+    model, kept = with_lora(with_slots(saved(), 2)), []
+    weights = list(model.parameters())
+    assert len({weight.untyped_storage().data_ptr() for weight in weights}) == len(weights)
+
+    def note(tensor):
+        kept.append(tensor.untyped_storage().data_ptr())
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(IDS, labels=IDS).loss.backward()
+    assert kept

@@ -19,6 +19,7 @@ class Place(NamedTuple):
     block: int
     stack: int
     name: str  # of the parameter
+    storage: torch.UntypedStorage  # of one byte, for those who tell tensors apart by their storages
 
     @property
     def layout(self) -> Tensor:
@@ -62,6 +63,9 @@ class DiskTensor(Tensor):
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         refuse("be pickled", self.place.name, "call the model's save_pretrained")
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.place.storage
+
     def _layout(self) -> Tensor:
         whole = self.place.layout
         flat = torch.empty(whole.nbytes // self.itemsize, dtype=self.dtype, device="meta")
@@ -85,13 +89,13 @@ class DiskTensor(Tensor):
 
     def in_slots(self) -> Tensor:
         """The same view of the cache's slots, which a kernel indexes as `fetch` tells it."""
-        cache, block, stack, _ = self.place
+        cache, block, stack, *_ = self.place
         slots = cache.view(block, stack, self.dtype)
         shape, strides = (len(slots), *self.shape[1:]), (slots.stride(0), *self.stride()[1:])
         return slots.as_strided(shape, strides, slots.storage_offset() + self.storage_offset())
 
     def read(self) -> Tensor:
-        (cache, block, stack, name), (experts, each) = self.place, self._span()
+        (cache, block, stack, name, _), (experts, each) = self.place, self._span()
         if (size := len(experts) * each * self.itemsize) > cache.most_bytes:
             way_out = "raise max_resident, or remove what patch_report gives as keeping it from our kernel"
             refuse(f"give {size:,} bytes at once to code other than ours", name, way_out)
