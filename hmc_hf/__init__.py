@@ -1,6 +1,8 @@
 """Makes Hugging Face mixture-of-experts models train and run faster: `hmc_hf.patch_model(model)`."""
 
 from hmc_hf import _npu_import, _versions  # noqa: F401  # in this order, before anything imports torch
+
+from hmc_hf import _transformers_loader  # noqa: F401  # isort: skip
 from hmc_hf._dump import dump, watch_non_finite
 from hmc_hf._from_pretrained import from_pretrained
 from hmc_hf._patch import patch_model, unpatch_model

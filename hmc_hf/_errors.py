@@ -8,16 +8,14 @@ from collections.abc import Iterator
 
 import torch
 
+from hmc_cli.output import OutputError
+
 _NO_MEMORY = re.compile(r"can(not|'t) (allocate memory|start new thread)|out of memory|bad_alloc", re.I)
 _LONGEST_CAUSE = 500
 
 
 class CheckpointError(ValueError):
     """A checkpoint that cannot be loaded as the model it stands for."""
-
-
-class OutputError(OSError):
-    """Standard output is closed or full."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

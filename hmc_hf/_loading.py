@@ -18,7 +18,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hmc_hf import _file_checks, _machine
 from hmc_hf._errors import CheckpointError, reading_file
 from hmc_hf._quantized.files import Entry, Source, read_json
-from hmc_hf._versions import require
 from hmc_patches.compat.transformers import ATTENTION, EXPERTS_IMPLEMENTATION, has_model_for
 
 HCCL_TIMEOUT = timedelta(hours=2)  # ranks load a large model unevenly
@@ -35,30 +34,11 @@ def join_npus() -> None:
         dist.init_process_group("hccl", timeout=HCCL_TIMEOUT)
 
 
-def adapter_base(name: str, options: Mapping[str, Any] | None = None) -> str | None:
-    """The model that a PEFT adapter belongs to, or None if this is no adapter."""
-    if Path(name).is_file():
-        return None
-    source = Source(name, options or {})
-    if source.find("config.json") or (adapter := _file_checks.read_adapter_config(source)) is None:
-        return None
-    base = adapter.get("base_model_name_or_path")
-    if not base or not isinstance(base, str):
-        raise CheckpointError(
-            f"{name} is an adapter whose adapter_config.json names no base model: load it with PEFT"
-        )
-    return base
-
-
-def check_adapted(source: Source, base: str) -> None:
-    """Refuses an adapter before its base model takes minutes to load."""
-    require(f"the adapter {source.name}", "peft")
-    if base.startswith(("/", ".")) and not Path(base).is_dir():
-        raise CheckpointError(
-            f"the adapter_config.json of {source.name} names the base model {base}, which is not there: "
-            "restore it, or correct base_model_name_or_path"
-        )
-    _file_checks.check_adapter(source)
+def is_adapter(source: Source) -> bool:
+    """One of PEFT's, without a model beside it."""
+    if Path(source.name).is_file() or source.find("config.json"):
+        return False
+    return source.find("adapter_config.json") is not None
 
 
 def read_tokenizer(name: str) -> "transformers.PreTrainedTokenizerBase":

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from hmc_cli.options import ACTIVATIONS
 from hmc_hf import _machine
 from hmc_hf._on_devices import ONLY_ON_CPUS
 from hmc_hf._report import TRAINING, backend_for, check_model, placement, summarise, to_row
@@ -24,7 +25,6 @@ from hmc_patches.modules import precision
 from hmc_patches.modules.loss import Losses
 from hmc_patches.modules.sparse.training import MODES, Training
 
-ACTIVATIONS = ("int8",)
 Model = TypeVar("Model", bound=nn.Module)
 
 

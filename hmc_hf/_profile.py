@@ -12,6 +12,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from hmc_cli.options import MAX_RECORDS
 from hmc_hf import _machine
 from hmc_hf._profiling import files, routing, stages, trace
 from hmc_hf._report import check_model
@@ -19,8 +20,6 @@ from hmc_kernels._backends.cpu import library
 from hmc_kernels._diagnostics.profile.session import Session
 from hmc_kernels._diagnostics.profile.spans import Span, now
 from hmc_kernels._options import require_counts
-
-MAX_RECORDS = 1 << 18
 
 
 @dataclass(frozen=True)

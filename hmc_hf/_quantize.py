@@ -1,32 +1,33 @@
 """`quantize_model` and `export_vllm`."""
 
-import json
+import contextlib
+import copy
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from transformers import PreTrainedModel
 
 from hmc_hf._publish import new_folder
-from hmc_hf._quantized import carried, mxfp8
+from hmc_hf._quantized import carried, vllm
+from hmc_hf._quantized.files import read_json
+from hmc_hf._quantized.model_class import described
 from hmc_hf._quantized.quantizer import Quantizer, quantized_modules
 from hmc_hf._quantized.recipes import Recipe, check_format, largest
 from hmc_hf._report import pattern_of
 from hmc_kernels import FallbackWarning
 from hmc_kernels._core.disk_tensor import DiskTensor
-from hmc_kernels._core.quantized import BLOCK
 from hmc_patches import patcher
 from hmc_patches.compat.torch import own_children
 from hmc_patches.compat.transformers import CONVERSIONS, HAS_ADAPTERS, require_quantizing
-from hmc_patches.core.weights import SCALE, UNQUANTIZED, format_of
+from hmc_patches.core.weights import UNQUANTIZED
 from hmc_patches.modules import precision
 from hmc_patches.quantized import key_mappings, modules, targets
 from hmc_patches.quantized.stacks import is_columnwise
 
 Model = TypeVar("Model", bound=PreTrainedModel)
-VLLM_SCALE = "_scale"
 
 
 def announce(choice: targets.Choice) -> None:
@@ -40,18 +41,6 @@ def announce(choice: targets.Choice) -> None:
         )
 
 
-def check_for_vllm(quantized: dict[str, tuple[Sequence[int], bool]]) -> None:
-    """Takes each key's shape, and whether its blocks run down its columns."""
-    for key, (shape, columnwise) in quantized.items():
-        if columnwise or shape[-1] % BLOCK:
-            raise ValueError(
-                f"vLLM's layout needs whole blocks along the last axis, which {key} lacks: skip its module"
-            )
-    if stacked := [key for key, (shape, _) in quantized.items() if len(shape) > 2]:
-        message = f"hmc_hf: {stacked[0]} is stacked, and vLLM reads such scales for some families only"
-        warnings.warn(message, FallbackWarning, stacklevel=3)
-
-
 def _check_quantizable(model: PreTrainedModel) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
@@ -63,7 +52,9 @@ def _check_quantizable(model: PreTrainedModel) -> None:
             "this model is already quantized, and quantizing twice would add error: load the original"
         )
     if any("base_layer" in own_children(module) for module in model.modules()):
-        raise ValueError("this model has adapters: quantize before adding them, or merge them first")
+        raise ValueError(
+            "this model has adapters: quantize before adding them, or save them and run hmc-hf merge --format"
+        )
     if absent := [
         name for name, weight in model.named_parameters() if weight.is_meta or isinstance(weight, DiskTensor)
     ]:
@@ -120,30 +111,46 @@ def quantize_model(model: Model, *, format: str = "mxfp8", skip: Sequence[str] =
     return model
 
 
+@contextlib.contextmanager
+def _saving_as_compressed(model: PreTrainedModel) -> Iterator[None]:
+    own, conversions, settings = (
+        model.hf_quantizer,
+        vars(model)[CONVERSIONS],
+        model.config.quantization_config,
+    )
+    model.hf_quantizer = other = copy.copy(own)
+    other.is_compressed, other.carried = True, own.carried.as_compressed()
+    try:
+        other.carried.attach(model)
+        yield
+    finally:
+        model.hf_quantizer, vars(model)[CONVERSIONS], model.config.quantization_config = (
+            own,
+            conversions,
+            settings,
+        )
+
+
 def export_vllm(
     model: PreTrainedModel, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB"
 ) -> None:
-    """Save an MXFP8 model in ModelOpt's layout, which vLLM and vllm-ascend read, into a new or empty folder.
+    """Save a quantized model for vLLM, with its tokenizer, into a new or empty folder.
 
-    `hmc_hf.from_pretrained` opens it too. transformers by itself would load it unscaled.
+    It raises `ValueError` for one that vLLM could not load. MXFP8 gets ModelOpt's layout, which vllm-ascend
+    reads too, and which transformers without hmc_hf would load unscaled. Other formats are written as
+    `save_pretrained` writes them.
     """
     if not isinstance(model, PreTrainedModel) or getattr(model, HAS_ADAPTERS, False):
-        raise TypeError("export_vllm takes a transformers PreTrainedModel without adapters")
-    found = {format_of(module) for _, module in quantized_modules(model)}
-    if found != {"mxfp8"} or model.config.quantization_config["quant_method"] != "mxfp8":
-        state = " and ".join(sorted(map(str, found))) or "not quantized: call quantize_model"
-        state += ": save_pretrained writes what vLLM reads" * bool(found & {"int4", "int8", "nvfp4"})
-        raise ValueError(f"export_vllm needs an MXFP8 model, and this one is {state}")
-    own = vars(model)[CONVERSIONS]
-    shapes = key_mappings.saved_shapes(model, own) | model.hf_quantizer.carried.shapes
-    quantized = [key for key in shapes if key + SCALE in shapes]
-    check_for_vllm({key: (shapes[key], shapes[key][-2] != shapes[key + SCALE][-2]) for key in quantized})
-    excluded = mxfp8.vllm_exclusions(shapes, quantized, ())
-    aliases = key_mappings.Aliases({key + VLLM_SCALE: key + SCALE for key in quantized})
-    with new_folder(Path(folder)) as stage:
-        vars(model)[CONVERSIONS] = [aliases, *own]
-        try:
+        raise TypeError("export_vllm takes a transformers PreTrainedModel without adapters: see hmc-hf merge")
+    if not any(quantized_modules(model)):
+        raise ValueError(
+            "export_vllm needs a quantized model, and this one is not quantized: call quantize_model"
+        )
+    is_mxfp8 = model.config.quantization_config["quant_method"] == "mxfp8"
+    with _saving_as_compressed(model) if is_mxfp8 else contextlib.nullcontext():
+        if model.hf_quantizer.is_compressed:
+            vllm.check(model, *(contents := described(model, model.hf_quantizer.carried)[1]))
+        with new_folder(Path(folder)) as stage:
             model.save_pretrained(stage, max_shard_size=max_shard_size)
-        finally:
-            vars(model)[CONVERSIONS] = own
-        mxfp8.write_vllm_settings(stage, json.loads((stage / "config.json").read_text()), excluded)
+            if is_mxfp8:
+                vllm.write_modelopt_settings(stage, read_json(str(stage / "config.json")), contents.plain)

@@ -27,6 +27,7 @@ from hmc_patches.core.weights import (
     stored,
 )
 from hmc_patches.decoding.report import outlooks
+from hmc_patches.modules import experts
 from hmc_patches.quantized.stacks import is_columnwise
 
 TRAINING, DECODING = "mxfp8 training", "decoding"
@@ -183,5 +184,6 @@ def check_model(model: object) -> None:
 def patch_report(model: nn.Module) -> PatchReport:
     """What each gate, expert block and dense layer runs on now, and the reason for any fallback."""
     check_model(model)
-    rows = tuple(map(to_row, filter(patcher.is_listed, patcher.current(gathered(model)))))
+    steps = filter(patcher.is_listed, patcher.current(gathered(model)))
+    rows = tuple(to_row(step._replace(outcome=experts.select(step.module) or step.outcome)) for step in steps)
     return PatchReport(rows, tuple(_decoding_rows(model)))

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hmc_hf._loading import meta_model
 from hmc_hf._quantized import files, formats, reading
 from hmc_hf._quantized.files import WEIGHTS, Entry, Source
+from hmc_hf._quantized.matrices import codes_of
 from hmc_patches.quantized import key_mappings
 
 _SHARD_BYTES = 1 << 30
@@ -25,7 +26,13 @@ _PART = re.compile(r"(model\.)?((language_model\.)?layers\.\d+|[^.]+)")
 
 @dataclass(frozen=True)
 class Unloaded:
+    """
+    Attributes:
+        published: The keys of the other tensors, as they would be without quantizing.
+    """
+
     entries: dict[str, Entry]
+    published: tuple[str, ...] = ()
 
     @property
     def keys(self) -> list[str]:
@@ -71,7 +78,8 @@ def among(
     if getattr(model.config, "tie_word_embeddings", False):
         stale.add("lm_head.weight")  # a copy of the embeddings, which may since have trained
     kept = {key for key, name in unexpected_keys.items() if name not in stale and not _COMPUTED.search(key)}
-    return Unloaded({key: entry for key, entry in entries.items() if key in kept})
+    published = tuple(codes_of(key, entry) or key for key, entry in entries.items() if key not in kept)
+    return Unloaded({key: entry for key, entry in entries.items() if key in kept}, published)
 
 
 def in_source(source: Source, config: PreTrainedConfig) -> Unloaded:

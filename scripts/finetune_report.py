@@ -16,7 +16,8 @@ from typing import Any
 import torch
 import transformers
 
-from hmc_hf._bench.models import GRANITE, manual_tokens
+from hmc_cli.options import GRANITE
+from hmc_hf._bench.models import manual_tokens
 from hmc_hf._machine import peak_bytes
 
 TOKENS = 512

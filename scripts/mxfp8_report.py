@@ -18,6 +18,7 @@ import torch
 import transformers
 
 import hmc_hf
+from hmc_cli.options import GRANITE
 from hmc_hf._bench import models
 from hmc_hf._cli import main as command
 from hmc_kernels import mxfp8_quantize
@@ -116,7 +117,7 @@ def plot(curves: dict[str, list[float]], path: Path) -> None:
 def main() -> None:
     parts = ("speed", "bytes", "perplexity", "training")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=models.GRANITE)
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--plot", type=Path, help="draw the two loss curves here")

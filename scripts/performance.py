@@ -16,8 +16,8 @@ from typing import Any
 import finetune_report
 import mxfp8_report
 
+from hmc_cli.options import GRANITE, V4_MINI
 from hmc_hf._bench.measure import PATCHED
-from hmc_hf._bench.models import GRANITE, V4_MINI
 from hmc_kernels._backends.cpu import library
 
 ROOT = Path(__file__).parents[1]

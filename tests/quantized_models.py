@@ -6,9 +6,11 @@ import warnings
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import hmc_hf
+from hmc_hf._from_pretrained import is_loading
 from tests.model_parity import tokens
 from tests.quantized_oracle import rounded
 
@@ -23,6 +25,15 @@ def quietly(function, *args, **kwargs):
 
 def load(folder, **options):
     return quietly(hmc_hf.from_pretrained, folder, **{"dtype": torch.float32} | options)
+
+
+def in_stock(folder, loader=transformers.AutoModelForCausalLM, **options):
+    """As transformers loads it in a process that has not imported hmc_hf."""
+    token = is_loading.set(True)
+    try:
+        return loader.from_pretrained(folder, **options)
+    finally:
+        is_loading.reset(token)
 
 
 def logits(model, ids=None):

@@ -24,8 +24,9 @@ def imported_packages(folder):
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("kernels/hmc_kernels", {"hmc_hf", "hmc_patches", "transformers", "accelerate"}),
-        ("model_patches/hmc_patches", {"hmc_hf"}),
+        ("kernels/hmc_kernels", {"hmc_cli", "hmc_hf", "hmc_patches", "transformers", "accelerate"}),
+        ("model_patches/hmc_patches", {"hmc_cli", "hmc_hf"}),
+        ("hmc_cli", {"hmc_patches", "hmc_kernels", "torch", "transformers"}),
     ],
 )
 def test_imports_run_one_way(folder, forbidden):

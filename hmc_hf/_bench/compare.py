@@ -17,8 +17,6 @@ from hmc_hf._bench.measure import PATCHED, Setup, limits, measure
 from hmc_hf._bench.workloads import FIXED_SIZE, NEW_TOKENS
 from hmc_kernels._backends.cpu import library
 
-STOCK_SIDES = ("grouped_mm", "eager")
-
 
 def _in_a_new_process(function: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
     """The function's result, or its error: one side that fails must not cost the others' results."""

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from hmc_hf import patch_model, patch_report, quantize_model
+from hmc_hf import patch_model, patch_report
 from hmc_hf._bench import boundary, models, peers
 from hmc_hf._bench.workloads import WORKLOADS, Work, expert_losses, modules_of
 from hmc_hf._machine import peak_bytes, seconds_of
@@ -37,6 +37,7 @@ class Setup:
     loss_steps: int = 0  # that train the experts before a step is timed
     format: str | None = None
     activations: str | None = None
+    base: str | None = None
 
 
 def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Module, Work]:
@@ -48,11 +49,12 @@ def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Mo
         if side == peers.COMPILED:
             run = torch.compile(module)
         return module, boundary.work(module, run, tokens, dtype)
-    model, text = models.load(setup.model, dtype, setup.random_weights, setup.device)
+    named = models.named_by(setup.model, setup.base)
+    if side == PATCHED and setup.quantize:
+        named = named.quantized_to(setup.format or "mxfp8")
+    model, text = models.load(named, dtype, setup.random_weights, setup.device, dequantized=side != PATCHED)
     model.eval()
     if side == PATCHED:
-        if setup.quantize:
-            quantize_model(model, format=setup.format or "mxfp8")
         patch_model(model, mxfp8=setup.mxfp8, backend=setup.backend, activations=setup.activations)
     elif side in peers.PEERS:
         peers.apply(side, model)

@@ -8,14 +8,14 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hmc_hf._from_pretrained import check_files, load_unpatched
+from hmc_cli.options import V4_MINI
+from hmc_hf._from_pretrained import check_files, load_base, with_adapter
 from hmc_hf._loading import auto_class, check_size, config_file, meta_model, read_config, read_tokenizer
+from hmc_hf._named import Named, resolve
+from hmc_hf._quantize import quantize_model
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import Source
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-#: A DeepSeek-V4 of 0.45 billion random weights, with every kind of layer.
-V4_MINI = "v4-mini"
 _SPARSE = "compressed_sparse_attention"
 _V4_MINI_FIELDS = {
     "vocab_size": 8192,
@@ -49,15 +49,27 @@ def config_of(name: str) -> PreTrainedConfig:
     return transformers.DeepseekV4Config(**_V4_MINI_FIELDS) if name == V4_MINI else read_config(name)
 
 
-def check(name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu") -> None:
+def named_by(name: str, base: str | None = None) -> Named:
+    return Named(name) if name == V4_MINI and base is None else resolve(name, base)
+
+
+def is_packed(named: Named, random_weights: bool) -> bool:
+    return not random_weights and bool(
+        named.format or formats.detect(Source(named.weights, {}), config_of(named.weights))
+    )
+
+
+def check(named: Named, dtype: torch.dtype, random_weights: bool, device: str = "cpu") -> None:
     """Refuses what `load` would fail on, as far as small files and headers show it."""
-    config = config_of(name)
-    entries = {} if random_weights else check_files(Source(name, {}), config, {})
+    config, source = config_of(named.weights), Source(named.weights, {})
+    if random_weights and named.adapter:
+        raise ValueError(f"{named.adapter.name} is an adapter: give --random-weights its base model")
+    entries = {} if random_weights else check_files(source, config, {})
     model = meta_model(config, len(entries), auto_class(config))
     if entries:
         check_size(model, entries)
         reading.check_shapes(model, entries)
-        read_tokenizer(name)
+        read_tokenizer(named.tokenizer)
     needed = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers())) * dtype.itemsize
     if random_weights and device == "cpu" and needed > (memory := psutil.virtual_memory().total):
         raise ValueError(
@@ -80,18 +92,29 @@ def _random_model(config: PreTrainedConfig, dtype: torch.dtype, device: str) -> 
 
 
 def load(
-    name: str, dtype: torch.dtype, random_weights: bool, device: str = "cpu", max_resident: str | None = None
+    name: str | Named,
+    dtype: torch.dtype,
+    random_weights: bool,
+    device: str = "cpu",
+    max_resident: str | None = None,
+    dequantized: bool = False,
 ) -> tuple[PreTrainedModel, Tensor]:
     """The model on `device`, and token ids for it: Python's own manual, or noise for random weights."""
-    config = config_of(name)
+    named = Named(name) if isinstance(name, str) else name
+    config = config_of(named.weights)
     if random_weights:
         model = _random_model(config, dtype, device)
+        if named.format:
+            quantize_model(model, format=named.format)
         return model, torch.randint(config.get_text_config().vocab_size, (1 << 18,))
-    if max_resident or formats.detect(Source(name, {}), config):
-        model = load_unpatched(name, max_resident, dtype=dtype, trust_remote_code=False)[0].to(device)
+    if max_resident or is_packed(named, False):
+        model = load_base(named, max_resident, dtype=dtype, trust_remote_code=False)[0]
+        model = model.dequantize() if dequantized else model
     else:
-        model = auto_class(config).from_pretrained(name, dtype=dtype).to(device)
-    text = manual_tokens(read_tokenizer(name))
+        model = auto_class(config).from_pretrained(named.weights, dtype=dtype)
+    if named.adapter:
+        model = with_adapter(model, named.adapter.name, is_trainable=True).get_base_model()
+    text = manual_tokens(read_tokenizer(named.tokenizer))
     if len(text.unique()) < 2:
-        raise ValueError(f"{name} has no usable tokenizer: add one, or pass --random-weights")
-    return model, text
+        raise ValueError(f"{named.tokenizer} has no usable tokenizer: add one, or pass --random-weights")
+    return model.to(device), text

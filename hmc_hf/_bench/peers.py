@@ -4,7 +4,9 @@ import importlib
 
 from transformers import PreTrainedModel
 
-COMPILED, LIGER = PEERS = ("compiled", "liger")
+from hmc_cli.options import PEERS
+
+COMPILED, LIGER = PEERS
 
 
 def apply(peer: str, model: PreTrainedModel) -> None:

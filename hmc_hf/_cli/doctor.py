@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from hmc_cli.options import VERIFIED_TOKENS
 from hmc_hf import _machine, _versions
 from hmc_hf._table import format_table
 from hmc_kernels._backends.cpu import library
@@ -15,20 +16,7 @@ from hmc_kernels._core.dispatch import BACKENDS, FOR_DEVICE, choose
 from hmc_kernels._core.kernel import Matmul
 from hmc_kernels._versions import installed
 
-_TOKENS = 256
 _WORK: dict[str, Matmul | None] = {"gates": None, "experts": "many", "experts, decoding": "few"}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"{library.CAP_VARIABLE} caps the CPU build: {', '.join(library.BUILDS)}."
-    parser.add_argument(
-        "--verify", action="store_true", help="check and time every operator, and write a report to send us"
-    )
-    checks = parser.add_argument_group("with --verify")
-    checks.add_argument("--output", type=Path, help="a new file (default: hmc-hf-report-TIME.txt)")
-    checks.add_argument("--device", help="default: the accelerator, or else the CPU")
-    checks.add_argument("--backend", choices=["auto", *BACKENDS], help="default: auto")
-    checks.add_argument("--tokens", type=int, help=f"in each call, at least 32 (default: {_TOKENS})")
 
 
 def _build_status(name: str) -> str:
@@ -102,7 +90,7 @@ def _verify(args: argparse.Namespace) -> int:
     from hmc_hf._verify import report
 
     path = args.output or Path(time.strftime("hmc-hf-report-%Y%m%d-%H%M%S.txt"))
-    backend, tokens = args.backend or "auto", _TOKENS if args.tokens is None else args.tokens
+    backend, tokens = args.backend or "auto", VERIFIED_TOKENS if args.tokens is None else args.tokens
     if path.exists():
         raise ValueError(f"{path} exists: name a new file in --output")
     if tokens < 32:

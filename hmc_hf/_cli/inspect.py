@@ -8,22 +8,14 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
+from hmc_cli.options import parse_size
 from hmc_hf import FallbackWarning, _machine, patch_model, patch_report
-from hmc_hf._cli.arguments import add_max_resident, positive
 from hmc_hf._estimates import advice, census, rates, storage
 from hmc_hf._estimates.costs import Setting
 from hmc_hf._loading import auto_class, meta_model, read_config
-from hmc_hf._on_disk import budget
+from hmc_hf._named import resolve
 from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import Entry, Source, read_headers
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name, a folder or a config.json")
-    add("--tokens", type=positive, default=1024, help="in a prompt, and in a step of LoRA (default: 1024)")
-    add("--lora-r", type=positive, default=16, metavar="RANK", help="(default: 16)")
-    add_max_resident(parser, "the budget to estimate for (default: auto)")
 
 
 def _files(name: str, config: PreTrainedConfig) -> tuple[formats.Format | None, dict[str, Entry]]:
@@ -36,8 +28,8 @@ def _files(name: str, config: PreTrainedConfig) -> tuple[formats.Format | None, 
     return None, {}
 
 
-def _estimate(args: argparse.Namespace, config: PreTrainedConfig, counts: census.Census) -> None:
-    format, entries = _files(args.model, config)
+def _estimate(args: argparse.Namespace, name: str, config: PreTrainedConfig, counts: census.Census) -> None:
+    format, entries = _files(name, config)
     dtype = config.dtype if isinstance(config.dtype, torch.dtype) else reading.usual_dtype(entries)
     storages = [storage.as_stored(meta_model(config, len(entries)), entries, format, dtype)]
     if format is None:
@@ -47,7 +39,7 @@ def _estimate(args: argparse.Namespace, config: PreTrainedConfig, counts: census
     paths = list(dict.fromkeys(entry.path for entry in entries.values()))
     disk, available = rates.disk(paths) if paths else None, _machine.available_bytes()
     settings = [Setting(counts, one, None, args.tokens, available, disk) for one in storages]
-    asked = args.max_resident and budget.parse(args.max_resident)
+    asked = args.max_resident and parse_size(args.max_resident)
     rate = f"its disk reads {disk.cold / 1e9:.1f} GB/s" if disk else "its disk is not timed without the files"
     print(f"\nEstimates for {_machine.processor()}. It has {available / 1e9:.1f} GB free, and {rate}.")
     print(f"LoRA has rank {args.lora_r}, {args.tokens:,} tokens a step, and checkpointing.\n")
@@ -56,11 +48,14 @@ def _estimate(args: argparse.Namespace, config: PreTrainedConfig, counts: census
             settings, format.name if format else str(dtype).removeprefix("torch."), asked, args.lora_r
         )
     )
-    print("", *advice.commands(args.model, settings, asked, args.lora_r), sep="\n")
+    print("", *advice.commands(name, settings, asked, args.lora_r), sep="\n")
 
 
 def run(args: argparse.Namespace) -> int:
-    config = read_config(args.model)
+    config = read_config((named := resolve(args.model, args.base)).weights)
+    if named.adapter:
+        trained = f", which it was trained on in {named.format}" if named.format else ""
+        print(f"{args.model} is an adapter. This is about its base, {named.weights}{trained}.")
     model = meta_model(config, loader=auto_class(config))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # the report gives the same reasons
@@ -74,5 +69,5 @@ def run(args: argparse.Namespace) -> int:
         if model.can_generate() and not getattr(config, "is_encoder_decoder", False):
             counts = census.take(model, report, args.tokens)
             print(advice.coverage(counts, args.tokens))
-            _estimate(args, config, counts)
+            _estimate(args, named.weights, config, counts)
     return 0

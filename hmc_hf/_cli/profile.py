@@ -4,7 +4,6 @@ import argparse
 import functools
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,56 +12,28 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hmc_hf import _machine, patch_model, quantize_model
+from hmc_cli.options import V4_MINI
+from hmc_hf import _machine, patch_model
 from hmc_hf._bench import models
 from hmc_hf._bench.workloads import NEW_TOKENS, WORKLOADS
-from hmc_hf._cli.arguments import (
-    add_max_resident,
-    add_model,
-    add_quantization,
-    format_to_quantize,
-    placement,
-    positive,
-)
+from hmc_hf._cli.arguments import format_to_quantize, placement
 from hmc_hf._loading import join_npus, running
 from hmc_hf._on_disk import choice
-from hmc_hf._profile import MAX_RECORDS, profile, write
+from hmc_hf._profile import profile, write
 from hmc_hf._profiling import files
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
-    add = parser.add_argument
-    add("--output-dir", type=Path, required=True, metavar="FOLDER", help="where the three files go")
-    add(
-        "--workload",
-        choices=("train", "prefill", "decode"),
-        help="(default: train, or prefill under --quantize)",
-    )
-    add("--tokens", type=positive, help=f"tokens in a step (default: 512, or 2048 for {models.V4_MINI})")
-    add("--steps", type=positive, default=1, help="profiled steps, after one to warm up (default: 1)")
-    precision = parser.add_mutually_exclusive_group().add_argument
-    precision("--quantize", action="store_true", help="quantize and freeze the weights")
-    precision("--mxfp8", action="store_true", help="train in MXFP8")
-    add_quantization(parser)
-    add_max_resident(parser)
-    add(
-        "--max-records",
-        type=positive,
-        default=MAX_RECORDS,
-        metavar="N",
-        help="the room in each worker's buffer (default: %(default)s)",
-    )
-
-
-def _check(args: argparse.Namespace, workload: str, ranks: int) -> None:
-    if args.quantize and workload == "train":
-        raise ValueError("--quantize freezes the weights: use --workload prefill or decode")
+def _check(args: argparse.Namespace, workload: str, ranks: int, is_frozen: bool, is_plain: bool) -> None:
+    if is_frozen and workload == "train":
+        why = "--quantize freezes the weights" if args.quantize else "packed weights are frozen"
+        raise ValueError(f"{why}: use --workload prefill or decode")
     if args.tokens and workload == "decode":
         raise ValueError(f"a decoding step is always {NEW_TOKENS} tokens: use --steps in place of --tokens")
     if ranks > 1 and (args.device or args.quantize or args.max_resident):
         raise ValueError("several processes take neither --device nor --quantize nor --max-resident")
-    if args.max_resident and (args.random_weights or args.model == models.V4_MINI):
+    if ranks > 1 and not is_plain:
+        raise ValueError("several processes take neither an adapter nor packed weights: profile it in one")
+    if args.max_resident and (args.random_weights or args.model == V4_MINI):
         raise ValueError("--max-resident needs a checkpoint, and random weights have none")
 
 
@@ -80,27 +51,26 @@ def _spread(model: PreTrainedModel, text: Tensor, ranks: int) -> tuple[PreTraine
 
 
 def run(args: argparse.Namespace) -> int:
-    workload = args.workload or ("prefill" if args.quantize else "train")
-    ranks, built_in = int(os.environ.get("WORLD_SIZE", "1")), args.model == models.V4_MINI
-    _check(args, workload, ranks)
-    is_random = args.random_weights or built_in
+    ranks, built_in = int(os.environ.get("WORLD_SIZE", "1")), args.model == V4_MINI
+    named, is_random = models.named_by(args.model, args.base), args.random_weights or built_in
+    is_packed = models.is_packed(named, is_random)
+    is_frozen = (args.quantize or is_packed) and not named.adapter
+    workload = args.workload or ("prefill" if is_frozen else "train")
+    _check(args, workload, ranks, is_frozen, not (is_packed or named.adapter))
     format = format_to_quantize(args, may_be_quantized=not is_random)
     device, dtype = placement(args)
-    models.check(args.model, dtype, is_random)
+    named = named.quantized_to(format)
+    models.check(named, dtype, is_random)
     max_resident, say = None, functools.partial(print, file=sys.stderr)
     if ranks == 1 and not is_random:
-        config = models.config_of(args.model)
-        max_resident = choice.choose(
-            args.max_resident, args.model, config, args.dtype, device, bool(format), say
-        )
+        config = models.config_of(named.weights)
+        max_resident = choice.choose(args.max_resident, named, config, args.dtype, device, say)
     paths = files.claim(args.output_dir)  # before the work, not after it
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    model, text = models.load(args.model, dtype, is_random, max_resident=max_resident)
+    model, text = models.load(named, dtype, is_random, max_resident=max_resident)
     model, text = _spread(model, text, ranks) if ranks > 1 else (model.to(device), text)
-    if format:
-        quantize_model(model, format=format)
     patch_model(model, mxfp8=args.mxfp8, backend=args.backend, activations=args.activations)
     work = WORKLOADS[workload](
         model.eval(), text.to(model.device), args.tokens or (2048 if built_in else 512)

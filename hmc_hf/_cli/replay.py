@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from hmc_hf._cli import budget
-from hmc_hf._errors import OutputError, cause
+from hmc_cli.options import AGREES, DIFFERS, FAILED
+from hmc_cli.output import OutputError
+from hmc_hf import _process_limits
+from hmc_hf._errors import cause
 from hmc_hf._table import format_table
 from hmc_kernels._core.compare import errors, tolerance_of
 from hmc_kernels._core.dispatch import BACKENDS, FOR_DEVICE, choose
@@ -20,22 +22,9 @@ from hmc_kernels._diagnostics.dumps import files, replay
 from hmc_kernels._diagnostics.dumps.non_finite import non_finite
 from hmc_kernels._diagnostics.dumps.recorder import Site, describe_device
 
-AGREES, FAILED, DIFFERS = 0, 1, 3
 _CPU = torch.device("cpu")
 #: The memory that reading a dump and running the reference may take: for any, for a thread, and for a byte.
 _BASE_BYTES, _THREAD_BYTES, _FACTOR = 1 << 30, 1 << 26, 256
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dumps", metavar="DUMP", nargs="+", type=Path, help="an L0 dump, or a folder of them")
-    parser.add_argument(
-        "--backend", default="auto", choices=("auto", *BACKENDS), help="default: the device's"
-    )
-    parser.add_argument("--device", help="such as cuda:1 or npu; default: the backend's, or else cpu")
-    parser.epilog = (
-        f"The exit status is {AGREES} if all agrees with the reference, {DIFFERS} if a recorded or replayed "
-        f"output does not, and otherwise {FAILED} if a dump could not be replayed on that backend."
-    )
 
 
 def _device(name: str | None, backend: str) -> torch.device:
@@ -102,7 +91,9 @@ def _replayed(
 
 
 def _replay(path: Path, backend: str, device: torch.device) -> int:
-    with budget.memory(_BASE_BYTES + _THREAD_BYTES * torch.get_num_threads() + _FACTOR * path.stat().st_size):
+    with _process_limits.memory(
+        _BASE_BYTES + _THREAD_BYTES * torch.get_num_threads() + _FACTOR * path.stat().st_size
+    ):
         manifest = (dump := _read(path)).manifest
         try:
             recorded = replay.restore(dump)

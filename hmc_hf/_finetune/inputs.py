@@ -1,6 +1,7 @@
 """What a run reads before its weights: the tokenizer and the examples."""
 
 import datetime
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from hmc_hf._finetune.data import Examples, load_examples, read_template
 from hmc_hf._finetune.options import Options
 from hmc_hf._finetune.ranks import on_first, say
 from hmc_hf._loading import read_tokenizer
+from hmc_hf._quantized.files import Source
+from hmc_hf._quantized.other_files import PROCESSOR_FILES
 
 
 class Inputs(NamedTuple):
@@ -27,11 +30,14 @@ class Inputs(NamedTuple):
     held_out: Dataset | None
     fingerprint: str
     generation: dict[str, Any]
+    processor_files: dict[str, str]
 
     def save(self, folder: Path) -> None:
         """Adds to a saved model or adapter what it needs to chat, and to stop."""
         self.tokenizer.save_pretrained(folder)
         stopping.write(self.generation, folder)
+        for name, path in self.processor_files.items():
+            shutil.copyfile(path, folder / name)
 
 
 def _check_vocabulary(
@@ -50,6 +56,8 @@ def read(options: Options, config: PreTrainedConfig, seed: int, today: datetime.
     tokenizer, generation = read_tokenizer(str(options.model)), stopping.read(str(options.model), config)
     known, own_file = stopping.stop_ids(generation), Path(str(options.model), "chat_template.jinja")
     origin = options.chat_template or (own_file if own_file.is_file() else f"of {options.model}")
+    source = Source(str(options.model), {})
+    processor_files = {name: path for name in PROCESSOR_FILES if (path := source.find(name))}
     if options.chat_template:
         tokenizer.chat_template = read_template(Path(options.chat_template).expanduser())
 
@@ -85,12 +93,12 @@ def read(options: Options, config: PreTrainedConfig, seed: int, today: datetime.
             )
         if held_out.fingerprint == fingerprint:
             say("That is the training data, so eval_loss says nothing of unseen text.")
-        return Inputs(tokenizer, rows, held_out.dataset, fingerprint, generation)
+        return Inputs(tokenizer, rows, held_out.dataset, fingerprint, generation, processor_files)
     if not options.eval_fraction:
-        return Inputs(tokenizer, rows, None, fingerprint, generation)
+        return Inputs(tokenizer, rows, None, fingerprint, generation, processor_files)
     count = max(1, round(options.eval_fraction * len(rows)))
     if count >= len(rows):
         raise ValueError(f"--eval-fraction would hold out all {len(rows)} examples")
     parts = rows.train_test_split(count, seed=seed, keep_in_memory=True)
     say(f"{count} of them are held out.")
-    return Inputs(tokenizer, parts["train"], parts["test"], fingerprint, generation)
+    return Inputs(tokenizer, parts["train"], parts["test"], fingerprint, generation, processor_files)

@@ -13,6 +13,7 @@ from hmc_hf import patch_model, quantize_model
 from hmc_hf._finetune.options import Options, Settings
 from hmc_hf._finetune.ranks import on_first, read_weights_everywhere, say, wants_fsdp
 from hmc_hf._from_pretrained import load_unpatched, with_adapter
+from hmc_hf._named import Named
 from hmc_hf._on_disk import choice
 from hmc_hf._quantized.quantizer import quantized_modules
 from hmc_patches.compat.fsdp import is_fsdp
@@ -130,7 +131,8 @@ def _check_shardable(model: nn.Module, settings: Settings) -> None:
 def _max_resident(settings: Settings, name: str, config: PreTrainedConfig) -> str | None:
     options, training = settings.options, settings.training
     if options.method == "lora" and options.expert_parallel == 1 and not wants_fsdp(training):
-        flags = options.max_resident, name, config, options.dtype, training.device, options.quantize
+        named = Named(name, format=options.format if options.quantize else None)
+        flags = options.max_resident, named, config, options.dtype, training.device
         return on_first(lambda: choice.choose(*flags, say))
     if options.max_resident:
         raise ValueError(

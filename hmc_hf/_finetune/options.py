@@ -14,11 +14,11 @@ from typing import Any, Literal, NamedTuple
 from transformers import HfArgumentParser, TrainingArguments
 from transformers.hf_argparser import string_to_bool
 
+from hmc_cli.options import MAX_RESIDENT_HELP, parse_size
 from hmc_hf import _machine
 from hmc_hf._finetune import trainer_flags
 from hmc_hf._finetune.yaml_flags import dashed, read_flags
 from hmc_hf._loading import HCCL_TIMEOUT
-from hmc_hf._on_disk import budget
 from hmc_hf._quantized.recipes import check_quantizing
 
 _LORA_LEARNING_RATE = 2e-4
@@ -61,7 +61,7 @@ class Options:
     activations: Literal["int8"] | None = _flag(
         None, "multiply integer and FP4 weights in integers, in forward"
     )
-    max_resident: str | None = _flag(None, budget.HELP)
+    max_resident: str | None = _flag(None, MAX_RESIDENT_HELP)
     mxfp8: bool = _flag(False, "run the products of linear layers and experts in MXFP8")
     train_indexer: Literal["dense", "sparse"] | None = _flag(None, "also train the indexers, in this mode")
     indexer_loss_coef: float = _flag(1.0, "the weight of their loss")
@@ -116,7 +116,7 @@ def _check(options: Options, given: dict[str, Any]) -> None:
             raise ValueError(f"{dashed(name)} needs --method lora, not {options.method}")
     check_quantizing(options.quantize, given.get("format"), options.activations, options.method == "lora")
     if options.max_resident is not None:
-        budget.parse(options.max_resident)
+        parse_size(options.max_resident)
     if "indexer_loss_coef" in given and not (options.train_indexer or options.method == "indexer"):
         raise ValueError("--indexer-loss-coef needs --train-indexer")
     if options.eval_fraction and (options.eval_data or options.eval_split):

@@ -21,7 +21,8 @@ from hmc_hf._finetune.preemption import PreemptedError
 from hmc_hf._finetune.ranks import on_first, say, set_threads, skip_redundant_all_gathers
 from hmc_hf._finetune.record import PLOT, Record
 from hmc_hf._finetune.trainer import FineTuner
-from hmc_hf._loading import adapter_base, read_config
+from hmc_hf._loading import is_adapter, read_config
+from hmc_hf._quantized.files import Source
 from hmc_kernels._backends.ascend.capability import require_mxfp8
 from hmc_kernels._core.dispatch import BACKENDS
 from hmc_patches.compat import trainer as compat
@@ -29,9 +30,10 @@ from hmc_patches.compat import trainer as compat
 
 def _read_config(options: Options) -> PreTrainedConfig:
     name = str(options.model)
-    if adapter_base(name):
+    if is_adapter(Source(name, {})):
         raise ValueError(
-            f"{name} is an adapter: name its base model, and a checkpoint of it in --resume-from-checkpoint"
+            f"{name} is an adapter: name its base model, and a checkpoint of it in --resume-from-checkpoint, "
+            "or write a whole model with hmc-hf merge"
         )
     return read_config(name)
 

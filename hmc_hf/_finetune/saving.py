@@ -22,6 +22,7 @@ from hmc_hf._finetune.resuming_trainer import ResumingTrainer
 from hmc_hf._publish import SHARDED_WEIGHTS, Stage, explained
 from hmc_hf._unloaded import Unloaded
 from hmc_hf._versions import problem
+from hmc_patches.quantized.key_mappings import keep_names
 
 _WEIGHTS = "*model*.safetensors*"
 
@@ -123,6 +124,7 @@ class SavingTrainer(ResumingTrainer):
         else:
             state = _gathered(model, first) if self._is_sharded() else None
             if first:
+                keep_names(model, self.unloaded.published)
                 _save_alone(model, output_dir, state)
                 self.unloaded.carry_over(output_dir)
         if first:

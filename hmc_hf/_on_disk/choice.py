@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 from transformers import PreTrainedConfig
 
+from hmc_cli.options import AUTO
 from hmc_hf import _machine
 from hmc_hf._loading import meta_model
-from hmc_hf._on_disk.budget import AUTO
+from hmc_hf._named import Named
 from hmc_hf._quantized import formats
 from hmc_hf._quantized.files import FLOATS, Source, read_headers
 from hmc_patches.modules import experts
@@ -40,19 +41,19 @@ def _shortage(name: str, config: PreTrainedConfig, dtype: str, device: torch.dev
 
 def choose(
     asked: str | None,
-    name: str,
+    named: Named,
     config: PreTrainedConfig,
     dtype: str,
     device: torch.device | None,
-    quantizes: bool,
     say: Callable[[str], object],
 ) -> str | None:
     """A command's `max_resident`, given its flags."""
-    if asked and quantizes:
+    quantizes = named.format is not None and not formats.detect(Source(named.weights, {}), config)
+    if asked and quantizes and not named.adapter:
         raise ValueError(
             "--max-resident runs the experts as they are stored: use hmc-hf quantize, not --quantize"
         )
-    if asked or not (shortage := _shortage(name, config, dtype, device)):
+    if asked or not (shortage := _shortage(named.weights, config, dtype, device)):
         return asked
     if quantizes:
         say(f"{shortage}. --quantize loads them first, which hmc-hf quantize does not need to.")

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hmc_hf._on_disk import budget, saving
+from hmc_cli.options import parse_size
+from hmc_hf._on_disk import saving
 from hmc_hf._on_disk.loading import leave_on_disk, tune_reads
 from hmc_hf._quantized.files import Reader, read_headers
 from hmc_hf._quantized.lazy import Lazy, Stored
@@ -55,6 +56,8 @@ def on_disk_members(stock: type[PreTrainedModel], most_bytes: int | None) -> Mem
         model: PreTrainedModel, tensors: Any, checkpoint_files: list[str], load_config: Any, **more: object
     ) -> Any:
         """A quantized model's class gives it `tensors`."""
+        if _FILES in vars(model):  # an adapter's turn
+            return getattr(stock, LOAD_WEIGHTS)(model, tensors, checkpoint_files, load_config, **more)
         if tensors is None:
             reader = Reader(read_headers(checkpoint_files))
             tensors = {
@@ -79,7 +82,7 @@ def on_disk_members(stock: type[PreTrainedModel], most_bytes: int | None) -> Mem
         if getattr(self, HAS_ADAPTERS) or not stacks:
             return stock.save_pretrained(self, *args, **kwargs)
         _check_destination(self, folder := Path(call["save_directory"]), call)
-        shard_bytes, own = budget.parse(call.get("max_shard_size", _SHARD_SIZE)), getattr(self, NOT_SAVED)
+        shard_bytes, own = parse_size(call.get("max_shard_size", _SHARD_SIZE)), getattr(self, NOT_SAVED)
         setattr(self, NOT_SAVED, {*(own or ()), *stacks})
         try:
             stock.save_pretrained(self, *args, **kwargs)

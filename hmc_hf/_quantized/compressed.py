@@ -1,5 +1,6 @@
 """Writes quantized weights as compressed-tensors, with the experts split."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightTransform
 
+from hmc_hf._quantized.formats import VERSION, VERSION_KEY
 from hmc_hf._quantized.layouts import LAYOUTS, key_of
 from hmc_kernels._core.decode import e8m0_values
 from hmc_kernels._core.quantized import FORMATS, ROWWISE, QuantizedWeight, count_blocks
@@ -17,6 +19,9 @@ from hmc_patches.core.weights import ENDINGS, quantization_of, split_ending, sto
 from hmc_patches.quantized import key_mappings, stacks
 
 _PARTS = {ending: part for part, ending in ENDINGS.items()}
+_EXPERTS = re.compile(r"(.+)\.(experts\.\w+(\.weight)?|(in|out)put_linear\.weight)")
+_FIRST_EXPERT = re.compile(r"(.+)\.experts\.0\.\w+\.weight")
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
 class Form(NamedTuple):
@@ -87,9 +92,31 @@ class Form(NamedTuple):
         }
 
 
+class Contents(NamedTuple):
+    """Of a checkpoint, by their keys: its quantized matrices, and the shapes of its other tensors."""
+
+    forms: Mapping[str, Form]
+    plain: Mapping[str, tuple[int, ...]]
+
+
 def write(key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     parts = (Form.of(weight).write(key, part, tensor) for part, tensor in weight.parts.items())
     return {name: tensor for own in parts for name, tensor in own.items()}
+
+
+def ignored_modules(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """Of the keys that are not quantized. vLLM takes every layer that is not listed for quantized.
+
+    It asks about experts by their block's name, or by those of the first one's matrices, however they lie.
+    """
+    names = set()
+    for key, shape in shapes.items():
+        if len(shape) == 2 and key.endswith(".weight"):
+            names.add(key.removesuffix(".weight"))
+        if found := _EXPERTS.fullmatch(key) if len(shape) == 3 else _FIRST_EXPERT.fullmatch(key):
+            block = f"{found[1]}.experts"
+            names |= {block, *(f"{block}.0.{name}" for name in _PROJECTIONS)}
+    return sorted(names)
 
 
 def settings(forms: Mapping[str, Form], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
@@ -104,7 +131,6 @@ def settings(forms: Mapping[str, Form], shapes: Mapping[str, tuple[int, ...]]) -
     ends = [name for name in named[commonest] if not any(part.isdecimal() for part in name.split("."))]
     named[commonest] = ["Linear", *ends]
     layouts = {form.layout for form in forms.values()}
-    plain = (key for key, shape in shapes.items() if len(shape) == 2 and key.endswith(".weight"))
     return {
         "quant_method": "compressed-tensors",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
@@ -113,8 +139,9 @@ def settings(forms: Mapping[str, Form], shapes: Mapping[str, tuple[int, ...]]) -
             f"group_{number}": groups[text] | {"targets": sorted(named[text])}
             for number, text in enumerate(sorted(named, key=lambda text: (text != commonest, text)))
         },
-        "ignore": sorted(key.removesuffix(".weight") for key in plain),
+        "ignore": ignored_modules(shapes),
         "kv_cache_scheme": None,
+        VERSION_KEY: VERSION,
     }
 
 

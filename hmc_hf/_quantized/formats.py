@@ -292,6 +292,15 @@ def _check_heads(source: Source, config: PreTrainedConfig, format: Format) -> No
         )
 
 
+def needs_us(settings: object) -> bool:
+    """Whether we wrote this `quantization_config`, but for MXFP8 that transformers opens by itself."""
+    return isinstance(settings, dict) and VERSION_KEY in settings and settings.get("scale_fmt") != "ue8m0"
+
+
+def is_known(settings: Settings) -> bool:
+    return settings.get("quant_method") in tuple(_METHODS)
+
+
 def detect(source: Source, config: PreTrainedConfig) -> Format | None:
     """None for a checkpoint that claims no quantization."""
     text = config.get_text_config(decoder=True)

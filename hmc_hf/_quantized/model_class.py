@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hmc_hf._quantized import compressed
-from hmc_hf._quantized.carried import Carried
+from hmc_hf._quantized.carried import Carried, add_other_files
 from hmc_hf._quantized.reading import Plan
 from hmc_patches.compat.torch import own_parameters
 from hmc_patches.compat.transformers import CONVERSIONS, HAS_ADAPTERS, LOAD_WEIGHTS
@@ -28,11 +29,16 @@ _PLAIN_CLASS = "_hmc_plain_class"
 converting: ContextVar[bool | None] = ContextVar("converting", default=None)
 
 
-def describe_as_compressed(model: PreTrainedModel, carried: Carried) -> compressed.Writer:
+def described(model: PreTrainedModel, carried: Carried) -> tuple[compressed.Writer, compressed.Contents]:
     writer = compressed.Writer(model, key_mappings.saving_transforms(model))
     forms = {**writer.forms, **carried.forms}
     plain = {key: shape for key, shape in (writer.shapes | carried.shapes).items() if key not in forms}
-    model.config.quantization_config = compressed.settings(forms, plain)
+    return writer, compressed.Contents(forms, plain)
+
+
+def describe_as_compressed(model: PreTrainedModel, carried: Carried) -> compressed.Writer:
+    writer, contents = described(model, carried)
+    model.config.quantization_config = compressed.settings(*contents)
     return writer
 
 
@@ -68,9 +74,16 @@ def saving_members(stock: type[PreTrainedModel]) -> Members:
         token = converting.set(converted)
         try:
             with _writing_compressed(self) if is_compressed else contextlib.nullcontext():
-                return stock.save_pretrained(self, *args, **kwargs)
+                stock.save_pretrained(self, *args, **kwargs)
         finally:
             converting.reset(token)
+        if (
+            quantizer
+            and not getattr(self, HAS_ADAPTERS)
+            and call.get("is_main_process", True)
+            and self.should_save_on_this_rank(True)
+        ):
+            add_other_files(self, Path(call["save_directory"]))
 
     def dtype(self: PreTrainedModel) -> torch.dtype:
         """Stock takes that of the first float, which would be the embedding's scale."""

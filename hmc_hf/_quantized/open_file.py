@@ -81,7 +81,7 @@ class OpenFile:
             raise OSError("this system has no O_DIRECT")
         direct = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY | os.O_DIRECT)
         weakref.finalize(self, os.close, direct)
-        os.preadv(direct, [_buffer.bytes[:_SECTOR]], _SECTOR)
+        os.preadv(direct, [_buffer.bytes[:_SECTOR].data], _SECTOR)
         self._direct = direct
 
     def is_at(self, path: Path) -> bool:
@@ -115,10 +115,12 @@ class OpenFile:
 
     def _read_some(self, start: int, out: NDArray[np.uint8]) -> int:
         if self._direct is None or len(out) < _LEAST_DIRECT or not is_direct.get():
-            return os.preadv(self._descriptor, [out], start)
+            return os.preadv(self._descriptor, [out.data], start)
         before = start % _SECTOR
         sectors = _buffer.bytes[: -(-(before + len(out)) // _SECTOR) * _SECTOR]
-        values = sectors[: os.preadv(self._direct, [sectors], start - before)][before : before + len(out)]
+        values = sectors[: os.preadv(self._direct, [sectors.data], start - before)][
+            before : before + len(out)
+        ]
         out[: len(values)] = values
         return len(values)
 

@@ -170,8 +170,9 @@ class Quantizer(HfQuantizer):
         carried.attach(model)
 
     def describe(self, model: PreTrainedModel) -> None:
+        vars(model)[CONVERSIONS] = key_mappings.saving_transforms(model)
+        key_mappings.keep_names(model, self.carried.published)
         if self.is_compressed:
-            vars(model)[CONVERSIONS] = key_mappings.saving_transforms(model)
             describe_as_compressed(model, self.carried)
         else:
             describe_as_ours(model, self.carried)
@@ -259,6 +260,7 @@ class Quantizer(HfQuantizer):
             self.describe(model)
         else:  # these values cannot become MXFP8 exactly, so they are saved as they came
             model.config.quantization_config = format.config
+            key_mappings.keep_names(model, self.carried.published)
         self.carried.attach(model)
 
     def _dequantize_exposed(self, model: PreTrainedModel) -> None:

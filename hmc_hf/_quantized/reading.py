@@ -43,6 +43,7 @@ class Plan:
     """
     Attributes:
         weights: For each module, its quantized weights on the meta device.
+        described: Each quantized matrix of the files that goes into those, by the key of its weight.
         tensors: What the loader is to read, by keys that `transforms` take to the model's.
         unexpected_keys: The file's keys that lead nowhere, with their names in memory.
         skipped: The file's keys that only a quantizer of activations or of the cache would need.
@@ -51,6 +52,7 @@ class Plan:
 
     matrices: Matrices
     weights: dict[str, dict[str, QuantizedWeight]] = field(default_factory=lambda: defaultdict(dict))
+    described: dict[str, Matrix] = field(default_factory=dict)
     tensors: dict[str, Lazy] = field(default_factory=dict)
     transforms: list[WeightTransform] = field(default_factory=list)
     unexpected_keys: dict[str, str] = field(default_factory=dict)
@@ -192,6 +194,7 @@ class _Planner:
             self.taken.update(matrix.keys, matrix.skipped)
             self.plan.skipped += matrix.skipped
             self.aliases |= {one.key: weight + ENDINGS[name] for name, one in matrix.parts.items() if one.key}
+        self.plan.described |= found
         return found
 
     def add(self, name: str, weight: QuantizedWeight) -> None:

@@ -1,18 +1,19 @@
 """Which format each matrix of a model gets."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hmc_kernels._core.quantized import MXFP4, NVFP4, QuantizedWeight, integer_format
+from hmc_cli.options import FORMATS
+from hmc_hf._quantized.compressed import Form
+from hmc_kernels._core.quantized import BLOCK, MXFP4, NVFP4, QuantizedWeight, integer_format
 from hmc_kernels._ops.quantize import Quantize
 from hmc_kernels._ops.scale_search import global_scale_for, quantize_with_search
 from hmc_patches.modules import experts
 from hmc_patches.quantized.targets import Choice
-
-FORMATS = ("mxfp8", "int4", "int8", "nvfp4", "mxfp4")
 
 
 def check_format(format: object) -> None:
@@ -40,6 +41,25 @@ def largest(name: str, weight: Tensor) -> float:
     return max(-float(least), float(most))
 
 
+def _quantize(format: str, weight: Tensor, columnwise: bool, largest: Any) -> QuantizedWeight:
+    if format == "mxfp8":
+        out = Quantize(x=weight, rowwise=not columnwise, columnwise=columnwise).apply()
+        quantized = out.by_row or out.by_column
+        assert quantized is not None
+        return quantized
+    weight = weight.mT if columnwise else weight
+    if format == "nvfp4":
+        divisor = global_scale_for(largest)
+        quantized = quantize_with_search(weight, NVFP4, global_scale=divisor)
+    elif format == "mxfp4":
+        quantized = quantize_with_search(weight, MXFP4)
+    else:
+        quantized = quantize_with_search(
+            weight, integer_format(int(format[3:]), weight.dtype), format == "int4"
+        )
+    return quantized.mT if columnwise else quantized
+
+
 class Recipe:
     """Four bits go to the routed experts, or without any, to all but the head. The rest gets eight.
 
@@ -58,6 +78,7 @@ class Recipe:
             name: format if format == "mxfp8" or name in narrow else "int8" for name in choice.weights
         }
         self._routed, self._largest = routed, dict[str, float]()
+        self._forms: dict[tuple[str, torch.dtype], Form] = {}
 
     def _family(self, module: str) -> str:
         """vLLM fuses a layer with its siblings, so they need one global scale."""
@@ -74,22 +95,13 @@ class Recipe:
         format = self.formats[module]
         return (sizes[format] + dtype.itemsize * format.startswith("int")) / 32
 
+    def form(self, module: str, dtype: torch.dtype) -> Form:
+        """That of a sample."""
+        if (kind := (self.formats[module], dtype)) not in self._forms:
+            sample = torch.ones(2, BLOCK, dtype=dtype, device="cpu")
+            self._forms[kind] = Form.of(_quantize(kind[0], sample, False, 1.0))
+        return self._forms[kind]
+
     def quantize(self, module: str, weight: Tensor, columnwise: bool) -> QuantizedWeight:
         """A `columnwise` weight is [..., inputs, outputs]."""
-        format = self.formats[module]
-        if format == "mxfp8":
-            out = Quantize(x=weight, rowwise=not columnwise, columnwise=columnwise).apply()
-            quantized = out.by_row or out.by_column
-            assert quantized is not None
-            return quantized
-        weight = weight.mT if columnwise else weight
-        if format == "nvfp4":
-            divisor = global_scale_for(self._largest[self._family(module)])
-            quantized = quantize_with_search(weight, NVFP4, global_scale=divisor)
-        elif format == "mxfp4":
-            quantized = quantize_with_search(weight, MXFP4)
-        else:
-            quantized = quantize_with_search(
-                weight, integer_format(int(format[3:]), weight.dtype), format == "int4"
-            )
-        return quantized.mT if columnwise else quantized
+        return _quantize(self.formats[module], weight, columnwise, self._largest.get(self._family(module)))

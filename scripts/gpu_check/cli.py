@@ -14,8 +14,8 @@ from gpu_check import commands, operators, training
 from gpu_check.findings import Finding, Summary
 from gpu_check.settings import Settings
 from gpu_check.workers import ROOT
+from hmc_cli.arguments import positive
 from hmc_hf import _machine
-from hmc_hf._cli.arguments import positive
 
 PARTS: dict[str, Callable[[Settings], Iterator[Finding]]] = {
     "kernels": functools.partial(operators.check, "kernels"),

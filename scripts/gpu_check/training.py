@@ -11,10 +11,11 @@ import transformers
 from gpu_check.findings import Finding
 from gpu_check.settings import Settings
 from gpu_check.workers import WorkerError, results_of
+from hmc_cli.options import STOCK_SIDES, V4_MINI
 from hmc_hf._bench import peers
-from hmc_hf._bench.compare import STOCK_SIDES, describe
+from hmc_hf._bench.compare import describe
 from hmc_hf._bench.measure import PATCHED, Setup, measure
-from hmc_hf._bench.models import V4_MINI, config_of
+from hmc_hf._bench.models import config_of
 from hmc_kernels._core.dispatch import BACKENDS
 
 SHAPES: dict[str, dict[str, Any]] = {

@@ -15,7 +15,9 @@ from safetensors.torch import save_file
 
 import hmc_hf
 from hmc_hf import CheckpointError, _loading
-from hmc_hf._cli import generate, main
+from hmc_hf._cli import main
+from hmc_hf._generate import prompts
+from hmc_hf._generate.prompts import MAX_PROMPT
 from hmc_hf._quantized import files
 from tests import tiny_models
 from tests.quantized_models import (
@@ -236,19 +238,19 @@ def test_a_model_of_too_many_modules_or_random_weights(root, refused, monkeypatc
     ],
 )
 def test_a_bad_chat_template(template, word, root, refused, monkeypatch):
-    monkeypatch.setattr(generate, "_TEMPLATE_SECONDS", 0.05 if word == "seconds" else 60)
+    monkeypatch.setattr(prompts, "_TEMPLATE_SECONDS", 0.05 if word == "seconds" else 60)
     (root / "model/chat_template.jinja").write_text(template)
     refused(root / "model", ["generate"], "chat_template", word)
 
 
 def test_a_prompt_past_the_limits(root, monkeypatch, capsys):
     edit_json(root / "model/config.json", lambda config: config.update(max_position_embeddings=64))
-    prompts = {b"a" * 2 * generate.MAX_PROMPT: "characters", b"a" * 64: "model takes 64", b"\xff": "UTF-8"}
+    prompts = {b"a" * 2 * MAX_PROMPT: "characters", b"a" * 64: "model takes 64", b"\xff": "UTF-8"}
     for prompt, word in prompts.items():
         stream = io.BytesIO(prompt)
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(stream, "utf-8", "surrogateescape"))
         assert main(["generate", str(root / "model"), "--prompt", "-"]) == 1
-        assert word in capsys.readouterr().err and stream.tell() < 1.1 * generate.MAX_PROMPT
+        assert word in capsys.readouterr().err and stream.tell() < 1.1 * MAX_PROMPT
 
 
 def test_an_adapter_brings_its_generation_config(root, capsys):

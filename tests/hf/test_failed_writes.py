@@ -16,6 +16,8 @@ from hmc_hf._bench import files as bench_files
 from hmc_hf._cli import inspect, main
 from hmc_hf._profiling import files as profile_files
 from hmc_hf._quantized.convert import Conversion
+from hmc_hf._quantized.rounding import Rounding
+from hmc_hf._quantized.unquantized import Files
 from tests import tiny_models
 from tests.hf.test_publish import dies_at, read
 
@@ -49,7 +51,7 @@ def contents(folder):
 
 def test_quantize_runs_again_after_a_kill(source, tmp_path):
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    conversion = Conversion(source, [], False)
+    conversion = Conversion(Rounding(Files(source), "mxfp8"))
     conversion.write(tmp_path / "want", 1 << 30, print)
     for step in itertools.count():
         (out := tmp_path / str(step)).mkdir()

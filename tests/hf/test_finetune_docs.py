@@ -19,6 +19,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 from transformers.distributed.utils import is_dtensor
 
 import hmc_hf
+from hmc_cli.parser import parse
 from hmc_hf._finetune.trainer import FineTuner
 from tests import ranks
 from tests.finetuning import finetune, history, save_chats, save_model, weights
@@ -68,12 +69,16 @@ def wait(*processes):
 
 
 def test_the_readmes_command_runs_under_accelerate_launch(home):
-    line = example("README.md", "sh", "hmc_hf.finetune").split("\nhmc-hf")[0]
+    road = example("README.md", "sh", "hmc-hf finetune").replace("$MODEL", GRANITE).split("\nhmc-hf ")[1:]
+    assert [parse(shlex.split(line, comments=True)).command for line in road] == [
+        *("inspect", "finetune", "generate", "merge", "run", "run")
+    ]
+    line = f"accelerate launch -m hmc_hf.{road[1]} --logging-steps 1"
     (home / "scripts").symlink_to(ROOT / "scripts")
     output = wait(shell(line, "--config_file", "hmc_hf/configs/one_device.yaml"))
     assert re.search(r"(\d+) of \1 modules patched", output)
     assert ("CPU threads in each: 1." in output) == (psutil.cpu_count(logical=False) == 1)
-    losses = history(home / "granite-tuned", "loss")
+    losses = history(home / "tuned", "loss")
     assert len(losses) == 15 and losses[-1] < losses[0] - 0.1
 
 

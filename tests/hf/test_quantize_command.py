@@ -11,7 +11,7 @@ import transformers
 
 import hmc_hf
 from hmc_hf._cli import main
-from hmc_hf._quantized import convert
+from hmc_hf._quantized import writing
 from tests import tiny_models
 from tests.quantized_models import (
     assert_same_tensors,
@@ -88,7 +88,7 @@ def test_nothing_is_overwritten(source, tmp_path, capsys):
 
 @pytest.mark.parametrize("fault", ["full disk", "interrupt", "terminate"])
 def test_a_stopped_run_leaves_nothing(fault, source, tmp_path, monkeypatch):
-    save, written = convert.save_file, []
+    save, written = writing.save_file, []
 
     def failing(tensors, path, metadata):
         written.append(path)
@@ -99,7 +99,7 @@ def test_a_stopped_run_leaves_nothing(fault, source, tmp_path, monkeypatch):
             signal.raise_signal(signal.SIGINT if fault == "interrupt" else signal.SIGTERM)
         save(tensors, path, metadata)
 
-    monkeypatch.setattr(convert, "save_file", failing)
+    monkeypatch.setattr(writing, "save_file", failing)
     monkeypatch.setattr("sys.exit", lambda status: signal.default_int_handler(status, None))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:

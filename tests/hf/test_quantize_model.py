@@ -13,6 +13,9 @@ from tests.parity import assert_near
 from tests.quantized_models import (
     SAMPLES,
     assert_same_tensors,
+    edit_json,
+    edit_tensors,
+    in_stock,
     load,
     logits,
     packed_names,
@@ -220,7 +223,7 @@ def test_stock_refuses_experts_that_were_saved_under_their_names_in_memory(tmp_p
     model.save_pretrained(tmp_path, save_original_format=False)
     assert_same_tensors(load(tmp_path).state_dict(), model.state_dict())
     with pytest.raises(ValueError, match="open this checkpoint with hmc_hf"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        in_stock(tmp_path)
     model.save_pretrained(tmp_path)
     assert read_json(tmp_path / "config.json")["quantization_config"]["scale_fmt"] == "ue8m0"
 
@@ -245,10 +248,15 @@ def test_the_export_has_modelopts_layout(tmp_path):
     assert any(key.endswith("_scale_inv") for key in tensors_in(tmp_path / "ours"))
 
 
-def test_stacked_experts_are_exported_with_a_warning(tmp_path):
+def test_an_earlier_releases_export_of_stacked_experts_loads(tmp_path):
     _, model = twins("granitemoe")
-    with pytest.warns(hmc_hf.FallbackWarning, match="for some families only"):
-        hmc_hf.export_vllm(model, tmp_path)
+    model.save_pretrained(tmp_path)
+    edit_tensors(
+        tmp_path / "model.safetensors",
+        lambda own: own.update({key.removesuffix("_inv"): own.pop(key) for key in list(own)}),
+    )
+    settings = {"quant_method": "modelopt", "quant_algo": "MXFP8", "hmc_hf_format_version": 1}
+    edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=settings))
     assert "model.layers.0.block_sparse_moe.input_linear.weight_scale" in tensors_in(tmp_path)
     assert_same_tensors(load(tmp_path).state_dict(), model.state_dict())
 
@@ -257,9 +265,13 @@ def test_stacked_experts_are_exported_with_a_warning(tmp_path):
     ("build", "message"),
     [
         (lambda: tiny_models.build("mixtral"), "is not quantized"),
-        (lambda: load(SAMPLES / "fp8_deepseek_v3"), "this one is fp8"),
+        (lambda: twins("deepseek_v4")[1], "wo_a.* skip lm_head and o_a_proj"),
+        (lambda: twins("deepseek_v4", skip=["o_a_proj", "q_a_proj"])[1], "vLLM fuses .*wq_a with"),
+        (lambda: twins("deepseek_v4", skip=["o_a_proj", "up_proj"])[1], "vLLM fuses .*w3 with"),
+        (lambda: twins("qwen3_5_moe_text", skip=["in_proj_z"])[1], "vLLM fuses .*in_proj_z with"),
+        (lambda: twins("qwen3_5_moe_text", skip=["in_proj_a"])[1], "vLLM fuses .*in_proj_a with"),
         (lambda: twins(skip=["k_proj"])[1], "vLLM fuses .*k_proj with"),
-        (lambda: twins("gpt_oss")[1], "whole blocks along the last axis"),
+        (lambda: twins("gpt_oss")[1], "only in their published MXFP4"),
     ],
 )
 def test_what_vllm_would_misread_is_not_exported(build, message, tmp_path):
@@ -276,7 +288,7 @@ def test_bad_input_leaves_the_model_as_it_was():
         hmc_hf.quantize_model(model, skip=[3])
     with pytest.raises(TypeError, match="PreTrainedModel, not Linear"):
         hmc_hf.quantize_model(model.lm_head)
-    with pytest.raises(ValueError, match="offloaded or not loaded"):
+    with pytest.raises(ValueError, match="offloaded, on disk or not loaded"):
         hmc_hf.quantize_model(copy.deepcopy(model).to("meta"))
     with pytest.raises(ValueError, match="already quantized"):
         hmc_hf.quantize_model(twins()[1])

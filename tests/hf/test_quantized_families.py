@@ -1,6 +1,7 @@
 """Every family is quantized, saved and loaded, by us and by stock transformers."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.model_parity import TOLERANCE, rows
 from tests.parity import assert_near
 from tests.quantized_models import (
     assert_same_tensors,
+    in_stock,
     load,
     logits,
     packed_names,
@@ -68,7 +70,7 @@ def test_a_quantized_model_is_its_rounded_twin_before_and_after_saving(model_typ
     saved, converted = (read_json(tmp_path / name / "config.json") for name in ("saved", "converted"))
     assert saved == converted
 
-    opener = auto_class(stock.config).from_pretrained
+    opener = functools.partial(in_stock, loader=auto_class(stock.config))
     if model_type in STOCK_REFUSES:
         with pytest.raises(ValueError, match="open this checkpoint with hmc_hf"):
             opener(tmp_path / "saved")

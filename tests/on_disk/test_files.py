@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import hmc_hf
+from hmc_cli.options import parse_size
 from hmc_hf import CheckpointError, _machine
-from hmc_hf._on_disk import budget
 from hmc_hf._quantized import open_file
 from tests.model_parity import generate, tokens, train_step
 from tests.on_disk.models import assert_equal, cache_of, saved, with_lora, with_slots
@@ -155,7 +155,7 @@ def test_sizes():
         "512": 512,
         4e9: 4 * 10**9,
     }
-    assert {text: budget.parse(text) for text in sizes} == sizes
+    assert {text: parse_size(text) for text in sizes} == sizes
 
 
 def test_auto_takes_what_is_spare_and_says_so(monkeypatch, caplog):

@@ -84,9 +84,8 @@ def table_rows(name: str, columns: list[str], batches: Batches, size: int | None
             }
             for at in range(min(step, len(batch) - start)):
                 number += 1
-                yield Row(
-                    f"{name}, row {number}", unread | {key: plain(one[at]) for key, one in cells.items()}
-                )
+                fields = unread | {key: plain(one[at]) for key, one in cells.items()}
+                yield Row(f"{name}, row {number}", fields, is_whole=False)
                 unread = {}
 
 

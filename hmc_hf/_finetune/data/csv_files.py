@@ -32,7 +32,7 @@ def filled_lines(path: Path) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in read_lines(path) if line.strip())
 
 
-def as_header(number: int, line: str, separators: str) -> Header | None:
+def as_header(number: int, line: str, separators: str, least: int = 2) -> Header | None:
     """The header is the line that names known columns, and the separator is the one that shows them."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_LIMIT))
     for separator in separators:
@@ -40,7 +40,7 @@ def as_header(number: int, line: str, separators: str) -> Header | None:
         dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
         names = [name.strip() for name in next(csv.reader([line], **dialect))]
         columns = set(map(column_name, names))
-        if layouts_of(columns) or len(columns & OTHER_HEADERS) > 1:
+        if layouts_of(columns) or len(columns & OTHER_HEADERS) >= least:
             return Header(number, names, dialect)
     return None
 
@@ -52,8 +52,9 @@ def find_header(path: Path, notes: Notes) -> Header | None:
     if lines[0][1].startswith("```"):
         raise DataError(f"{path}, line {lines[0][0]}: this is a Markdown fence. Remove it and the last one.")
     separators = ("\t" if ".tsv" in path.name.lower() else "") + "".join(SEPARATORS)
-    for number, line in lines:
-        if header := as_header(number, line, separators):
+    # Failing all else, one such column in the first line: a file of prompts has no more.
+    for (number, line), least in (*((one, 2) for one in lines), (lines[0], 1)):
+        if header := as_header(number, line, separators, least):
             if number != lines[0][0]:
                 notes.say(f"{path}: took line {number} for the header, and ignored the lines above it")
             if len(header.names) == 1:

@@ -23,6 +23,7 @@ class RowError(Exception):
 class Row(NamedTuple):
     where: str  # "train.jsonl, line 7"
     fields: Any
+    is_whole: bool = True  # or else only the known columns have their values
 
 
 class Notes:

@@ -52,7 +52,7 @@ class DiskTensor(Tensor):
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"DiskTensor({self.place.name}, shape={list(self.shape)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, object]) -> "DiskTensor":

@@ -32,8 +32,8 @@ READERS = 8
 _PASS_SHARE = 0.75
 #: In calls of each block. Uses that are this old count half.
 _HALF_LIFE = 256
-#: Over a forward pass, glibc keeps tens of megabytes of each layer's freed activations, and never uses them again.
-#: They go back to the system whenever this much has been read.
+#: Over a forward pass, glibc keeps tens of megabytes of each layer's freed activations, and never uses them
+#: again. They go back to the system whenever this much has been read.
 _TRIM_BYTES, _trim = 1 << 32, getattr(ctypes.CDLL(None), "malloc_trim", None)
 Ids = NDArray[np.intp]
 #: In a reader's thread: whether the page cache has no room for this expert.

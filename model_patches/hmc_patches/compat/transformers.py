@@ -29,6 +29,8 @@ _IGNORED = "_keys_to_ignore_on_load_unexpected"
 OVERRIDDEN = ("_process_model_before_weight_loading", "_process_model_after_weight_loading", "_dequantize")
 #: The static method of a model that reads its files, unless it is given a state dict.
 LOAD_WEIGHTS = "_load_pretrained_model"
+#: In `adapter_kwargs`: the adapter that an auto class has found.
+ADAPTER_PATH = "_adapter_model_path"
 #: Of a model: the keys that `save_pretrained` leaves out.
 NOT_SAVED = "_keys_to_ignore_on_save"
 PATCHING = (
@@ -84,8 +86,9 @@ def selecting(config: PreTrainedConfig, name: str, implementation: str) -> PreTr
     return config
 
 
-def kept_in_float32(model: nn.Module) -> list[str]:
-    return [pattern for name in _IN_FLOAT32 for pattern in getattr(model, name, None) or ()]
+def kept_in_float32(model: nn.Module, strictly: bool = False) -> list[str]:
+    """Beside float16, or `strictly` beside bfloat16 too."""
+    return [pattern for name in _IN_FLOAT32[strictly:] for pattern in getattr(model, name, None) or ()]
 
 
 def ignored_on_load(model: PreTrainedModel) -> list[str]:
@@ -110,6 +113,14 @@ def mask_arguments(
 ) -> tuple[bool, Tensor | None, Tensor | None, int, int, int, int]:
     """Whether the mask is custom, real tokens, examples, and the counts and offsets of queries and keys."""
     return masking_utils._preprocess_mask_arguments(config, **call)
+
+
+def cache_in(output: Any) -> tuple[str, Any]:
+    """The argument and the value of the cache in a model's output. 5.27 has renamed it."""
+    fields = dict(output.items())
+    return next(
+        ((name, fields[name]) for name in ("cache", "past_key_values") if name in fields), ("cache", None)
+    )
 
 
 def is_capture_hook(hook: object) -> bool:

@@ -49,6 +49,8 @@ from hmc_patches.families.specs import resolve
 from hmc_patches.modules.pending_lora import pending
 
 IMPLEMENTATION = "hmc_hf"
+#: Of experts that are not patched, but whose config names that implementation: a `Patch`, or why not.
+SELECTED = "_hmc_selected"
 
 
 def names_of(module: Any) -> tuple[str, ...]:
@@ -141,8 +143,8 @@ def unsupported_reason(module: Any, patch: Patch, tensors: Sequence[Tensor]) -> 
 
 def _run_stock(module: Any, patch: Patch, own: Operands, *inputs: Tensor) -> Tensor:
     eager = inspect.unwrap(_probed_class(module, patch).forward)
-    config = patch.stock_config or module.config
-    stock = ALL_EXPERTS_FUNCTIONS.get_interface(getattr(config, EXPERTS_IMPLEMENTATION), eager)
+    chosen = getattr(patch.stock_config or module.config, EXPERTS_IMPLEMENTATION)
+    stock = eager if chosen == IMPLEMENTATION else ALL_EXPERTS_FUNCTIONS.get_interface(chosen, eager)
     if quantization_of(module) or any(own.adapters):
         values = (t if isinstance(t, Tensor) else dequantize(t, own.dtype) for t in own.tensors)
         module = with_weights(module, with_adapters(module, dict(zip(names_of(module), values, strict=True))))
@@ -180,12 +182,19 @@ def with_adapters(module: Any, stacks: dict[str, Tensor]) -> dict[str, Tensor]:
     return adapted
 
 
+@not_compiled
+def _select(module: Any) -> Patch | str | None:
+    from hmc_patches.modules.experts import select  # whose probe calls `forward`
+
+    return select(module)
+
+
 def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if (patch := _patch_of(self)) is None:
-        raise RuntimeError(
-            f"select the {IMPLEMENTATION!r} experts implementation with hmc_hf.patch_model(model)"
-        )
     inputs = hidden_states, top_k_index, top_k_weights
+    patch: Any = _patch_of(self) or vars(self).get(SELECTED) or _select(self)
+    if isinstance(patch, str):
+        warn_stock(self, patch)
+        return inspect.unwrap(type(self).forward)(self, *inputs)
     if torch.compiler.is_compiling() and stacks_on_disk(self):
         return _uncompiled_forward(self, *inputs)
     own, device = operands_of(self), hidden_states.device

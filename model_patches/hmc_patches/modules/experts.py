@@ -5,6 +5,7 @@ a module whose forward accelerate or expert parallelism has already wrapped.
 """
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -29,7 +30,14 @@ from hmc_patches.families import presets
 from hmc_patches.families.moe import EXPERTS
 from hmc_patches.families.specs import Stock
 from hmc_patches.modules import expert_calls
-from hmc_patches.modules.expert_calls import IMPLEMENTATION, activation_of, names_of, operands_of, run
+from hmc_patches.modules.expert_calls import (
+    IMPLEMENTATION,
+    SELECTED,
+    activation_of,
+    names_of,
+    operands_of,
+    run,
+)
 
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 _EXPERTS, _HIDDEN, _WIDTH = 3, 16, 12  # of the probe
@@ -107,6 +115,25 @@ def plan(module: Any, backend: str, probed: Probed) -> Patch[str]:
         key = (type(module), activation_of(module, name), *(getattr(module, flag) for flag in _LAYOUT_FLAGS))
     probe.once(probed, key, _probe, module, name)
     return Patch(backend, name, previous.stock_config if previous else module.config)
+
+
+def select(module: nn.Module, probed: Probed | None = None) -> Patch[str] | str | None:
+    """For `experts_implementation="hmc_hf"`. It changes no config, so another can be set afterwards.
+
+    None for a module that is patched, or that does not ask for it.
+    """
+    asks = getattr(vars(module).get("config"), EXPERTS_IMPLEMENTATION, None) == IMPLEMENTATION
+    if patch_of(module) or not (asks and _uses_interface(module)):
+        return None
+    if SELECTED not in vars(module):
+        with ThreadPoolExecutor(1) as thread:  # out of reach of the hooks and modes of a step in progress
+            try:
+                vars(module)[SELECTED] = thread.submit(
+                    plan, module, "auto", {} if probed is None else probed
+                ).result()
+            except UnsupportedError as error:
+                vars(module)[SELECTED] = str(error)
+    return vars(module)[SELECTED]
 
 
 def is_replaced(module: nn.Module) -> bool:

@@ -203,6 +203,16 @@ class KeyMapping:
         converted = converter.convert(self.target, model=model, config=model.config)
         return {name: t[0] if isinstance(t, list) else t for name, t in converted.items()}
 
+    def undo(self, model: PreTrainedModel, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What the keys must hold for `apply` to give these."""
+        if self.converter is None:
+            return {next(iter(self.sources)): parameters[self.target]}
+        saved = as_saved(model, [self.converter], parameters)
+        by_pattern: dict[str | None, list[Tensor]] = {}
+        for name in sorted(saved, key=loading.dot_natural_key):
+            by_pattern.setdefault(self.converter.rename_source_key(name)[1], []).append(saved[name])
+        return {key: by_pattern[pattern].pop(0) for key, pattern in self.sources.items()}
+
     def convert(
         self, model: PreTrainedModel, shapes: Mapping[str, Sequence[int]]
     ) -> dict[str, tuple[int, ...]]:
@@ -219,6 +229,10 @@ class KeyMapping:
         ]
         if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
             return None
+        return self.keys_by_pattern
+
+    @property
+    def keys_by_pattern(self) -> list[list[str]]:
         return [
             [key for key, own in self.sources.items() if own == one] for one in self.converter.source_patterns
         ]
@@ -276,6 +290,24 @@ def trace(
         else:
             unexpected_keys[key] = target
     return list(mappings.values()), unexpected_keys
+
+
+def keep_names(model: PreTrainedModel, published: Iterable[str]) -> None:
+    """Has `save_pretrained` write these keys, which the model was loaded from.
+
+    transformers cannot undo all its renamings. It would write hardly any of DeepSeek-V4's as it was.
+    """
+    if not (own := vars(model).get(CONVERSIONS)):
+        return
+    family, place = family_transforms(model), sum(isinstance(one, Aliases) for one in own)
+    theirs = {mapping.target: mapping.sources for mapping in trace(model, family, published)[0]}
+    names: dict[str, str] = {}
+    for ours in trace(model, family, saved_shapes(model, own[place:]))[0]:
+        sources = theirs.get(ours.target, {})
+        if list(sources.values()) == list(ours.sources.values()) and not split_ending(ours.target)[1]:
+            names |= {key: saved for key, saved in zip(sources, ours.sources, strict=True) if key != saved}
+    if names:
+        vars(model)[CONVERSIONS] = [*own[:place], ScaleRenaming(Aliases(names)), *own[place:]]
 
 
 def lost_by_stock(model: PreTrainedModel, shapes: Mapping[str, Sequence[int]]) -> set[str]:

@@ -52,7 +52,7 @@ def check_merge(wrapper: "BaseTunerLayer") -> None:
     if getattr(wrapper, "parameter_name", None) in stacks_on_disk(base):
         raise ValueError(
             "an adapter cannot be merged into experts that stay on disk, since their checkpoint is never "
-            "written to: load the model without max_resident"
+            "written to: save it, and run hmc-hf merge ADAPTER DST"
         )
     if hasattr(wrapper, "parameter_name"):
         is_packed = wrapper.parameter_name in getattr(quantization_of(base), "blocks", ())
@@ -61,7 +61,8 @@ def check_merge(wrapper: "BaseTunerLayer") -> None:
     if is_packed:
         raise ValueError(
             "an adapter cannot be merged into packed weights, which have no bits to hold it: "
-            "call model.dequantize() first, and hmc_hf.quantize_model after the merge if you like"
+            "save it and run hmc-hf merge ADAPTER DST, or call model.dequantize() first. Quantizing that "
+            "again would undo most of the fine-tune, so for a quantized result add --base ORIGINAL --format"
         )
 
 

@@ -1,0 +1,1 @@
+"""What `hmc-hf generate` does with a model."""
