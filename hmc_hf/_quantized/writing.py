@@ -12,7 +12,10 @@ from hmc_hf._publish import new_folder
 from hmc_hf._quantized.files import INDEX, WEIGHTS, shard_name, split, write_json
 from hmc_hf._quantized.unquantized import Checkpoint
 from hmc_hf._unloaded import among
+from hmc_kernels._core import heap
 from hmc_patches.quantized import key_mappings
+
+_TRIM_BYTES = 1 << 28
 
 
 class Writing:
@@ -47,14 +50,18 @@ class Writing:
         `progress` is told the bytes of each tensor that has been read.
         """
         shards = split({key: self._size(key) for key in self.entries}, most_bytes)
-        originals, total = self.checkpoint.tensors(self.entries), 0
+        originals, total, untrimmed = self.checkpoint.tensors(self.entries), 0, 0
         weight_map: dict[str, str] = {}
         with new_folder(folder) as stage:
             for number, keys in enumerate(shards, 1):
                 tensors: dict[str, Tensor] = {}
+                heap.trim()
                 for key, tensor in itertools.islice(originals, len(keys)):
                     tensors |= {name: one.contiguous() for name, one in self._convert(key, tensor).items()}
                     progress(self.entries[key].nbytes)
+                    if (untrimmed := untrimmed + tensor.nbytes) > _TRIM_BYTES:
+                        heap.trim()
+                        untrimmed = 0
                 name = shard_name(number, len(shards))
                 save_file(tensors, stage / name, metadata={"format": "pt"})
                 weight_map |= dict.fromkeys(tensors, name)

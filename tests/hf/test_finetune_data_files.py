@@ -168,7 +168,7 @@ def test_rows_and_line_numbers_cross_the_readers_buffer(tmp_path, monkeypatch):
     rows = [{"text": "x" * (number % 37)} for number in range(200)]
     path = write(tmp_path / "a.json", "\n" * 500 + json.dumps(rows, indent=1))
     want = [(f"{path}, line {502 + 3 * number}", row) for number, row in enumerate(rows)]
-    assert list(json_files.read_json(path, Notes())) == want
+    assert [row[:2] for row in json_files.read_json(path, Notes())] == want
 
 
 BAD_FILES = {

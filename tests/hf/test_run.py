@@ -158,7 +158,7 @@ def test_lm_eval(tools, int4, tmp_path):
         "dataset_kwargs": {"data_files": str(tmp_path / "rows.jsonl"), "cache_dir": str(tmp_path / "cache")},
         "test_split": "train",
         "output_type": "loglikelihood",
-        "doc_to_text": "say",
+        "doc_to_text": "say ",
         "doc_to_target": "text",
         "metric_list": [{"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False}],
     }

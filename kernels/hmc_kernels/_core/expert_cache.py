@@ -22,6 +22,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hmc_kernels._core import heap
+
 #: As in csrc/api.h.
 _FETCH = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.c_void_p, ctypes.c_bool, ctypes.c_bool)
 _WANTED = -1
@@ -32,9 +34,8 @@ READERS = 8
 _PASS_SHARE = 0.75
 #: In calls of each block. Uses that are this old count half.
 _HALF_LIFE = 256
-#: Over a forward pass, glibc keeps tens of megabytes of each layer's freed activations, and never uses them
-#: again. They go back to the system whenever this much has been read.
-_TRIM_BYTES, _trim = 1 << 32, getattr(ctypes.CDLL(None), "malloc_trim", None)
+#: A forward pass leaves tens of megabytes in the heap for each layer. It is trimmed after reading this much.
+_TRIM_BYTES = 1 << 32
 Ids = NDArray[np.intp]
 #: In a reader's thread: whether the page cache has no room for this expert.
 is_direct = ContextVar("is_direct", default=False)
@@ -174,10 +175,8 @@ class ExpertCache:
         self._kept = wanted if recomputes else wanted[:0]
         if not is_pass:
             self._uses[wanted] += 1
-        elif (
-            _trim and self._direction > 0 and (self.reads - self._trimmed_at) * self.slot_bytes > _TRIM_BYTES
-        ):
-            _trim(ctypes.c_size_t(0))
+        elif self._direction > 0 and (self.reads - self._trimmed_at) * self.slot_bytes > _TRIM_BYTES:
+            heap.trim()
             self._trimmed_at = self.reads
         if self._clock % (_HALF_LIFE * len(self.blocks)) == 0:
             self._uses[:-1] /= 2
