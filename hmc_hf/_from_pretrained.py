@@ -161,7 +161,8 @@ def load_unpatched(
         config.transformers_weights = format.weights
     entries = check_files(source, config, options)
     is_remote = options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if is_remote := is_remote and model_class is None:
+    is_remote = is_remote and model_class is None
+    if is_remote:
         loader = transformers.AutoModelForCausalLM
     else:
         stock = meta_model(config, len(entries), model_class)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hmc_hf._estimates.storage import Coding
+from hmc_hf._machine import seconds_of
 from hmc_kernels._core.expert_cache import READERS
 from hmc_kernels._ops.moe_ffn import MoeFfn
 
@@ -42,11 +43,7 @@ class Shape(NamedTuple):
 
 
 def _seconds(work: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(1 + repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
+    times = [seconds_of(work, torch.device("cpu")) for _ in range(1 + repeats)]
     return statistics.median(times[1:])
 
 

@@ -62,8 +62,7 @@ class Merged(Derived):
         self.changed: dict[str, KeyMapping] = {}
         missing = set(wanted)
         for mapping in self._mappings():
-            is_split = len(getattr(mapping.converter, "target_patterns", "1")) > 1
-            targets = mapping.convert(self.model, self.shapes) if is_split else [mapping.target]
+            targets = [mapping.target] if mapping.has_one_target else mapping.convert(self.model, self.shapes)
             if not wanted.isdisjoint(targets):
                 self.changed |= dict.fromkeys(mapping.sources, mapping)
                 missing.difference_update(targets)
@@ -118,10 +117,7 @@ class Merged(Derived):
         """Of the keys that hold this expert, alone or in a stack."""
         mapping = self.changed[first_key]
         if len(self.shapes[first_key]) == 2:
-            keys = [own[expert] for own in mapping.keys_by_pattern]
-            mapping = KeyMapping(
-                mapping.target, mapping.converter, {key: mapping.sources[key] for key in keys}
-            )
+            mapping = mapping.only(own[expert] for own in mapping.keys_by_pattern)
         delta = self._updates.delta(mapping.target, slice(expert, expert + 1))
         return mapping.undo(one_expert_each(self.model), {mapping.target: delta})
 
@@ -137,13 +133,10 @@ class Merged(Derived):
     def after(self, key: str, tensor: Tensor) -> Tensor:
         """In float32. A stack of experts is never in memory, unless it is one tensor in the files."""
         mapping = self.changed[key]
-        first, is_alone = (
-            next(iter(mapping.sources)),
-            len(getattr(mapping.converter, "target_patterns", "1")) == 1,
-        )
+        first = next(iter(mapping.sources))
         if mapping.converter is None and mapping.target not in self._updates.stacks:
             result = self._updates.apply(mapping.target, tensor.float())
-        elif not is_alone or mapping.target in self._updates.steps:
+        elif not mapping.has_one_target or mapping.target in self._updates.steps:
             result = self._whole(first)[key].clone()
         elif tensor.ndim == 2:
             expert = next(keys.index(key) for keys in mapping.keys_by_pattern if key in keys)

@@ -35,11 +35,11 @@ _log = logging.getLogger("hmc_hf")
 _PAGE_CACHE_SHARE = 0.85  # of the memory that the model leaves
 
 
-def one_expert_each(model: PreTrainedModel, count: int = 1) -> Any:
-    """What converters see of a model, if its stacks had only this many experts."""
+def one_expert_each(model: PreTrainedModel) -> Any:
+    """What converters see of a model, if its stacks had only one expert."""
 
     def get_parameter(name: str) -> Tensor:
-        return torch.empty(count, *model.get_parameter(name).shape[1:], device="meta")
+        return torch.empty(1, *model.get_parameter(name).shape[1:], device="meta")
 
     return SimpleNamespace(config=model.config, get_parameter=get_parameter)
 
@@ -62,10 +62,9 @@ def _converting(
             parts[key] = part = torch.empty(shape, dtype=lazy.tensor.dtype, device=device)
             if not part.is_meta:
                 part.copy_(lazy[...]) if is_split else lazy.read_expert(index, part[0])
-        own = KeyMapping(mapping.target, mapping.converter, {key: mapping.sources[key] for key in parts})
-        return own.apply(shell, parts)
+        return mapping.only(parts).apply(shell, parts)
 
-    is_alone = len(mapping.converter.target_patterns) == 1 and mapping.keeps_rows
+    is_alone = mapping.has_one_target and mapping.keeps_rows
     if not is_alone or [tensor.shape for tensor in convert(0, "meta").values()] != [layout.shape]:
         raise UnsupportedError("its family's converter does not work on one expert at a time")
 

@@ -115,12 +115,13 @@ def mask_arguments(
     return masking_utils._preprocess_mask_arguments(config, **call)
 
 
+CACHE_NAMES = ("cache", "past_key_values")
+
+
 def cache_in(output: Any) -> tuple[str, Any]:
     """The argument and the value of the cache in a model's output. 5.27 has renamed it."""
     fields = dict(output.items())
-    return next(
-        ((name, fields[name]) for name in ("cache", "past_key_values") if name in fields), ("cache", None)
-    )
+    return next(((name, fields[name]) for name in CACHE_NAMES if name in fields), ("cache", None))
 
 
 def is_capture_hook(hook: object) -> bool:

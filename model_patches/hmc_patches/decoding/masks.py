@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import masking_utils
 
 from hmc_kernels._interface import Moving, NoStageError, Recorder
-from hmc_patches.compat.transformers import ATTENTION, selecting
+from hmc_patches.compat.transformers import ATTENTION, CACHE_NAMES, selecting
 from hmc_patches.core.state import Forward
 from hmc_patches.decoding.guard import PRIMITIVES
-from hmc_patches.decoding.step import CACHE_NAMES, Placeholder, Source, Step
+from hmc_patches.decoding.step import Placeholder, Source, Step
 
 _CAUSAL, _SLIDING = masking_utils.create_causal_mask, masking_utils.create_sliding_window_causal_mask
 _DENSE = (_CAUSAL, _SLIDING, masking_utils.create_chunked_causal_mask)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hmc_kernels._interface import MoeFfn, NoStageError, Recorder, StageList, running, storage_of
 from hmc_patches.compat.accelerate import WRAPPING
 from hmc_patches.compat.torch import CHILDREN, COMPILED_CALL, own_children, without_hooks
+from hmc_patches.compat.transformers import CACHE_NAMES
 from hmc_patches.core.copies import shallow_clone
 from hmc_patches.core.forwards import globals_of, with_globals
 from hmc_patches.core.state import KIND, Forward, UnsupportedError, patch_of
@@ -23,7 +24,7 @@ from hmc_patches.decoding.cache import RecordedCache
 from hmc_patches.decoding.guard import PRIMITIVES, ModelGuard
 from hmc_patches.decoding.masks import DenseMask, Mask, Padding, makes_a_mask
 from hmc_patches.decoding.program import Part, Program, Run, Slot, leaves, map_leaves, show_routes
-from hmc_patches.decoding.step import CACHE_NAMES, COPIED, Argument, Placeholder, Step, UnfitStepError
+from hmc_patches.decoding.step import COPIED, Argument, Placeholder, Step, UnfitStepError
 from hmc_patches.decoding.units import Unit, is_container, is_foreign, own_tensors, unit_reason, walk
 from hmc_patches.families.architectures import SPARSE
 from hmc_patches.families.specs import Indexer, V4Part

@@ -11,12 +11,12 @@ from transformers import DynamicCache
 
 from hmc_kernels._interface import FEW_QUERIES, interception, needs_dispatcher
 from hmc_patches.compat.torch import has_global_hooks
+from hmc_patches.compat.transformers import CACHE_NAMES
 from hmc_patches.decoding.guard import PRIMITIVES
 from hmc_patches.decoding.units import OUTPUT_FLAGS
 
 #: Beyond this many in a step, Python's share of the time is small.
 MOST_TOKENS = 32
-CACHE_NAMES = ("cache", "past_key_values")
 #: These arguments are copied in.
 COPIED = ("input_ids", "inputs_embeds", "position_ids")
 

@@ -220,6 +220,14 @@ class KeyMapping:
         tensors = {key: torch.empty(shapes[key], device="meta") for key in self.sources}
         return {name: tuple(tensor.shape) for name, tensor in self.apply(model, tensors).items()}
 
+    def only(self, keys: Iterable[str]) -> "KeyMapping":
+        """The same conversion of some of the keys, such as one expert's."""
+        return KeyMapping(self.target, self.converter, {key: self.sources[key] for key in keys})
+
+    @property
+    def has_one_target(self) -> bool:
+        return self.converter is None or len(self.converter.target_patterns) == 1
+
     @property
     def projections(self) -> list[list[str]] | None:
         """If all it does is stack matrices and put the stacks' rows together: each stack's keys, in order."""
