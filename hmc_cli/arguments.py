@@ -43,7 +43,8 @@ def add_backend(parser: Parser, help: str = "passed to patch_model") -> None:
 def add_model(parser: Parser) -> None:
     """What `bench` and `profile` run, and on what."""
     add = parser.add_argument
-    kinds = f"{ANY_MODEL}; or {options.V4_MINI}, a small random DeepSeek-V4 (default: %(default)s)"
+    kinds = f"{ANY_MODEL}; or a built-in one with random weights: {', '.join(options.BUILT_IN)}"
+    kinds += " (default: %(default)s)"
     add("model", metavar="MODEL", nargs="?", default=options.GRANITE, help=kinds)
     add_base(parser)
     add("--random-weights", action="store_true", help="load no weights; MODEL may then be a config.json")

@@ -75,7 +75,15 @@ def finetune(parser: Parser) -> None:
 def run(parser: Parser) -> None:
     """Run any Python program with our checkpoints loadable, and each MoE model patched as it loads."""
     add = parser.add_argument
-    for name in ("gates", "experts", "hyper-connections", "attention", "dense", "decoding"):
+    for name in (
+        "gates",
+        "experts",
+        "hyper-connections",
+        "attention",
+        "linear-attention",
+        "dense",
+        "decoding",
+    ):
         add(f"--{name}", action=argparse.BooleanOptionalAction, default=True, help="(default: patched)")
     add("--fused-loss", action="store_true", help="in training, never hold all the logits")
     add("--mxfp8", action="store_true", help="train in MXFP8")
@@ -140,7 +148,7 @@ def bench(parser: Parser) -> None:
         "--tokens",
         nargs="+",
         type=positive,
-        help=f"tokens in a step (default: 512, or 2048 for {options.V4_MINI})",
+        help="tokens in a step (default: 512, or 2048 for a built-in model)",
     )
     add("--steps", type=positive, default=3, help="the fewest timed steps, after one to warm up (default: 3)")
     add(
@@ -175,7 +183,7 @@ def profile(parser: Parser) -> None:
         choices=("train", "prefill", "decode"),
         help="(default: train, or prefill for packed weights without an adapter)",
     )
-    add("--tokens", type=positive, help=f"tokens in a step (default: 512, or 2048 for {options.V4_MINI})")
+    add("--tokens", type=positive, help="tokens in a step (default: 512, or 2048 for a built-in model)")
     add("--steps", type=positive, default=1, help="profiled steps, after one to warm up (default: 1)")
     precision = parser.add_mutually_exclusive_group().add_argument
     precision("--quantize", action="store_true", help="quantize and freeze the weights")

@@ -12,6 +12,8 @@ INDEXER_MODES = ("dense", "sparse")
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 #: A DeepSeek-V4 of 0.45 billion random weights, with every kind of layer.
 V4_MINI = "v4-mini"
+#: Models with random weights: that one, and four layers each of Qwen3.5-35B-A3B and Granite 4.0 H Tiny.
+BUILT_IN = (V4_MINI, "qwen3.5-mini", "granite4-mini")
 WORKLOADS = ("train", "prefill", "decode", "experts-train", "experts-decode", "boundary")
 STOCK_SIDES, PEERS = ("grouped_mm", "eager"), ("compiled", "liger")
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

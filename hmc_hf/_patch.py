@@ -26,6 +26,8 @@ from hmc_patches.modules.loss import Losses
 from hmc_patches.modules.sparse.training import MODES, Training
 
 Model = TypeVar("Model", bound=nn.Module)
+#: Only the report says what became of these layers.
+_QUIET = ("dense", "linear_attention")
 
 
 def patch_model(
@@ -45,6 +47,7 @@ def patch_model(
     indexer_loss_coef: float = 1.0,
     activations: str | None = None,
     decoding: bool = True,
+    linear_attention: bool = True,
 ) -> Model:
     """Run the model's modules on fused kernels. It works in place, and returns the model.
 
@@ -66,7 +69,7 @@ def patch_model(
         mxfp8_skip: More modules to keep so, with all inside them: globs for their names or the names' ends.
         backend: "auto" picks one for each call. "cpu", "ascend", "triton" and "reference" insist, and
             raise if they cannot run on this machine.
-        strict: Raise `RuntimeError` if anything asked for, apart from `dense`, would stay stock.
+        strict: Raise `RuntimeError` if anything asked for, but `dense` or `linear_attention`, stays stock.
         train_indexer: In training, add the indexers' KL loss to the model's, and return it as `indexer_loss`.
             "dense" is the warm-up, over all visible keys, and "sparse" is over the keys that they pick.
         indexer_loss_coef: The weight of that loss.
@@ -74,10 +77,12 @@ def patch_model(
             blocks of 32, and multiplies in integers. That is faster, and changes the numbers. Gradients and
             adapters stay in floating point.
         decoding: On a CPU, run each step of `generate` as one launch. What cannot be runs module by module.
+        linear_attention: Patch layers of the gated delta rule and of Mamba-2.
     """
     check_model(model)
     options = {"gates": gates, "experts": experts, "hyper_connections": hyper_connections}
     options |= {"attention": attention, "dense": dense, "decoding": decoding}
+    options["linear_attention"] = linear_attention
     for name, value in {**options, "fused_loss": fused_loss, "mxfp8": mxfp8, "strict": strict}.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
@@ -108,7 +113,9 @@ def patch_model(
         _warn(f"activations={activations!r} has no effect until the model is quantized to integers or FP4")
     if fused_loss and not any(step.kind is LOSS for step in steps):
         _warn("fused_loss=True has no effect: patch the model that takes the labels")
-    choices = (backend_for(step) for step in patched if backend == "auto")
+    choices = (
+        backend_for(step) for step in patched if backend == "auto" and step.kind.option != "linear_attention"
+    )
     slow = (reason for name, reason in choices if name == "reference" and reason != ONLY_ON_CPUS)
     for reason in dict.fromkeys(filter(None, slow)):
         _warn(f"some modules will run on the reference backend: {reason}")
@@ -133,7 +140,7 @@ def _check_npu(in_mxfp8: list[patcher.Step], backend: str) -> None:
 
 
 def _review(model: nn.Module, steps: list[patcher.Step], options: dict[str, bool], strict: bool) -> None:
-    asked = [step for step in steps if options[step.kind.option] and step.kind.option != "dense"]
+    asked = [step for step in steps if options[step.kind.option] and step.kind.option not in _QUIET]
     left = [to_row(step) for step in asked if not isinstance(step.outcome, Patch)]
     if left and strict:
         raise RuntimeError(f"strict=True, but these modules would stay stock:\n{summarise(left)}")
@@ -141,7 +148,7 @@ def _review(model: nn.Module, steps: list[patcher.Step], options: dict[str, bool
         _warn(f"these modules stay stock:\n{summarise(left)}", 2)
     if not any(isinstance(step.outcome, Patch) for step in steps):
         _warn(f"there is nothing to patch in this {type(model).__name__}; it runs as it did", 2)
-    elif all(step.kind.option in ("dense", "loss") for step in steps):
+    elif all(step.kind.option in (*_QUIET, "loss") for step in steps):
         name = type(model).__name__
         _warn(f"this {name} has no gates or experts to patch; only its dense layers are patched", 2)
 

@@ -39,8 +39,8 @@ class Row:
 
     Attributes:
         module: Its name in the model.
-        kind: "gate", "experts", "hyper_connection", "attention", "loss", "dense_attention", "norm" or
-            "linear".
+        kind: "gate", "experts", "hyper_connection", "attention", "linear_attention", "loss",
+            "dense_attention", "shared_expert", "norm" or "linear".
         backend: The backend that a call would use now; None if it is not patched.
         reason: Why it is not patched, or why all or part of it is not on a fused backend; otherwise None.
             It also says why a module keeps high precision in an MXFP8 model.

@@ -1,6 +1,7 @@
 """The model that a benchmark runs, and the text that it gets."""
 
 from pydoc_data.topics import topics
+from typing import Any
 
 import psutil
 import torch
@@ -8,7 +9,7 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hmc_cli.options import V4_MINI
+from hmc_cli.options import BUILT_IN
 from hmc_hf._from_pretrained import check_files, load_base, with_adapter
 from hmc_hf._loading import auto_class, check_size, config_file, meta_model, read_config, read_tokenizer
 from hmc_hf._named import Named, resolve
@@ -17,7 +18,8 @@ from hmc_hf._quantized import formats, reading
 from hmc_hf._quantized.files import Source
 
 _SPARSE = "compressed_sparse_attention"
-_V4_MINI_FIELDS = {
+_V4_MINI = {
+    "model_type": "deepseek_v4",
     "vocab_size": 8192,
     "hidden_size": 1024,
     "num_hidden_layers": 4,
@@ -38,6 +40,42 @@ _V4_MINI_FIELDS = {
     "sliding_window": 128,
     "hc_mult": 4,
 }
+_QWEN3_5_MINI = {
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 8192,
+    "hidden_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 32,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_GRANITE4_MINI = {
+    "model_type": "granitemoehybrid",
+    "vocab_size": 8192,
+    "hidden_size": 1536,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 48,
+    "mamba_d_head": 64,
+    "mamba_d_state": 128,
+    "mamba_n_groups": 1,
+    "num_local_experts": 64,
+    "num_experts_per_tok": 6,
+    "intermediate_size": 512,
+    "shared_intermediate_size": 1024,
+}
+_FIELDS: dict[str, Any] = dict(zip(BUILT_IN, (_V4_MINI, _QWEN3_5_MINI, _GRANITE4_MINI), strict=True))
 
 
 def manual_tokens(tokenizer: "transformers.PreTrainedTokenizerBase") -> Tensor:
@@ -46,11 +84,11 @@ def manual_tokens(tokenizer: "transformers.PreTrainedTokenizerBase") -> Tensor:
 
 
 def config_of(name: str) -> PreTrainedConfig:
-    return transformers.DeepseekV4Config(**_V4_MINI_FIELDS) if name == V4_MINI else read_config(name)
+    return transformers.AutoConfig.for_model(**_FIELDS[name]) if name in BUILT_IN else read_config(name)
 
 
 def named_by(name: str, base: str | None = None) -> Named:
-    return Named(name) if name == V4_MINI and base is None else resolve(name, base)
+    return Named(name) if name in BUILT_IN and base is None else resolve(name, base)
 
 
 def is_packed(named: Named, random_weights: bool) -> bool:

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from hmc_cli.options import PLOT_SUFFIXES, V4_MINI
+from hmc_cli.options import BUILT_IN, PLOT_SUFFIXES
 from hmc_hf._bench import files, models, peers, present
 from hmc_hf._bench.compare import compare, describe
 from hmc_hf._bench.measure import Setup
@@ -24,7 +24,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_outputs(args)
-    named, built_in = models.named_by(args.model, args.base), args.model == V4_MINI
+    named, built_in = models.named_by(args.model, args.base), args.model in BUILT_IN
     is_packed = models.is_packed(named, args.random_weights or built_in)
     is_frozen = (args.quantize or is_packed) and not named.adapter
     workloads = args.workloads or ["train", "prefill", "decode"][is_frozen:]

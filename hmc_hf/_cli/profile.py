@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hmc_cli.options import V4_MINI
+from hmc_cli.options import BUILT_IN
 from hmc_hf import _machine, patch_model
 from hmc_hf._bench import models
 from hmc_hf._bench.workloads import NEW_TOKENS, WORKLOADS
@@ -33,7 +33,7 @@ def _check(args: argparse.Namespace, workload: str, ranks: int, is_frozen: bool,
         raise ValueError("several processes take neither --device nor --quantize nor --max-resident")
     if ranks > 1 and not is_plain:
         raise ValueError("several processes take neither an adapter nor packed weights: profile it in one")
-    if args.max_resident and (args.random_weights or args.model == V4_MINI):
+    if args.max_resident and (args.random_weights or args.model in BUILT_IN):
         raise ValueError("--max-resident needs a checkpoint, and random weights have none")
 
 
@@ -51,7 +51,7 @@ def _spread(model: PreTrainedModel, text: Tensor, ranks: int) -> tuple[PreTraine
 
 
 def run(args: argparse.Namespace) -> int:
-    ranks, built_in = int(os.environ.get("WORLD_SIZE", "1")), args.model == V4_MINI
+    ranks, built_in = int(os.environ.get("WORLD_SIZE", "1")), args.model in BUILT_IN
     named, is_random = models.named_by(args.model, args.base), args.random_weights or built_in
     is_packed = models.is_packed(named, is_random)
     is_frozen = (args.quantize or is_packed) and not named.adapter

@@ -198,6 +198,46 @@ struct AttentionArgs {
   View sinks;  // [head], optional; forward only
 };
 
+// y = x * sigmoid(gate), where a row of `gate` has a value for each of x's, or one for all.
+struct SigmoidGateArgs {
+  i64 rows, width, gate_width;
+  View x, gate;
+  View y;                  // written by forward; backward reads its gradient here
+  View grad_x, grad_gate;  // backward only
+};
+
+enum class Rule : i64 { delta, mamba2 };
+
+// Linear attention takes this many tokens through all its stages at a time, and keeps a state between such chunks.
+constexpr i64 kChunkTokens = 128;
+
+// A causal convolution, a recurrence for each of H heads, and a gated norm. The C channels of x are queries, keys and
+// values; for Mamba-2 they are values, keys and queries. A state is contiguous [H, K, V]; for Mamba-2, [H, V, K].
+struct LinearAttentionArgs {
+  Rule rule;
+  i64 batch, tokens, heads, key_heads, key_width, value_width;
+  i64 conv_width, history;  // the latter counts the rows of `conv_state`, and is less
+  i64 by_channel;           // each head has K decays, and not one
+  i64 norm_width, weight_width, sigmoid_gate;
+  double epsilon;
+  View x, conv_state;                 // [B, T, C] and [B, history, C]
+  View conv_weight, conv_bias;        // contiguous [C * conv_width], and [C]
+  View log_decay, beta, skip;         // [B, T, H or H * K], [B, T, H] and [H]
+  View gate, norm_weight;             // [B, T, H * V] and [weight_width]; without them there is no norm
+  const std::uint8_t *starts, *mask;  // [B, T]
+  const float* state;                 // [B, ...]
+  // Forward writes each if it is present, and backward reads it.
+  float* chunk_states;  // [B, chunks - 1, ...]
+  View scanned;         // [B, T, H * V], before the norm
+  // Written by forward. Backward reads their gradients here.
+  View y;
+  float* final_state;
+  // Backward only, each where its operand is present.
+  View grad_x, grad_conv_state, grad_conv_weight, grad_conv_bias, grad_log_decay, grad_beta, grad_skip;
+  View grad_gate, grad_norm_weight;
+  float* grad_state;
+};
+
 // V4's rotary embedding, which turns neighbouring pairs in the last `rotated` values of each head.
 struct PairRotaryArgs {
   i64 batch, positions, heads, width, rotated, inverse, normalize;
@@ -390,6 +430,9 @@ HMC_KERNEL(hmc_rms_norm_backward, RmsNormArgs);
 HMC_KERNEL(hmc_rotary, RotaryArgs);
 HMC_KERNEL(hmc_attention_forward, AttentionArgs);
 HMC_KERNEL(hmc_attention_backward, AttentionArgs);
+HMC_KERNEL(hmc_sigmoid_gate, SigmoidGateArgs);
+HMC_KERNEL(hmc_linear_attention_forward, LinearAttentionArgs);
+HMC_KERNEL(hmc_linear_attention_backward, LinearAttentionArgs);
 HMC_KERNEL(hmc_pair_rotary, PairRotaryArgs);
 HMC_KERNEL(hmc_mhc_forward, MhcArgs);
 HMC_KERNEL(hmc_mhc_backward, MhcArgs);

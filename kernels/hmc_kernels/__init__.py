@@ -17,13 +17,14 @@ from hmc_kernels._ops.indexer_kl import (
     sparse_lightning_indexer_grad_kl_loss,
     sparse_lightning_indexer_kl_loss_grad,
 )
+from hmc_kernels._ops.linear_attention import linear_attention
 from hmc_kernels._ops.mhc import mhc_boundary, mhc_collapse, mhc_post, mhc_pre
 from hmc_kernels._ops.mla import sparse_flash_mla, sparse_flash_mla_backward
 from hmc_kernels._ops.moe_ffn import moe_ffn
 from hmc_kernels._ops.mxfp8_linear import mxfp8_linear
 from hmc_kernels._ops.mxfp8_matmul import mxfp8_grouped_matmul, mxfp8_matmul
 from hmc_kernels._ops.route import route
-from hmc_kernels._options import Activation, Layout, Mixing, Routing
+from hmc_kernels._options import Activation, Layout, Mixing, Recurrence, Routing
 
 __all__ = [
     "Activation",
@@ -34,11 +35,13 @@ __all__ = [
     "Layout",
     "MXFP8Tensor",
     "Mixing",
+    "Recurrence",
     "Routing",
     "dense_lightning_indexer_grad_kl_loss",
     "dense_lightning_indexer_softmax_lse",
     "indexer_kl_loss",
     "lightning_indexer",
+    "linear_attention",
     "mhc_boundary",
     "mhc_collapse",
     "mhc_post",

@@ -32,13 +32,22 @@ from hmc_kernels._ops.attention import FEW_QUERIES, Attended, Attention, attenti
 from hmc_kernels._ops.compress import Compress
 from hmc_kernels._ops.head_loss import head_loss
 from hmc_kernels._ops.indexer import Indexer, Picks
-from hmc_kernels._ops.linear import BatchedLinear, Linear, Projected, QuantizedLinear, linear_size
+from hmc_kernels._ops.linear import (
+    BatchedLinear,
+    Linear,
+    Projected,
+    QuantizedLinear,
+    has_few_rows,
+    linear_size,
+)
+from hmc_kernels._ops.linear_attention import LinearAttention, next_conv_state
 from hmc_kernels._ops.mla import Mla, latent_attention
 from hmc_kernels._ops.moe_ffn import MoeFfn
 from hmc_kernels._ops.quantize import dequantize
 from hmc_kernels._ops.rms_norm import RmsNorm
 from hmc_kernels._ops.rotary import PairRotary, Rotary, fits
 from hmc_kernels._ops.route import Route
+from hmc_kernels._ops.sigmoid_gate import SigmoidGate
 from hmc_kernels._options import Norm, Scoring
 from hmc_kernels._reference.common import argsort_ids
 from hmc_kernels._steps.recorder import Moving, NoStageError, Recorder, is_recording_step, storage_of

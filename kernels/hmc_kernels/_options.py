@@ -7,6 +7,7 @@ import torch
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
 FUNCTIONS = ("silu", "gelu_tanh", "relu2")
+RULES, GATES = ("delta", "mamba2"), ("silu", "sigmoid")
 
 
 def require(condition: object, message: str) -> None:
@@ -138,6 +139,33 @@ class Norm:
     def _output_dtype(self, x: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
         same = x.dtype == weight.dtype or not self.round_before_weight
         return x.dtype if same else torch.promote_types(x.dtype, weight.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """A layer of linear attention. Each head has a state S [K, V], which decays before each token.
+
+    Attributes:
+        rule: "delta" adds beta * k (v - Sᵀk)ᵀ to the state, for k of length 1, and q of length 1 / sqrt(K).
+            The norm is of each head, and the gate follows it. "mamba2" adds beta * k vᵀ. Its gate comes
+            before the norm, which is of all the heads that share a key.
+        key_heads: Each serves as many neighbouring heads. They are Mamba-2's groups.
+        key_width: K, which is Mamba-2's state size.
+        gate: "silu" or "sigmoid".
+        epsilon: The norm's.
+    """
+
+    rule: str = "delta"
+    key_heads: int
+    key_width: int
+    gate: str = "silu"
+    epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        require(self.rule in RULES, f"rule must be one of {RULES}, not {self.rule!r}")
+        require(self.gate in GATES, f"gate must be one of {GATES}, not {self.gate!r}")
+        require_counts(key_heads=self.key_heads, key_width=self.key_width)
+        require(0 <= self.epsilon < math.inf, f"epsilon must be finite and at least 0, not {self.epsilon!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

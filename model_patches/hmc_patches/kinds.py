@@ -17,9 +17,11 @@ from hmc_patches.modules import (
     experts,
     gates,
     hyper_connections,
+    linear_attention,
     linears,
     loss,
     norms,
+    sigmoid_gates,
     sparse,
 )
 
@@ -115,7 +117,18 @@ KINDS = (
         "hyper_connection", "hyper_connections", hyper_connections, None, hyper_connections.unsupported_reason
     ),
     replace(_swapped("attention", "attention", sparse), remark=sparse.remark),
+    replace(
+        _swapped(
+            "linear_attention",
+            "linear_attention",
+            linear_attention,
+            None,
+            linear_attention.unsupported_reason,
+        ),
+        remark=linear_attention.remark,
+    ),
     LOSS,
+    _swapped("shared_expert", "dense", sigmoid_gates),
     replace(_swapped("dense_attention", "dense", dense_attention, "many"), remark=dense_attention.remark),
     _swapped("norm", "dense", norms, None, _weight_unsupported_reason),
     LINEAR,

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -56,11 +58,24 @@ def test_other_devices_run_the_reference():
 
 
 def test_the_pool_recycles_memory_only_once_no_view_uses_it():
-    like, shape = torch.empty(0), torch.Size((3, 1 << 20))
-    first = pool.new_empty(like, shape).fill_(7)
+    empty, like, shape = pool.Pool(), torch.empty(0), torch.Size((3, 1 << 20))
+    first = empty(like, shape).fill_(7)
     address, view = first.data_ptr(), first[1]
     del first
-    second = pool.new_empty(like, shape).fill_(8)
+    second = empty(like, shape).fill_(8)
     assert second.data_ptr() != address and (view == 7).all()
     del view
-    assert pool.new_empty(like, shape).data_ptr() == address
+    assert empty(like, shape).data_ptr() == address
+
+
+def test_the_pool_joins_freed_ranges_and_never_lends_one_twice():
+    empty, like, held = pool.Pool(), torch.empty(0, dtype=torch.uint8), []
+    whole = empty(like, [200 << 20]).data_ptr()
+    for size, leaves in zip(torch.randint(8 << 20, 20 << 20, (200,)).tolist(), torch.rand(200), strict=True):
+        held.append(empty(like, [size]))
+        spans = sorted((x.data_ptr(), x.data_ptr() + x.nbytes) for x in held)
+        assert all(one[1] <= other[0] for one, other in itertools.pairwise(spans))
+        if len(held) > 5:
+            del held[int(leaves * 6)]
+    held.clear()
+    assert empty(like, [200 << 20]).data_ptr() == whole

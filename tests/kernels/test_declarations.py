@@ -24,12 +24,15 @@ from hmc_kernels._core.records import flatten, map_tensors, tensors_in
 from hmc_kernels._ops.attention import Attention
 from hmc_kernels._ops.head_loss import head_loss
 from hmc_kernels._ops.linear import Linear, QuantizedLinear
+from hmc_kernels._ops.linear_attention import LinearAttention
 from hmc_kernels._ops.moe_ffn import MoeFfn
 from hmc_kernels._ops.rms_norm import RmsNorm
 from hmc_kernels._ops.rotary import PairRotary, Rotary
 from hmc_kernels._ops.scale_search import quantize_with_search
+from hmc_kernels._ops.sigmoid_gate import SigmoidGate
 from hmc_kernels._options import Norm, Scoring
 from tests.diagnostics.kernel_calls import step_kernels
+from tests.kernels.test_linear_attention import draw as draw_scan
 from tests.kernels.test_moe_ffn import draw
 from tests.parity import with_gradients
 from tests.quantized_oracle import draw_quantized
@@ -56,6 +59,12 @@ def indexer():
     return leaf(2, 6, 3, 8), leaf(2, 3, 8), leaf(2, 6, 3)
 
 
+def scan():
+    inputs = draw_scan("by_head", 131, batch=1, heads=2, keys=4, values=3)
+    inputs["x"].requires_grad_()
+    return LinearAttention(**inputs, returns_state=True).apply()
+
+
 def tables(rotated):
     return {"cos": torch.randn(1, 3, rotated), "sin": torch.randn(1, 3, rotated)}
 
@@ -77,6 +86,8 @@ EXAMPLES = {
     "attention": lambda: Attention(
         q=leaf(2, 4, 6, 8), k=leaf(2, 2, 6, 8), v=leaf(2, 2, 6, 4), causal=True, scale=0.3
     ).apply(),
+    "linear_attention": scan,
+    "sigmoid_gate": lambda: SigmoidGate(x=leaf(2, 3, 8), gate=leaf(2, 3, 8)).apply(),
     "mhc": lambda: hmc_kernels.mhc_boundary(
         leaf(5, 2, 8),
         leaf(5, 2, 2),

@@ -49,7 +49,7 @@ def within_limits(limit, field):
     with spare(limit, field, 4400 * MIB):
         torch.testing.assert_close(moe_ffn(**inputs, backend="cpu"), want)
         torch.empty(4000 * MIB, dtype=torch.uint8)
-        pool.new_empty(want, torch.Size([750 * MIB]))  # a gradient that is freed at once
+        pool.Pool()(want, torch.Size([750 * MIB]))  # a gradient that is freed at once
         torch.empty(4000 * MIB, dtype=torch.uint8)
     with spare(limit, field, 300 * MIB):
         with pytest.raises(MemoryError, match="workspace"):

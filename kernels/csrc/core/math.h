@@ -5,10 +5,23 @@
 
 namespace hmc {
 
-// e^x * 2^WorkerScope, where that is a normal float.
-template <unsigned WorkerScope>
+// While it lives, this thread takes subnormals for zero. Long products of decays reach them, and some x86 processors
+// take a hundred times as long over one.
+class FlushSubnormals {
+#if defined(__x86_64__)
+ public:
+  FlushSubnormals() { __builtin_ia32_ldmxcsr(before_ | 0x8040u); }
+  ~FlushSubnormals() { __builtin_ia32_ldmxcsr(before_); }
+
+ private:
+  const unsigned before_ = __builtin_ia32_stmxcsr();
+#endif
+};
+
+// e^x * 2^Shift, where that is a normal float.
+template <unsigned Shift>
 HMC_INLINE Vec shifted_exp(Vec x) {
-  constexpr float kRounder = 0x1.8p23f + 127 + WorkerScope;  // adding it leaves the result's exponent in the low bits
+  constexpr float kRounder = 0x1.8p23f + 127 + Shift;  // adding it leaves the result's exponent in the low bits
   const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Vec r = x - n * 0.693145752f - n * 1.42860682e-6f;  // ln 2 in two parts
   Vec series = splat(1.0f / 5040);

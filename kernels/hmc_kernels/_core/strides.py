@@ -1,6 +1,6 @@
 """The strides that every backend agrees on, and how an operator's outputs get them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -29,10 +29,7 @@ def as_stack(x: Tensor) -> Tensor:
 
 
 class Allocator:
-    """Makes uninitialised outputs on the device of `like`. `large` makes those as large as a weight."""
-
-    def __init__(self, large: Callable[[Tensor, Sequence[int]], Tensor] = Tensor.new_empty) -> None:
-        self._large = large
+    """Makes uninitialised outputs on the device of `like`."""
 
     def __call__(
         self,
@@ -40,19 +37,12 @@ class Allocator:
         shape: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
         order: tuple[int, ...] | None = None,
-        large: bool = False,
     ) -> Tensor:
         """Shape and dtype are `like`'s by default. `order` lists the axes from the outermost in memory."""
         shape = like.shape if shape is None else shape
-        if not large:
-            if order is None:
-                return like.new_empty(shape, dtype=dtype)
-            return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
-        like = like if dtype is None else like.new_empty(0, dtype=dtype)
         if order is None:
-            return self._large(like, shape)
-        stored = self._large(like, [shape[axis] for axis in order])
-        return stored.permute([*map(order.index, range(len(order)))])
+            return like.new_empty(shape, dtype=dtype)
+        return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
 
     def wide(self, like: Tensor, *shape: int) -> Tensor:
         """In the dtype of sums."""
@@ -68,9 +58,7 @@ class Allocator:
         A stack's has its strides, so that autograd can keep it without a copy.
         """
         return {
-            f"grad_{name}": self(
-                x, order=(0, 2, 1) if x.ndim == 3 and is_transposed(x) else None, large=x.ndim == 3
-            )
+            f"grad_{name}": self(x, order=(0, 2, 1) if x.ndim == 3 and is_transposed(x) else None)
             for name, x in vars(call).items()
             if name in needs
         }

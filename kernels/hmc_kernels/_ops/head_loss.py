@@ -220,7 +220,7 @@ class HeadLossBackward(HeadCall[LinearGradients]):
 
     def outputs(self, empty: Allocator, needs: Needs) -> LinearGradients:
         return LinearGradients(
-            grad_weight=empty(self.weight, large=True) if isinstance(self.weight, Tensor) else None,
+            grad_weight=empty(self.weight) if isinstance(self.weight, Tensor) else None,
             grad_bias=None if self.bias is None else empty(self.bias),
         )
 

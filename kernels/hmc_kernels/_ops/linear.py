@@ -1,7 +1,8 @@
-"""A linear layer on a quantized weight, and on a plain one for the two cases in which torch's is slow.
+"""A linear layer on a quantized weight, and on a plain one for the cases in which torch's is slow.
 
-One is decoding, where a few rows meet a whole weight and reading it takes all the time. The other is a 16-bit
-dtype on a processor that has no instructions for it.
+In decoding, a few rows meet a whole weight and reading it takes all the time. A processor may have no
+instructions for a 16-bit dtype. And where the results are large, torch's lie in fresh pages, whose faults
+can take a third as long as the product.
 """
 
 from collections.abc import Collection
@@ -22,10 +23,18 @@ from hmc_kernels._core.strides import Allocator, as_rows
 from hmc_kernels._reference.quantize import int8_input
 
 _MOST_STREAMED_ROWS = 32
+_LARGE_WEIGHT, _LEAST_ROWS_FOR_LARGE = 8 << 20, 1024
 
 
-def linear_size(x: Tensor) -> Matmul:
-    return "few" if x.numel() <= _MOST_STREAMED_ROWS * x.shape[-1] else "dense"
+def has_few_rows(x: Tensor) -> bool:
+    return x.numel() <= _MOST_STREAMED_ROWS * x.shape[-1]
+
+
+def linear_size(x: Tensor, weight: Tensor) -> Matmul:
+    if has_few_rows(x):
+        return "few"
+    is_large = x.dtype == torch.bfloat16 and weight.numel() >= _LARGE_WEIGHT
+    return "many" if is_large and x.numel() >= _LEAST_ROWS_FOR_LARGE * x.shape[-1] else "dense"
 
 
 def _check_plain(x: Tensor, weight: Tensor) -> None:
@@ -70,7 +79,7 @@ class Linear(KernelOperator[Projected]):
             check("bias", self.bias, "outputs", self.weight.shape[:1], self.x, (self.x.dtype,))
 
     def matmul(self) -> Matmul:
-        return linear_size(self.x)
+        return linear_size(self.x, self.weight)
 
     def outputs(self, empty: Allocator, needs: Needs) -> Projected:
         return Projected(y=empty(self.x, (*self.x.shape[:-1], self.weight.shape[0])))
@@ -108,12 +117,12 @@ class LinearBackward(KernelOperator[LinearGradients]):
         check("the gradient", self.grad_y, ", ".join("." * x.ndim), shape, x, (x.dtype,))
 
     def matmul(self) -> Matmul:
-        return linear_size(self.x)
+        return linear_size(self.x, self.weight)
 
     def outputs(self, empty: Allocator, needs: Needs) -> LinearGradients:
         return LinearGradients(
-            grad_x=empty(self.x, large=True) if "x" in needs else None,
-            grad_weight=empty(self.weight, large=True) if "weight" in needs else None,
+            grad_x=empty(self.x) if "x" in needs else None,
+            grad_weight=empty(self.weight) if "weight" in needs else None,
         )
 
     def reference(self, out: LinearGradients) -> None:

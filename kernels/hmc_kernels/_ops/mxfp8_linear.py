@@ -110,7 +110,7 @@ class Mxfp8LinearBackward(Mxfp8LinearCall[LinearGradients]):
         shape = (self.grad_y.shape[0], self.weight.shape[1])
         return LinearGradients(
             grad_x=empty(self.grad_y, shape, self.x_dtype) if "x" in needs else None,
-            grad_weight=empty(self.weight, large=True) if "weight" in needs else None,
+            grad_weight=empty(self.weight) if "weight" in needs else None,
         )
 
     def reference(self, out: LinearGradients) -> None:

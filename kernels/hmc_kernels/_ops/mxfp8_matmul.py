@@ -227,7 +227,7 @@ class Mxfp8Product(Operator[Product]):
             shape = (*(() if self.ends is None else self.ends.shape), left[1], right[1])
         else:
             shape = (*left[:-1], right[-2 if self.layout == "NT" else -1])
-        return Product(out=empty(self.left.qdata, shape, self.dtype, large=True))
+        return Product(out=empty(self.left.qdata, shape, self.dtype))
 
     def run(self, out: Product, backend: str) -> None:
         ends, backend = checked_ends(self.ends, self.left.shape[0]), select(backend, out.out)

@@ -22,7 +22,8 @@ _MOVABLE: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "hmc_mla_forward": {f"{keys}.rows.data": (f"{keys}.count",) for keys in ("original", "compressed")},
     "hmc_indexer": {"keys.rows.data": ("keys.count",)},
-    "hmc_elementwise": {"out.data": ("", "out.stride0", "out.stride1")},
+    "hmc_elementwise": {"out.data": ("", "out.stride0", "out.stride1"), "x.data": ("",)},
+    "hmc_linear_attention_forward": {"state": ("",), "final_state": ("",)},
     "hmc_compress": {"tail.data": ("",), "next_tail.data": ("",)},
 }
 

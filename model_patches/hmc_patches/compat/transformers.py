@@ -1,7 +1,11 @@
 """Private names of transformers."""
 
+import contextlib
 import copy
+import functools
+import importlib
 import inspect
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers.core_model_loading import WeightRenaming, WeightTransform, revert_weight_conversion
+from transformers.integrations import hub_kernels
 from transformers.utils import hub
 
 from hmc_kernels._interface import VersionError
@@ -137,3 +142,25 @@ def implementation_of(module: nn.Module) -> Any:
     # Not inspect.getclosurevars, which also resolves every global: each call of an adapter asks this.
     cell = dict(zip(forward.__code__.co_freevars, forward.__closure__, strict=True)).get("implementation")
     return None if cell is None else cell.cell_contents
+
+
+@functools.cache
+def has_kernel_package(package: str, device_type: str) -> bool:
+    """Whether transformers takes its kernels for this device from that package, such as `fla`."""
+    if device_type not in getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}).get(package, ("cuda",)):
+        return False
+    try:
+        importlib.import_module(package)
+    except Exception:  # after which transformers does without it too
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def without_fallback_notices() -> Iterator[None]:
+    """transformers says once that such a package is missing, which is not true of a probe's user."""
+    before, hub_kernels.logger = hub_kernels.logger, SimpleNamespace(warning_once=lambda *_: None)
+    try:
+        yield
+    finally:
+        hub_kernels.logger = before

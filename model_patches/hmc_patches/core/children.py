@@ -20,6 +20,8 @@ _FAMILY_CLASSES = {
     "q_b_norm": "UnweightedRMSNorm",
     "o_a_proj": "GroupedLinear",
     "scorer": "IndexerScorer",
+    "gated_norm": "RMSNormGated",
+    "forget_gate": "ForgetGate",
 }
 
 

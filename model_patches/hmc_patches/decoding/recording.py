@@ -19,7 +19,7 @@ from hmc_patches.core.copies import shallow_clone
 from hmc_patches.core.forwards import globals_of, with_globals
 from hmc_patches.core.state import KIND, Forward, UnsupportedError, patch_of
 from hmc_patches.core.swap import stock_class
-from hmc_patches.decoding import attention, sparse
+from hmc_patches.decoding import attention, sparse, states
 from hmc_patches.decoding.cache import RecordedCache
 from hmc_patches.decoding.guard import PRIMITIVES, ModelGuard
 from hmc_patches.decoding.masks import DenseMask, Mask, Padding, makes_a_mask
@@ -49,9 +49,11 @@ def _with_stages(module: nn.Module) -> nn.Module:
     children = {name: child and _with_stages(child) for name, child in own_children(module).items()}
     stock, patch, changes = stock_class(module), patch_of(module), dict[str, object]()
     row, forward = SPARSE.get(stock.__name__), type(module).forward
-    if patch is None or vars(module)[KIND] not in ("attention", "dense_attention") or row in _COMPRESSORS:
+    if patch is None or not vars(module)[KIND].endswith("attention") or row in _COMPRESSORS:
         if all(children[name] is child for name, child in own_children(module).items()):
             return module
+    elif vars(module)[KIND] == "linear_attention":
+        forward = functools.partial(states.forward, patch)
     elif isinstance(row, V4Part | Indexer):
         forward = sparse.index_tokens if isinstance(row, Indexer) else sparse.attend_v4
     else:

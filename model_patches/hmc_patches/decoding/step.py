@@ -42,7 +42,7 @@ class Step:
             raise UnfitStepError(interception() or "a profiler, a tracer or a dispatch mode is on")
         if has_global_hooks() or torch.is_autocast_enabled("cpu"):
             raise UnfitStepError("there is a hook on all modules" if has_global_hooks() else "autocast is on")
-        self.arguments, self.cache, self.past = arguments, cache, cache.get_seq_length()
+        self.arguments, self.cache, self.past = arguments, cache, int(cache.get_seq_length())
         self.batch, self.queries = tokens.shape[:2]
         self.total, self.attention_mask = self.past + self.queries, arguments.get("attention_mask")
         self.values: dict[object, Any] = {}

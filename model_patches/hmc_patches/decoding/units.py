@@ -106,7 +106,7 @@ def _own_reason(module: nn.Module, once_loaded: bool) -> str | None:
     functions = [own[name] for name in own.keys() - BOOKKEEPING if callable(own[name])]
     if any(map(is_foreign, (type(module).forward, type(module).__call__, *functions))):
         return "runs code that is not transformers', torch's or PEFT's"
-    if own.get(KIND) not in (None, "linear", "norm", "loss") and patch_of(module) is None:
+    if own.get(KIND) not in (None, "linear", "norm", "shared_expert", "loss") and patch_of(module) is None:
         return f"is not patched: {own.get(SKIPPED)}"
     for tensor in own_tensors(module):
         if type(tensor) is DiskTensor:

@@ -1,9 +1,18 @@
-"""The rest of the family table: hyper-connections and sparse attention, by model type and class name."""
+"""The rest of the family table: hyper-connections, sparse and linear attention, by model type and class."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from hmc_patches.families.specs import Indexer, LatentAttention, Layer, Mixer, Stock, V4Part, attribute
+from hmc_patches.families.specs import (
+    Indexer,
+    LatentAttention,
+    Layer,
+    Mixer,
+    Recurrent,
+    Stock,
+    V4Part,
+    attribute,
+)
 
 _NAMES, _EPSILON = ("fn", "scale", "base"), attribute("hc_eps")
 _SINKHORN = Mixer(_NAMES, {"epsilon": _EPSILON, "iterations": attribute("hc_sinkhorn_iters")})
@@ -65,23 +74,26 @@ SPARSE_ATTENTION: Mapping[str, Mapping[str, Indexer | LatentAttention | V4Part |
     },
 }
 
+_QWEN, _KIMI, _MAMBA = Recurrent("qwen3_5"), Recurrent("kimi"), Recurrent("mamba2")
+LINEAR_ATTENTION: Mapping[str, Mapping[str, Recurrent | Stock]] = {
+    "bailing_hybrid": {"BailingHybridDeltaAttention": _KIMI},
+    "glm5_next": {"Glm5NextTextLinearAttention": _KIMI},
+    "granitemoehybrid": {"GraniteMoeHybridMambaLayer": _MAMBA},
+    "jamba": {"JambaMambaMixer": Stock("it is Mamba-1, which has a decay for each value of its state")},
+    "kimi_linear": {"KimiLinearDeltaAttention": _KIMI},
+    "lara_mini": {"LaraMiniGatedDeltaNet": _QWEN},
+    "minimax": {"MiniMaxLightningAttention": Stock("it is lightning attention, with a cache of its own")},
+    "nemotron_h": {"NemotronHMamba2Mixer": _MAMBA},
+    "qwen3_5_moe_text": {"Qwen3_5MoeGatedDeltaNet": _QWEN, "Qwen3_5GatedDeltaNet": _QWEN},
+    "qwen3_next": {"Qwen3NextGatedDeltaNet": Recurrent("qwen3_next")},
+    **{name: _family(prefix, GatedDeltaNet=_QWEN) for name, prefix in _QWEN4.items()},
+}
+
 #: A decoding step is one launch, but in these families some layers run module by module. The recording of the
 #: step decides that, and the tests hold these tables to it.
 PARTLY_LAUNCHED = {
-    **dict.fromkeys(
-        (
-            "bailing_hybrid",
-            "granitemoehybrid",
-            "jamba",
-            "kimi_linear",
-            "lara_mini",
-            "lfm2_moe",
-            "nemotron_h",
-            "qwen3_5_moe_text",
-            "qwen3_next",
-        ),
-        "its recurrent and convolutional layers",
-    ),
+    "jamba": "its Mamba-1 layers",
+    "lfm2_moe": "its convolutional layers",
     "dots3_note_text": "the layers that work on their cached keys",
     "ergo": "its experts' layers and its head",
     "minimax_m3_vl_text": "the layers with sparse attention",
@@ -113,3 +125,4 @@ NOT_LAUNCHED = {
 
 MIXERS: dict[str, Any] = {name: row for rows in HYPER_CONNECTIONS.values() for name, row in rows.items()}
 SPARSE: dict[str, Any] = {name: row for rows in SPARSE_ATTENTION.values() for name, row in rows.items()}
+RECURRENT: dict[str, Any] = {name: row for rows in LINEAR_ATTENTION.values() for name, row in rows.items()}

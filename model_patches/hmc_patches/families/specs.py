@@ -130,5 +130,12 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
+class Recurrent:
+    """A layer of linear attention. `form` says how its projections give the operator's operands."""
+
+    form: Literal["qwen3_5", "qwen3_next", "kimi", "mamba2"]
+
+
+@dataclass(frozen=True)
 class V4Part:
     part: Literal["model", "attention", "compressor", "indexer"]

@@ -1,7 +1,7 @@
-"""Ordinary attention layers: their rotary embedding, and their call to torch's fused attention.
+"""Ordinary attention layers: their rotary embedding, their call to torch's fused attention, and their gate.
 
 Every family writes this layer a little differently, so it is not restated. The patched class runs the stock
-class's own code, in a copy of its namespace where two names mean our operators.
+class's own code, in a copy of its namespace where a few names mean our operators.
 """
 
 import functools
@@ -28,6 +28,7 @@ from hmc_patches.core.copies import Members, ModuleClass
 from hmc_patches.core.forwards import REGISTRY, AttentionRegistry, globals_of, uses, with_globals
 from hmc_patches.core.state import Forward, Patch, Probed, UnsupportedError, is_fused, is_readable
 from hmc_patches.core.swap import check_swappable, stock_class
+from hmc_patches.modules.sigmoid_gates import fused_gates
 
 _ROTARY = "apply_rotary_pos_emb"
 #: Too many queries to stream the keys past them, and too few to repay packing the keys.
@@ -130,6 +131,7 @@ def _attend(
 
 def build(stock: ModuleClass, patch: Patch[bool]) -> Forward:
     names: Members = {REGISTRY: AttentionRegistry(stock, functools.partial(_attention, patch.backend))}
+    names |= fused_gates(stock, patch.backend)
     return with_globals(stock.forward, names | (fused_rotary(stock, patch.backend) if patch.detail else {}))
 
 

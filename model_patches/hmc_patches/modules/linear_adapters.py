@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from hmc_kernels._interface import linear_size
+from hmc_kernels._interface import has_few_rows
 from hmc_patches.core.children import can_fuse
 from hmc_patches.core.state import backend_of, needs_stock
 from hmc_patches.core.swap import stock_class
@@ -40,11 +40,7 @@ def plain_adapters(wrapper: "LoraLayer", x: Tensor) -> list[str] | None:
 
 def run(wrapper: "LoraLayer", x: Tensor) -> Tensor | None:
     """None where PEFT's own code must run. For a decoded token, rounding the factors would cost the most."""
-    if (
-        x.dtype != torch.bfloat16
-        or (not torch.is_grad_enabled() and linear_size(x) == "few")
-        or needs_stock()
-    ):
+    if x.dtype != torch.bfloat16 or (not torch.is_grad_enabled() and has_few_rows(x)) or needs_stock():
         return None
     if not (adapters := plain_adapters(wrapper, x)):
         return None

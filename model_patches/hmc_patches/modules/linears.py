@@ -38,7 +38,7 @@ def project(
         readable = weight.dtype == dtype or (widen and dtype == torch.float32)
         if readable and (bias is None or bias.dtype == dtype):
             cast = x.to(dtype) if autocast else x
-            if is_fused(Linear.name, backend, cast, linear_size(x)):
+            if is_fused(Linear.name, backend, cast, linear_size(x, weight)):
                 call = Linear(x=cast, weight=weight, bias=bias)
                 return apply_and_bind(call, backend, module, (backend, widen), x, weight, bias).y
     return functional.linear(x, weight.float() if widen else weight, bias)

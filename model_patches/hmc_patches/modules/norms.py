@@ -65,7 +65,7 @@ def _probe(module: Any, epsilon: str) -> Variant:
 def plan(module: Any, backend: str, probed: Probed) -> Patch[Variant]:
     stock = stock_class(module)
     if len(inspect.signature(stock.forward).parameters) != 2:
-        raise UnsupportedError("it takes a gate beside its input")
+        raise UnsupportedError("it takes a gate beside its input, so it is fused only as part of its parent")
     tensors = dict((*module.named_parameters(), *module.named_buffers()))
     if not tensors:
         raise UnsupportedError("it has no weight, so it is fused only as part of its parent")

@@ -14,14 +14,13 @@ from hmc_kernels._compat import cpu_capabilities
 from hmc_kernels._core.binding import BoundLaunch
 from hmc_kernels._core.dispatch import Backend
 from hmc_kernels._core.kernel import KERNELS, Kernel, Matmul, Out
-from hmc_kernels._core.strides import Allocator
 
 for _module in pkgutil.iter_modules(launchers.__path__):
     importlib.import_module(f"{launchers.__name__}.{_module.name}")
 
 
 class CpuBackend(Backend):
-    empty = Allocator(pool.new_empty)
+    empty = pool.Pool()
 
     def unsupported_reason(self, device_type: str, dtype: torch.dtype) -> str | None:
         if device_type != "cpu":

@@ -1,4 +1,4 @@
-"""The norm, rotary embeddings, dense attention and the loss."""
+"""The norm, the sigmoid gate, rotary embeddings, dense attention and the loss."""
 
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from hmc_kernels._ops.attention import (
 from hmc_kernels._ops.head_loss import CrossEntropy, Scored
 from hmc_kernels._ops.rms_norm import NormCall, Normed, NormGradients, RmsNorm, RmsNormBackward
 from hmc_kernels._ops.rotary import PairRotary, PairRotated, Rotary, Rotated
+from hmc_kernels._ops.sigmoid_gate import Gated, GateGradients, SigmoidGate, SigmoidGateBackward
 
 
 @describe.register
@@ -50,6 +51,22 @@ def _rms_norm_backward(call: RmsNormBackward, out: NormGradients) -> Launch:
     return _norm(
         "hmc_rms_norm_backward", call, call.grad_y, grad_x=as_rows(out.grad_x), grad_weight=out.grad_weight
     )
+
+
+def _gate(call: SigmoidGate | SigmoidGateBackward, **tensors: Tensor) -> Launch:
+    rows = {name: as_rows(x) for name, x in ({"x": call.x, "gate": call.gate} | tensors).items()}
+    shape = sizes("rows width gate_width", *rows["x"].shape, call.gate.shape[-1])
+    return Launch("hmc_sigmoid_gate", **rows, **shape)
+
+
+@describe.register
+def _sigmoid_gate(call: SigmoidGate, out: Gated) -> Launch:
+    return _gate(call, y=out.y)
+
+
+@describe.register
+def _sigmoid_gate_backward(call: SigmoidGateBackward, out: GateGradients) -> Launch:
+    return _gate(call, y=call.grad_y, **vars(out))
 
 
 def _tables(call: Rotary | PairRotary) -> dict[str, object]:
