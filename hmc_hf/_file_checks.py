@@ -130,14 +130,15 @@ def read_adapter_config(source: Source) -> dict[str, Any] | None:
     return content
 
 
-def check_adapter(source: Source) -> str:
-    """Returns the names of its two files, for a message."""
+def check_adapter(source: Source) -> tuple[str, list[str]]:
+    """Returns the names of its two files, for a message, and its keys."""
     content = read_adapter_config(source)
     weights = next(filter(None, map(source.find, _ADAPTER_WEIGHTS)), None)
     if content is None or weights is None:
         lacking = "adapter_config.json" if content is None else _ADAPTER_WEIGHTS[0]
         raise CheckpointError(f"{source.name} has no {lacking}: download or save the adapter again")
-    shapes = [entry.shape for entry in files.read_headers([weights]).values() if entry.nbytes]
+    entries = files.read_headers([weights])
+    shapes = [entry.shape for entry in entries.values() if entry.nbytes]
     widest = max((size for shape in shapes for size in shape), default=0)
     rank = max((value for name, value in _integers(content) if name in ("r", "rank_pattern")), default=0)
     if content.get("peft_type") == "LORA" and rank > widest:
@@ -145,4 +146,4 @@ def check_adapter(source: Source) -> str:
             f"adapter_config.json has a rank of {rank:,}, which nothing in {weights} has: restore the config "
             "that came with these weights"
         )
-    return f"{weights} with its adapter_config.json"
+    return f"{weights} with its adapter_config.json", list(entries)

@@ -32,6 +32,7 @@ from hmc_hf._quantized import carried, formats, reading
 from hmc_hf._quantized.files import WEIGHTS, Entry, Source, is_pickled, read_headers
 from hmc_hf._quantized.model_class import quantized_class
 from hmc_hf._quantized.quantizer import Request
+from hmc_hf._routing import biases
 from hmc_patches.compat.transformers import require_quantizing
 
 _PATCH_OPTIONS = tuple(inspect.signature(patch_model).parameters)[1:]
@@ -115,13 +116,15 @@ def load_base(
 def with_adapter(model: PreTrainedModel, name: str, **options: Any) -> Any:
     import peft  # slow to import
 
-    files = _file_checks.check_adapter(Source(name, options))
+    files, keys = _file_checks.check_adapter(Source(name, options))
+    if balanced := biases.has_biases(keys):
+        biases.widen(model)
     with reading_file(files, "does not load on this model"), warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         # Seeing this, PEFT would place the model anew, and write the adapter into its files.
         placement = {key: vars(model).pop(key) for key in ("hf_device_map",) if key in vars(model)}
         try:
-            return peft.PeftModel.from_pretrained(model, name, **options)
+            adapted = peft.PeftModel.from_pretrained(model, name, **options)
         except UserWarning as warning:
             raise CheckpointError(
                 f"PEFT would leave weights of the adapter {files} untrained: is it of another model, or "
@@ -129,6 +132,9 @@ def with_adapter(model: PreTrainedModel, name: str, **options: Any) -> Any:
             ) from None
         finally:
             vars(model).update(placement)
+    if balanced:
+        biases.save_with_adapters(adapted)
+    return adapted
 
 
 def check_files(source: Source, config: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Entry]:

@@ -35,7 +35,7 @@ def test_imports_run_one_way(folder, forbidden):
 
 def test_each_part_of_hmc_patches_imports_only_those_below_it():
     order = ["compat", "families", "core", "modules", "quantized", "adapters", "decoding"]
-    order += ["kinds", "patcher", "pickles"]
+    order += ["routing", "kinds", "patcher", "pickles"]
     package = ROOT / "model_patches/hmc_patches"
     assert set(order) == {path.stem for path in package.glob("[a-z]*") if path.name != "py.typed"}
     for place, part in enumerate(order):

@@ -66,6 +66,7 @@ class Options:
     train_indexer: Literal["dense", "sparse"] | None = _flag(None, "also train the indexers, in this mode")
     indexer_loss_coef: float = _flag(1.0, "the weight of their loss")
     router_aux_loss_coef: float | None = _flag(None, "the balancing loss's weight; the model's unless given")
+    router_bias_update_rate: float = _flag(0.0, "move the gates' selection biases this far against the load")
     fused_loss: bool = _flag(True, "never hold all the logits")
     expert_parallel: int = _flag(1, "the number of processes that share one copy of the experts")
     threads: int | None = _flag(None, "for each process; on CPUs, its share of the cores unless given")
@@ -102,6 +103,7 @@ def _check(options: Options, given: dict[str, Any]) -> None:
     for name, bound in (
         ("eval_fraction", 1),
         ("router_aux_loss_coef", math.inf),
+        ("router_bias_update_rate", math.inf),
         ("indexer_loss_coef", math.inf),
     ):
         if not 0 <= given.get(name, 0) < bound:

@@ -9,6 +9,7 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME
 
 from hmc_hf._finetune import optimizer_state
+from hmc_hf._finetune.balancer import Balancer
 from hmc_hf._finetune.monitor import Monitor
 from hmc_hf._finetune.ranks import on_each, say
 from hmc_hf._finetune.record import RECORD
@@ -19,6 +20,7 @@ from hmc_patches.compat.fsdp import is_fsdp
 class ResumingTrainer(Trainer):
     start: Start
     monitor: Monitor
+    balancer: Balancer | None
 
     def _is_sharded(self) -> bool:
         return self.is_fsdp_enabled or self.is_distributed_loading_by_transformers
@@ -59,6 +61,8 @@ class ResumingTrainer(Trainer):
         parts = (self._unwrapped(), self.optimizer, self.lr_scheduler)
         on_each(lambda: optimizer_state.load(*parts, Path(checkpoint), rank + OPTIMIZER_NAME))
         self.monitor.restore(Path(checkpoint), self.state.log_history)
+        if self.balancer:
+            self.balancer.restore(Path(checkpoint))
 
     def _load_rng_state(self, checkpoint: str) -> None:
         """numpy 1 and 2 pickle an array under different names, and Trainer allows only that of its own."""

@@ -21,8 +21,9 @@ from hmc_hf._finetune.preemption import PreemptedError
 from hmc_hf._finetune.ranks import on_first, say, set_threads, skip_redundant_all_gathers
 from hmc_hf._finetune.record import PLOT, Record
 from hmc_hf._finetune.trainer import FineTuner
-from hmc_hf._loading import is_adapter, read_config
+from hmc_hf._loading import is_adapter, meta_model, read_config
 from hmc_hf._quantized.files import Source
+from hmc_hf._routing.balancing import balanced_blocks
 from hmc_kernels._backends.ascend.capability import require_mxfp8
 from hmc_kernels._core.dispatch import BACKENDS
 from hmc_patches.compat import trainer as compat
@@ -73,6 +74,8 @@ def _train(settings: Settings, record: Record) -> None:
             "under use_reentrant in --activation-checkpointing-kwargs the balancing loss has no gradient: "
             "remove it, or give --router-aux-loss-coef 0"
         )
+    if options.router_bias_update_rate:
+        balanced_blocks(meta_model(config, 0))
     given = inputs.read(options, config, training.seed, datetime.date.fromisoformat(record.date))
     record.data, record.base = given.fingerprint, fingerprint.of_base(name, config)
     start = on_first(lambda: resume.choose_start(settings, record))

@@ -149,6 +149,8 @@ class SavingTrainer(ResumingTrainer):
                 parts = (self._unwrapped(), self.optimizer, self.lr_scheduler)
                 write(lambda: optimizer_state.save(*parts, staged, args.should_save))
                 write(lambda: (self._save_scaler(staged), self._save_rng_state(staged)))
+                if balancer := self.balancer:
+                    write(lambda: balancer.save(staged, args.should_save))
             write(publish if stage else lambda: None)
         self._saved_step = state.global_step
         if args.push_to_hub:

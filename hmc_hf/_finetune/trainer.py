@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.distributed.utils import is_dtensor
 
 from hmc_hf._finetune import ranks
+from hmc_hf._finetune.balancer import Balancer
 from hmc_hf._finetune.batches import REAL, Batches, FilledSampler, RowDataset, count_targets
 from hmc_hf._finetune.inputs import Inputs
 from hmc_hf._finetune.loss import Loss
@@ -48,6 +49,8 @@ class FineTuner(SavingTrainer):
         args, self._given = settings.training, settings.given
         self.start, self.inputs, self.unloaded, self._loss, self._order = start, inputs, unloaded, loss, None
         self.monitor, self._held_out = Monitor(model, args.device), torch.zeros(2, device=args.device)
+        rate = settings.options.router_bias_update_rate
+        self.balancer = Balancer(model, rate, self.monitor) if rate else None
         self._preemption = Preemption() if args.enable_jit_checkpoint else None
         self._fuses = any(
             getattr(getattr(patch_of(m), "detail", None), "fused", False) for m in model.modules()
@@ -65,7 +68,7 @@ class FineTuner(SavingTrainer):
                 RowDataset(batches.rows),
                 None if batches.held_out is None else RowDataset(batches.held_out),
                 inputs.tokenizer,
-                callbacks=list(filter(None, (self.monitor, self._preemption))),
+                callbacks=list(filter(None, (self.monitor, self.balancer, self._preemption))),
             )
         args.save_only_model = only_model
         if use_cache is not None:  # Trainer turns it off, and the saved model would generate without a cache

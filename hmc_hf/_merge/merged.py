@@ -17,19 +17,20 @@ from hmc_hf._quantized import other_files, reading
 from hmc_hf._quantized.files import DTYPE_NAMES, Source
 from hmc_hf._quantized.recipes import largest
 from hmc_hf._quantized.unquantized import Checkpoint, Derived, Tensors
+from hmc_hf._routing.biases import BIAS_NAMES
 from hmc_patches.compat.transformers import as_saved, kept_in_float32
 from hmc_patches.quantized import key_mappings
 from hmc_patches.quantized.key_mappings import KeyMapping
 
 
 class Cast(Derived):
-    """What has another dtype than the rest keeps it, as does what the model keeps in float32."""
+    """What has another dtype than the rest keeps it, as do selection biases and the model's float32 parts."""
 
     def __init__(self, base: Checkpoint, dtype: torch.dtype) -> None:
         super().__init__(base)
         usual, kept = (
             DTYPE_NAMES[reading.usual_dtype(base.entries)],
-            kept_in_float32(self.model, strictly=True),
+            [*kept_in_float32(self.model, strictly=True), *BIAS_NAMES],
         )
         mappings = key_mappings.trace(self.model, key_mappings.family_transforms(self.model), self.entries)[0]
         exempt = {key for one in mappings if any(part in one.target for part in kept) for key in one.sources}
@@ -68,6 +69,8 @@ class Merged(Derived):
                 missing.difference_update(targets)
         if missing:
             raise CheckpointError(f"the base has no weights for {min(missing)}: download it again")
+        for key in (key for key, mapping in self.changed.items() if mapping.target.endswith(BIAS_NAMES)):
+            self.entries[key] = self.entries[key]._replace(dtype="F32")  # 16 bits would undo the balancing
         self._take_files(adapter)
         # Keys that come from one conversion lie near each other.
         self._expert_deltas = functools.lru_cache(2)(self._make_expert_deltas)

@@ -95,8 +95,12 @@ class Updates:
             )
         self.stacks: dict[str, list[tuple[Tensor, Tensor, float]]] = defaultdict(list)
         self.steps: dict[str, list[Callable[[Tensor], Tensor]]] = defaultdict(list)
-        for prefix, module in own.items():  # such as biases that trained
-            self._replace(prefix, dict(module.named_parameters(recurse=False)))
+        saved = meta_model.state_dict().keys()
+        for prefix, module in own.items():  # such as biases that trained, or that balance a gate
+            buffers = {
+                name: x for name, x in module.named_buffers(recurse=False) if f"{prefix}.{name}" in saved
+            }
+            self._replace(prefix, dict(module.named_parameters(recurse=False)) | buffers)
         for module in tuned.modules():
             if isinstance(module, ModulesToSaveWrapper):
                 self._replace(
@@ -104,7 +108,7 @@ class Updates:
                 )
             elif isinstance(module, BaseTunerLayer) and (prefix := names.get(id(module.get_base_layer()))):
                 self._adapt(prefix, module)
-        if unknown := {*self.stacks, *self.steps} - meta_model.state_dict().keys():
+        if unknown := {*self.stacks, *self.steps} - saved:
             raise CheckpointError(f"{adapter.name} changes {min(unknown)}, which the base lacks: {_WAY_OUT}")
 
     def _replace(self, prefix: str, tensors: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 from hmc_hf._report import patch_report
 from hmc_patches.compat.transformers import implementation_of
 from hmc_patches.decoding.units import RoutingHook
+from hmc_patches.routing.blocks import expert_ids
 
 #: An expert is overloaded from this many times its layer's mean, and this many deviations of an even routing.
 OVERLOAD, _DEVIATIONS = 3, 4
@@ -33,11 +34,11 @@ class Tally:
 
     def see(self, block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         """A forward pre-hook. Checkpointing calls it again within backward."""
-        if torch.compiler.is_compiling() or self._tracker.is_bw or not self._experts:
-            return
-        tensors = (one for one in (*args, *kwargs.values()) if isinstance(one, Tensor) and not one.is_meta)
-        ids = next((one for one in tensors if one.dtype in (torch.int64, torch.int32)), None)
-        if ids is not None and (ids := self._select(ids)) is not None:
+        if not torch.compiler.is_compiling() and (ids := expert_ids(args, kwargs)) is not None:
+            self.add(ids)
+
+    def add(self, seen: Tensor) -> None:
+        if self._experts and not self._tracker.is_bw and (ids := self._select(seen)) is not None:
             self._pending.append(ids)
             if len(self._pending) >= _MOST_PENDING or ids.numel() > _MOST_PENDING:
                 self._count()

@@ -151,19 +151,20 @@ class Recurrence:
             before the norm, which is of all the heads that share a key.
         key_heads: Each serves as many neighbouring heads. They are Mamba-2's groups.
         key_width: K, which is Mamba-2's state size.
-        gate: "silu" or "sigmoid".
+        gate_function: "silu" or "sigmoid".
         epsilon: The norm's.
     """
 
     rule: str = "delta"
     key_heads: int
     key_width: int
-    gate: str = "silu"
+    gate_function: str = "silu"
     epsilon: float = 1e-6
 
     def __post_init__(self) -> None:
         require(self.rule in RULES, f"rule must be one of {RULES}, not {self.rule!r}")
-        require(self.gate in GATES, f"gate must be one of {GATES}, not {self.gate!r}")
+        function = self.gate_function
+        require(function in GATES, f"gate_function must be one of {GATES}, not {function!r}")
         require_counts(key_heads=self.key_heads, key_width=self.key_width)
         require(0 <= self.epsilon < math.inf, f"epsilon must be finite and at least 0, not {self.epsilon!r}")
 

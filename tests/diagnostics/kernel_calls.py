@@ -21,6 +21,7 @@ from hmc_kernels._ops.quantize import quantize
 from hmc_kernels._ops.rms_norm import RmsNorm
 from hmc_kernels._ops.rotary import PairRotary, Rotary
 from hmc_kernels._ops.scale_search import quantize_with_search
+from hmc_kernels._ops.sigmoid_gate import SigmoidGate
 from hmc_kernels._options import Norm, Scoring
 
 
@@ -57,6 +58,15 @@ def step_kernels(backend="cpu", dtype=torch.float32):
     for call, out in calls:
         run_kernel(call, out, backend)
     return list(tensors_in([out for _, out in calls]))
+
+
+def hybrid_kernels(leaf, wide, backend):
+    recurrence, flags = hk.Recurrence(key_heads=1, key_width=2), torch.tensor([[True, False, True]])
+    operands = (leaf(1, 3, 8), leaf(8, 2), -wide(1, 3, 2, 2).abs(), leaf(1, 3, 2), recurrence)
+    optional = {"conv_bias": leaf(8), "skip": leaf(2), "gate": leaf(1, 3, 4), "norm_weight": leaf(2)}
+    optional |= {"state": wide(1, 2, 2, 2), "conv_state": leaf(1, 8, 2), "starts": ~flags, "mask": flags}
+    gated = SigmoidGate(x=leaf(3, 4), gate=leaf(3, 1)).apply(backend).y
+    return [*hk.linear_attention(*operands, **optional, backend=backend), gated]
 
 
 def every_kernel(backend, dtype=torch.float32):
@@ -147,6 +157,7 @@ def every_kernel(backend, dtype=torch.float32):
         experts(in_int4, in_nvfp4, int8_activations=True)
         if backend in ("cpu", "reference"):
             results += step_kernels(backend, dtype)
+            results += hybrid_kernels(leaf, wide, backend)
 
     sum((out * torch.randn(out.shape)).sum() for out in results if out.requires_grad).backward()
     return [out.detach() for out in results] + [t.grad for t in leaves if t.grad is not None]

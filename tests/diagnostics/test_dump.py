@@ -137,7 +137,7 @@ def test_a_parameter_as_long_as_the_tokens_stays_whole_and_a_task_may_have_no_ro
         ({"kernel": "moe"}, "unknown kernel 'moe'.*moe_ffn"),
         ({"direction": "back"}, "unknown direction"),
         ({"kernel": "route", "stage": "gmm1"}, "unknown stage 'gmm1'.*topk"),
-        ({"kernel": "linear", "stage": "gmm1"}, "only mhc, moe_ffn, route have stages"),
+        ({"kernel": "linear", "stage": "gmm1"}, "only linear_attention, mhc, moe_ffn, route have stages"),
         ({"stage": "sqrt"}, "workspace"),
         ({"direction": "forward", "kernel": "mhc", "operand": "grad_x"}, "unknown operand"),
         ({"layer": 3}, "no layer 3"),

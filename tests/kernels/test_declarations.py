@@ -21,6 +21,7 @@ from hmc_kernels._core.lora import LoRAWeights
 from hmc_kernels._core.observers import observers
 from hmc_kernels._core.operator import Operator
 from hmc_kernels._core.records import flatten, map_tensors, tensors_in
+from hmc_kernels._diagnostics.calls import operand_fields, option_fields
 from hmc_kernels._ops.attention import Attention
 from hmc_kernels._ops.head_loss import head_loss
 from hmc_kernels._ops.linear import Linear, QuantizedLinear
@@ -138,6 +139,11 @@ def kernel_calls(example):
     finally:
         observers.remove(collector)
     return collector.calls
+
+
+def test_no_option_has_the_stored_name_of_an_operand():
+    for kernel in KERNELS.values():
+        assert not option_fields(kernel).keys() & operand_fields(kernel, kernel.Outputs).keys(), kernel.name
 
 
 def test_the_examples_reach_every_kernel():

@@ -63,7 +63,7 @@ def oracle(
         outputs.append((q.mT @ state + (0 if skip is None else skip[:, None, None] * v)).flatten(1))
     y = torch.stack(outputs, 1)
     if gate is not None:
-        opened = getattr(functional, recurrence.gate)(gate)
+        opened = getattr(functional, recurrence.gate_function)(gate)
         y = (y if is_delta else y * opened).view(batch, tokens, heads if is_delta else groups, -1)
         y = y / (y.square().mean(3, keepdim=True) + recurrence.epsilon).sqrt()
         y = (y * norm_weight).flatten(2) * opened if is_delta else y.flatten(2) * norm_weight
@@ -91,7 +91,7 @@ def draw(
             rule="delta" if is_delta else form,
             key_heads=groups,
             key_width=keys,
-            gate="sigmoid" if form == "by_channel" else "silu",
+            gate_function="sigmoid" if form == "by_channel" else "silu",
             epsilon=1e-2,
         ),
     }

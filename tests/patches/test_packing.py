@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import hmc_hf
-from tests.model_parity import assert_same, tokens, train_step, twins
+from tests.model_parity import assert_same, patch, tokens, train_step, twins
 
 LENGTHS = [5, 1, 0, 37, 3, 18]
 OFFSETS = torch.tensor([0, *itertools.accumulate(LENGTHS)], dtype=torch.int32)
@@ -66,13 +66,15 @@ def test_restarting_positions_alone_give_stocks_result():
 
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa", "glm5_next"])
 def test_other_families_pack_as_stock_does(model_type):
+    """Without flash-linear-attention, stock's recurrence runs on through the boundaries. Ours restarts."""
     stock, patched = twins(model_type)
+    patch(patched, backend="cpu", linear_attention=False)
     offsets = OFFSETS.unique()
     call = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "position_ids": POSITIONS}
     assert_same(*(train_step(model, tokens(1, 64), **call) for model in (patched, stock)))
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v4", "deepseek_v32"])
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "deepseek_v32", "qwen3_next"])
 @pytest.mark.parametrize("offsets", [[0, 5, 70], [2, 5, 64], [0, 9, 5, 64]])
 def test_lengths_that_do_not_add_up_are_named(model_type, offsets):
     with pytest.raises(ValueError, match=r"cu_seq_lens_q is .* end at 64"):

@@ -71,8 +71,10 @@ class GatedNorm:
         self._x, self._gate, self._weight = (
             t.to(x.dtype).unflatten(-1, (-1, width)) for t in (x, gate, weight)
         )
-        self._function, self._gates_first = recurrence.gate, recurrence.rule == "mamba2"
-        self._open = self._gate.sigmoid() if recurrence.gate == "sigmoid" else functional.silu(self._gate)
+        self._function, self._gates_first = recurrence.gate_function, recurrence.rule == "mamba2"
+        self._open = (
+            self._gate.sigmoid() if recurrence.gate_function == "sigmoid" else functional.silu(self._gate)
+        )
         self._gated = self._x * self._open
         self._scale = inverse_rms(self._gated if self._gates_first else self._x, recurrence.epsilon)
 

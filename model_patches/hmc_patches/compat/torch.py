@@ -73,3 +73,7 @@ def offset_in_file(tensor: Tensor) -> int | None:
     """Of a tensor that `torch.load` has put on the meta device. A file from before torch 1.6 gives None."""
     start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
     return None if start is None else start + int(tensor.storage_offset()) * tensor.itemsize
+
+
+#: The attributes through which transformers' layers and torch's wrapper run a function under checkpointing.
+CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")

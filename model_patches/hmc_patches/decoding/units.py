@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from hmc_kernels._interface import PLAIN_TENSORS, DiskTensor, has_storage, is_recording_step, is_tracking_hook
+from hmc_kernels._interface import (
+    PLAIN_TENSORS,
+    DiskTensor,
+    has_storage,
+    is_recording_step,
+    is_tracking_hook,
+    not_compiled,
+)
 from hmc_patches.compat.accelerate import hook_setting
 from hmc_patches.compat.torch import BUFFERS, COMPILED_CALL, forward_hook_tables, own_children, own_parameters
 from hmc_patches.compat.transformers import is_capture_hook
@@ -39,14 +46,26 @@ class RoutingHook:
 
     see: Callable[[nn.Module, tuple[object, ...], dict[str, object]], None]
 
+    @not_compiled
     def __call__(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if not is_recording_step():
             self.see(module, args, kwargs)
 
 
+@dataclass(frozen=True)
+class CallHook:
+    """A hook on a model and on those inside it, of which only the outermost acts. A launch skips the rest."""
+
+    see: Callable[..., None]
+
+    @not_compiled
+    def __call__(self, *args: object) -> None:
+        self.see(*args)
+
+
 def counts(hook: object) -> bool:
     """Whether its module must be called for it."""
-    return not (is_tracking_hook(hook) or is_capture_hook(hook) or isinstance(hook, RoutingHook))
+    return not (is_tracking_hook(hook) or is_capture_hook(hook) or isinstance(hook, RoutingHook | CallHook))
 
 
 def is_causal_lm(model: nn.Module) -> bool:

@@ -92,6 +92,7 @@ LINEAR_ATTENTION: Mapping[str, Mapping[str, Recurrent | Stock]] = {
 #: A decoding step is one launch, but in these families some layers run module by module. The recording of the
 #: step decides that, and the tests hold these tables to it.
 PARTLY_LAUNCHED = {
+    "glm5_next": "the layers with sparse attention, and its last collapse",
     "jamba": "its Mamba-1 layers",
     "lfm2_moe": "its convolutional layers",
     "dots3_note_text": "the layers that work on their cached keys",
@@ -103,7 +104,7 @@ NOT_LAUNCHED = {
     **dict.fromkeys(
         ("beam", "deepseek_v2", "longcat_flash", "muse_spark"), "it has an operator with no stage"
     ),
-    **dict.fromkeys(("glm5_next", "inkling2_loop_text", "inkling2_text"), "it makes masks of its own"),
+    **dict.fromkeys(("inkling2_loop_text", "inkling2_text"), "it makes masks of its own"),
     **dict.fromkeys(("kolibri1_1", "mistral_large4"), "its layers share their keys"),
     **dict.fromkeys(("minimax", "unlimited_ocr"), "it has a cache of its own"),
     **dict.fromkeys(

@@ -75,6 +75,7 @@ LONGCAT = SOFTMAX.replace(
     round_scores=True,
     project_in="float32",
     weight=("classifier", "weight"),
+    has_zero_experts=True,
 )
 
 SIGMOID = Gate({"score": "sigmoid", "scale": SCALE, "round_scores": True}, project_in="float32", bias=BIAS)

@@ -45,6 +45,7 @@ class Gate:
         argument: The name of forward's second argument: the selection bias, or token ids for `hash_table`.
         bias_if: The attribute that says whether the bias is used.
         weights_dtype: The dtype of the returned weights.
+        has_zero_experts: Its last experts are identities, whose ids its parent does not pass on.
     """
 
     routing: Switches
@@ -61,6 +62,7 @@ class Gate:
     bias_if: str | None = None
     hash_table: str | None = None
     weights_dtype: Literal["logits", "input", "float32"] = "logits"
+    has_zero_experts: bool = False
 
     def replace(self, **changes: Any) -> "Gate":
         """A copy with other fields; a name that is no field is one of `routing`'s."""

@@ -1,5 +1,6 @@
 """Gates: the projection stays as the family has it, and `route` does the rest."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +13,23 @@ from hmc_patches.core import probe
 from hmc_patches.core.children import child_unsupported_reason
 from hmc_patches.core.copies import ModuleClass
 from hmc_patches.core.forwards import require_parameters
-from hmc_patches.core.state import Forward, Patch, Probed, make, needs_stock, warn_stock
+from hmc_patches.core.state import (
+    Forward,
+    Patch,
+    Probed,
+    global_unsupported_reason,
+    make,
+    needs_stock,
+    warn_stock,
+)
 from hmc_patches.core.swap import stock_class, swappable_row
 from hmc_patches.families.moe import GATES
 from hmc_patches.families.specs import Gate, resolve
 from hmc_patches.modules.linears import project
 
 _PROBE_TOKENS = 48
+#: Under router replay, a gate's attribute [2, T, K]: the experts of each token, and 1 where the gate chooses.
+REPLAYED = "_hmc_replayed"
 
 
 def recognises(module: nn.Module) -> bool:
@@ -31,6 +42,12 @@ def _weight(gate: nn.Module, row: Gate) -> Tensor:
     for name in (row.child, "weight") if row.child else row.weight:
         found = getattr(found, name)
     return found
+
+
+def sizes(gate: nn.Module, row: Gate) -> tuple[int, ...]:
+    """Its experts, and the hidden size."""
+    child = getattr(gate, row.child) if row.child else None
+    return (child.out_features, child.in_features) if child else _weight(gate, row).shape
 
 
 def _project(gate: Any, row: Gate, backend: str, x: Tensor) -> Tensor:
@@ -64,6 +81,15 @@ def _routing(gate: Any, row: Gate) -> Routing:
     return make(Routing, top_k=gate.top_k, **resolve(row.routing, gate))
 
 
+def _replaying(call: Route, replayed: Tensor, backend: str) -> Route:
+    """The call with its choice fixed, as a hash table that has a row for each token."""
+    if (tokens := len(call.logits)) != replayed.shape[1]:
+        raise ValueError(f"a gate got {tokens} tokens, but routing is replayed for {replayed.shape[1]}")
+    own = replace(call, logits=call.logits.detach()).apply(backend).indices
+    numbers = torch.arange(tokens, device=own.device)
+    return replace(call, bias=None, hash_table=replayed[0] + replayed[1] * own, token_ids=numbers)
+
+
 def _run(
     gate: nn.Module, row: Gate, backend: str, hidden_states: Tensor, argument: Any
 ) -> tuple[Tensor, ...]:
@@ -80,11 +106,15 @@ def _run(
     ]
     routing = _routing(gate, row)
     guard, operands = (backend, routing, dtype), (logits, bias, table, ids)
-    if out := launch_bound(Route, gate, guard, *operands):
+    replayed = vars(gate).get(REPLAYED)
+    if replayed is None and (out := launch_bound(Route, gate, guard, *operands)):
         return logits, out.weights, out.indices
     scored = logits.double() if dtype == torch.float64 else logits
     call = Route(logits=scored, bias=bias, hash_table=table, token_ids=ids, dtype=dtype, routing=routing)
-    routes = multicore.gate(call, backend) or apply_and_bind(call, backend, gate, guard, *operands)
+    if replayed is None:
+        routes = multicore.gate(call, backend) or apply_and_bind(call, backend, gate, guard, *operands)
+    else:
+        routes = _replaying(call, replayed.to(logits.device), backend).apply(backend)
     return logits, routes.weights, routes.indices
 
 
@@ -108,6 +138,8 @@ def build(stock: ModuleClass, patch: Patch) -> Forward:
         if reason := unsupported_reason(self):
             warn_stock(self, reason)
         if reason or needs_stock():
+            if REPLAYED in vars(self):
+                raise RuntimeError(f"routing cannot be replayed: {reason or global_unsupported_reason()}")
             return stock.forward(self, hidden_states, *args, **kwargs)
         return _run(self, row, patch.backend, hidden_states, args[0] if args else kwargs.get(row.argument))
 
@@ -115,8 +147,7 @@ def build(stock: ModuleClass, patch: Patch) -> Forward:
 
 
 def _probe(module: nn.Module, row: Gate) -> None:
-    child = getattr(module, row.child) if row.child else None
-    experts, hidden = (child.out_features, child.in_features) if child else _weight(module, row).shape
+    experts, hidden = sizes(module, row)
     # Negative biased scores tell a group masked with -inf from one masked with 0. Where the mask is 0 they
     # would make the masked experts tie for the lead, and torch breaks ties as it likes.
     bias_mean = 1.0 if row.routing.get("group_fill") == 0 else -0.7

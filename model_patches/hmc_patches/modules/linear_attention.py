@@ -31,6 +31,7 @@ from hmc_patches.core.state import (
 )
 from hmc_patches.core.swap import base_layer_of, stock_class, swappable_row, unwrapped
 from hmc_patches.families.architectures import RECURRENT
+from hmc_patches.modules.sparse.common import checked_offsets
 
 _PROBE_HIDDEN, _PROBE_TOKENS = 8, 6
 _SILU = ("silu", "swish")
@@ -107,7 +108,7 @@ def _recurrence(layer: Any, form: str, norm: Any) -> Recurrence:
         rule, heads, width = "delta", layer.num_k_heads, layer.head_k_dim
     gate = "sigmoid" if getattr(norm, "activation", None) == "sigmoid" else "silu"
     epsilon = 0.0 if norm is None else norm.variance_epsilon
-    return make(Recurrence, rule=rule, key_heads=heads, key_width=width, gate=gate, epsilon=epsilon)
+    return make(Recurrence, rule=rule, key_heads=heads, key_width=width, gate_function=gate, epsilon=epsilon)
 
 
 def _starts(x: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
@@ -119,6 +120,7 @@ def _starts(x: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
                 f"seq_idx has shape {list(examples.shape)}, but must be [B, T] = {[batch, tokens]}"
             )
     elif (offsets := arguments.get("cu_seq_lens_q")) is not None:
+        offsets = checked_offsets(offsets, batch * tokens)
         numbers = torch.arange(batch * tokens, device=offsets.device)
         examples = torch.searchsorted(offsets, numbers, right=True).view(batch, tokens)
     else:

@@ -92,6 +92,6 @@ def plan(module: nn.Module, backend: str, probed: Probed) -> Patch:
     if (stock := stock_class(module)) not in probed:
         if not fused_gates(stock, backend):
             raise probe.changed("it gates its shared expert in a way that we do not know")
-        build(stock, patch := Patch(backend))
-        probed[stock] = patch
+        build(stock, Patch(backend))
+        probed[stock] = Patch(backend)
     return probed[stock]
