@@ -16,7 +16,7 @@ from typing import Any
 import finetune_report
 import mxfp8_report
 
-from hmc_cli.options import GRANITE, V4_MINI
+from hmc_cli.options import BUILT_IN, GRANITE, V4_MINI
 from hmc_hf._bench.measure import PATCHED
 from hmc_kernels._backends.cpu import library
 
@@ -31,6 +31,7 @@ BENCHMARKS = {
     "Granite, training in MXFP8": [GRANITE, "--mxfp8", "--workloads", "train", "--stock", "grouped_mm"],
     "Granite's experts": [GRANITE, "--workloads", "experts-train", "experts-decode", "--stock", "grouped_mm"],
     "v4-mini": [V4_MINI, "--plot", str(ROOT / "docs/v4-mini.png"), "--stock", "grouped_mm"],
+    **{name: [name, "--stock", "grouped_mm"] for name in BUILT_IN[1:]},
     "mHC": [V4_MINI, "--workloads", "boundary"],
 }
 

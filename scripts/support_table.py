@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hmc_patches.families.architectures import (
     HYPER_CONNECTIONS,
+    LINEAR_ATTENTION,
     NOT_LAUNCHED,
     PARTLY_LAUNCHED,
     SPARSE_ATTENTION,
@@ -44,8 +45,13 @@ def page() -> str:
     ]
     gates, experts = (sum(row[column] == _FUSED for row in rows) for column in (1, 2))
     others = [
-        (name, _parts(HYPER_CONNECTIONS.get(name, {})), _parts(SPARSE_ATTENTION.get(name, {})))
-        for name in sorted({*HYPER_CONNECTIONS, *SPARSE_ATTENTION})
+        (
+            name,
+            _parts(HYPER_CONNECTIONS.get(name, {})),
+            _parts(SPARSE_ATTENTION.get(name, {})),
+            _cell(LINEAR_ATTENTION.get(name, {})),
+        )
+        for name in sorted({*HYPER_CONNECTIONS, *SPARSE_ATTENTION, *LINEAR_ATTENTION})
     ]
     return f"""# Supported models
 
@@ -55,10 +61,10 @@ The tests compare a tiny model of each family with stock transformers: outputs, 
 text. Granite 3.1 1B-A400M is the one model that has run with its published weights. `hmc-hf inspect MODEL`
 answers for any model.
 
-## Hyper-connections and sparse attention
+## Hyper-connections, and sparse and linear attention
 
-| `model_type` | Hyper-connections | Sparse attention and indexer |
-|---|---|---|
+| `model_type` | Hyper-connections | Sparse attention and indexer | Linear attention |
+|---|---|---|---|
 {_table(others)}
 
 ## Gates, experts and decoding

@@ -100,9 +100,14 @@ inline void multiply(Matrix out, Keep keep, Left a, Matrix b, i64 rows, i64 colu
 // Copies `from` [rows, columns], or its transpose. `from` need not hold whole vectors. If `to` is `padded` it does,
 // and the rest of each is zeros.
 inline void copy(Matrix to, bool padded, Matrix from, i64 rows, i64 columns, bool transposes) {
-  for (i64 r = 0; r < rows && !transposes; ++r)
-    for (i64 c = 0; c < columns; c += kLanes)
-      store(to[r] + c, load(from[r] + c, columns - c), padded ? kLanes : columns - c);
+  for (i64 r = 0, whole = columns / kLanes * kLanes; r < rows && !transposes; ++r) {
+    if (r + 4 < rows)  // either side may be far from the cache, and its rows far apart
+      for (i64 c = 0; c < columns; c += kCacheLine / sizeof(float))
+        __builtin_prefetch(from[r + 4] + c), __builtin_prefetch(to[r + 4] + c, 1);
+    for (i64 c = 0; c < whole; c += kLanes) store(to[r] + c, load(from[r] + c));
+    if (whole < columns)
+      store(to[r] + whole, load(from[r] + whole, columns - whole), padded ? kLanes : columns - whole);
+  }
   for (i64 r = 0; r < rows && transposes; r += kLanes)
     for (i64 c = 0; c < columns; c += kLanes) {
       if (r + kLanes <= rows && c + kLanes <= columns) {

@@ -1,6 +1,8 @@
 // Linear attention's first stage: a causal convolution of each channel, and SiLU.
 #pragma once
 
+#include <array>
+
 #include "ops/linear_attention.h"
 
 namespace hmc {
@@ -24,7 +26,7 @@ class CausalConv {
         grad_inputs_(Matrix::take(scratch, backward ? before_ + 1 : 0, kMostChannels)),
         grad_weights_(Matrix::take(scratch, backward ? before_ + 2 : 0, kMostChannels)),
         flat_(scratch.take<float>(kMostChannels * args_.conv_width)),
-        taps_(scratch.take<const float*>(args_.conv_width)) {}
+        taps_(scratch.take<i64>(args_.conv_width)) {}
 
   // Channels begin..end of the round's rows of `out`.
   void forward(const Round& round, i64 begin, i64 end, Matrix out) {
@@ -36,13 +38,16 @@ class CausalConv {
         for (i64 t = round.token - before_; t < round.token; ++t) read_input(sequence, t, 1);
         for (i64 i = 0; i < round.tokens; ++i) {
           read_input(sequence, round.token + i, 1);
-          const i64 taps = find_taps(sequence, round.token + i), count = count_;
-          const bool is_real = layer_.is_real(sequence, round.token + i);
           float* to = out[s * round.tokens + i] + first_;
-          for (i64 c = 0; c < count; c += kLanes) {
-            const Vec sum = convolve(taps, c);
-            store(to + c, is_real ? sum * sigmoid(sum) : Vec{}, count - c);
-          }
+          if (!layer_.is_real(sequence, round.token + i))
+            std::fill_n(to, count_, 0.0f);
+          else
+            with_taps(sequence, round.token + i, [to, count = count_](const auto taps) {
+              for (i64 c = 0; c < count; c += kLanes) {
+                const Vec sum = taps.convolve(c);
+                store(to + c, sum * sigmoid(sum), count - c);
+              }
+            });
         }
       }
     }
@@ -112,23 +117,42 @@ class CausalConv {
       std::fill_n(inputs_[slot(token)], kMostChannels, 0.0f);
     // A task's part of a row is too short for the processor to fetch the next by itself.
     if (const i64 ahead = token + direction * kRowsAhead; 0 <= ahead && ahead < args_.tokens) {
-      const auto* next = static_cast<const char*>(layer_.row(args_.x, sequence, ahead, first_, count_).data);
-      for (i64 at = 0; at < count_ * size_of(args_.x.dtype); at += kCacheLine) __builtin_prefetch(next + at);
+      for (const View& view : {args_.x, direction < 0 ? args_.grad_x : View{}})
+        if (const auto* next = static_cast<const char*>(layer_.row(view, sequence, ahead, first_, count_).data))
+          for (i64 at = 0; at < count_ * size_of(view.dtype); at += kCacheLine) __builtin_prefetch(next + at);
     }
   }
 
-  // How many inputs this token sees, which is fewer just after an example has started.
-  i64 find_taps(i64 sequence, i64 token) {
-    for (i64 back = 0;; ++back) {
-      taps_[back] = inputs_[slot(token - back)];
-      if (back == before_ || (back <= token && layer_.starts(sequence, token - back))) return back + 1;
-    }
-  }
+  // The inputs that a token sees, the latest first. The usual count is a constant, so all this stays in registers.
+  template <int Count>
+  struct Taps {
+    std::conditional_t<Count != 0, std::array<i64, Count>, const i64*> at;  // in the ring
+    i64 count;
+    const float *inputs, *bias;
+    Matrix weights;
 
-  HMC_INLINE Vec convolve(i64 taps, i64 c) const {
-    Vec sum = load(weights_[before_ + 1] + c);
-    for (i64 back = 0; back < taps; ++back) sum += load(weights_[back] + c) * load(taps_[back] + c);
-    return sum;
+    template <class Body>
+    HMC_INLINE void each(Body&& body) const {
+      HMC_UNROLL
+      for (int back = 0; back < Count; ++back) body(back, at[back]);
+      for (i64 back = 0; !Count && back < count; ++back) body(back, at[back]);
+    }
+    HMC_INLINE Vec convolve(i64 c) const {
+      Vec sum = load(bias + c);
+      each([&](i64 back, i64 input) { sum += load(weights[back] + c) * load(inputs + input + c); });
+      return sum;
+    }
+  };
+
+  // There are fewer just after an example has started.
+  template <class Body>
+  void with_taps(i64 sequence, i64 token, Body body) {
+    i64 count = 0;
+    do taps_[count] = slot(token - count) * inputs_.stride;
+    while (count++ < before_ && !(count <= token + 1 && layer_.starts(sequence, token + 1 - count)));
+    const float* bias = weights_[before_ + 1];
+    if (count == 4) return body(Taps<4>{{taps_[0], taps_[1], taps_[2], taps_[3]}, count, inputs_.data, bias, weights_});
+    body(Taps<0>{taps_, count, inputs_.data, bias, weights_});
   }
 
   // From the last token to the first, so that an input's gradient is whole once its own token is done.
@@ -141,19 +165,24 @@ class CausalConv {
     }
     for (i64 token = last; token >= round.token; --token) {
       read_input(sequence, token - before_, -1);
-      const i64 taps = layer_.is_real(sequence, token) ? find_taps(sequence, token) : 0;
-      for (i64 c = 0; taps && c < count; c += kLanes) {
-        Vec grad{};
-        for (i64 i = 0; i < copies; ++i)
-          grad += load(grads[i * layer_.round_rows + token - round.token] + c, count - c);
-        const Vec sum = convolve(taps, c), open = sigmoid(sum);
-        grad *= open * (1 + sum * (1 - open));
-        add(grad_weights_[before_ + 1] + c, grad);
-        for (i64 back = 0; back < taps; ++back) {
-          add(grad_weights_[back] + c, grad * load(taps_[back] + c));
-          add(grad_inputs_.data + (taps_[back] - inputs_.data) + c, grad * load(weights_[back] + c));
+      const Matrix own{grads[token - round.token], layer_.round_rows * grads.stride};
+      for (i64 i = 0; token - 2 >= round.token && i < copies; ++i)
+        for (i64 c = 0; c < count; c += kCacheLine / sizeof(float)) __builtin_prefetch(own[i] - 2 * grads.stride + c);
+      auto add_token = [=, grad_weights = grad_weights_, grad_bias = grad_weights_[before_ + 1],
+                        grad_inputs = grad_inputs_.data](const auto taps) {
+        for (i64 c = 0; c < count; c += kLanes) {
+          Vec grad{};
+          for (i64 i = 0; i < copies; ++i) grad += load(own[i] + c, count - c);
+          const Vec sum = taps.convolve(c), open = sigmoid(sum);
+          grad *= open * (1 + sum * (1 - open));
+          add(grad_bias + c, grad);
+          taps.each([&](i64 back, i64 input) {
+            add(grad_weights[back] + c, grad * load(taps.inputs + input + c));
+            add(grad_inputs + input + c, grad * load(taps.weights[back] + c));
+          });
         }
-      }
+      };
+      if (layer_.is_real(sequence, token)) with_taps(sequence, token, add_token);
       layer_.row(args_.grad_x, sequence, token, first_, count).write(grad_inputs_[slot(token)]);
       std::fill_n(grad_inputs_[slot(token)], round_up(count, kLanes), 0.0f);
     }
@@ -170,7 +199,7 @@ class CausalConv {
   const i64 before_;
   const Matrix weights_, inputs_, grad_inputs_, grad_weights_;
   float* const flat_;
-  const float** const taps_;
+  i64* const taps_;
   i64 first_ = 0, count_ = 0;  // the channels at hand
 };
 

@@ -23,7 +23,7 @@ from hmc_kernels._core.strides import Allocator, as_rows
 from hmc_kernels._reference.quantize import int8_input
 
 _MOST_STREAMED_ROWS = 32
-_LARGE_WEIGHT, _LEAST_ROWS_FOR_LARGE = 8 << 20, 1024
+_LARGE_WEIGHT, _LEAST_ROWS_FOR_LARGE = 2 << 20, 2048
 
 
 def has_few_rows(x: Tensor) -> bool:

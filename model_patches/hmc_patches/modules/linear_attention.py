@@ -25,6 +25,7 @@ from hmc_patches.core.state import (
     Patch,
     Probed,
     UnsupportedError,
+    is_fused,
     make,
     tensor_unsupported_reason,
     warn_stock,
@@ -214,6 +215,13 @@ def remark(layer: Any, patch: Patch[str]) -> str | None:
     )
 
 
+def _is_faster(patch: Patch[str], x: Tensor, cache: Any) -> bool:
+    """For one new token, stock's few operators beat the reference's."""
+    if not x.numel() or _has_kernel_package(_package(patch.detail), x.device.type):
+        return False
+    return x.shape[1] > 1 or cache is None or is_fused(LinearAttention.name, patch.backend, x)
+
+
 def build(stock: ModuleClass, patch: Patch[str]) -> Forward:
     @force_accelerate_hooks("conv1d")
     def fused(self: nn.Module, x: Tensor, cache: Any, mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
@@ -225,9 +233,7 @@ def build(stock: ModuleClass, patch: Patch[str]) -> Forward:
     ) -> Tensor:
         if reason := unsupported_reason(self):
             warn_stock(self, reason)
-        elif hidden_states.numel() and not _has_kernel_package(
-            _package(patch.detail), hidden_states.device.type
-        ):
+        elif _is_faster(patch, hidden_states, cache):
             return fused(self, hidden_states, cache, attention_mask, kwargs)
         return stock.forward(self, hidden_states, cache, attention_mask, **kwargs)
 

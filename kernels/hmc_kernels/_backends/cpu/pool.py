@@ -78,7 +78,7 @@ class Pool(Allocator):
                     if (start := mapping.take(size)) is not None:
                         return mapping, start
                 spare = min(sum(len(mapping.block) for mapping in self._mappings), _MOST_SPARE_BYTES)
-                with contextlib.suppress(OSError):  # malloc then fails in its own words, if it does
+                with contextlib.suppress(OSError):
                     self._mappings.append(mapping := _Mapping(max(size, spare)))
                     return mapping, mapping.take(size) or 0
             self._mappings.clear()  # each is unmapped with its last tensor
@@ -94,8 +94,13 @@ class Pool(Allocator):
         shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
         count = math.prod(shape) * dtype.itemsize
         size = -(-count // _HUGE_PAGE) * _HUGE_PAGE
-        if count < _LEAST_BYTES or (found := self._take(size)) is None:
+        if count < _LEAST_BYTES:
             return super().__call__(like, shape, dtype, order)
+        if (found := self._take(size)) is None:
+            try:
+                return super().__call__(like, shape, dtype, order)
+            except RuntimeError as error:
+                raise MemoryError(f"no memory for an output or a gradient of {count:,} bytes") from error
         mapping, start = found
         lease = memoryview(mapping.block)[start : start + count]  # the storage holds it while any tensor does
         weakref.finalize(lease, mapping.release, start, size).atexit = False
