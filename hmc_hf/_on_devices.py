@@ -12,9 +12,13 @@ _KERNELS = {
     "gate": ("route", "route_backward"),
     "experts": ("moe_ffn", "moe_ffn_backward"),
     "hyper_connection": ("mhc", "mhc_backward"),
-    "attention": ("mla", "mla_backward", "indexer", "indexer_kl"),
+    "attention": ("mla", "mla_backward", "indexer", "indexer_kl", "pair_rotary"),
     "loss": ("cross_entropy",),
+    "norm": ("rms_norm", "rms_norm_backward"),
+    "dense_attention": ("rotary",),
+    "shared_expert": ("sigmoid_gate", "sigmoid_gate_backward"),
 }
+_STAYS = {"dense_attention": "the attention itself is torch's"}
 _MEGAKERNELS = {"gate": "MegaGate", "experts": "MegaMoeExperts"}
 ONLY_ON_CPUS = "only the CPU has fused kernels for this kind of layer, so torch's own run"
 
@@ -44,6 +48,8 @@ def choice_on(backend: DeviceBackend, step: Step) -> Choice:
         for name in names
         for reason in backend.fallbacks.get(name, ())
     ]
+    notes += [note for name in names for note in backend.notes.get(name, ())]
+    notes += [_STAYS[step.kind.name]] if step.kind.name in _STAYS else []
     outcomes = _megakernel(backend, step.kind.name)
     notes += [f"hyper_multicore was not used: {why}" if why else "on hyper_multicore" for why in outcomes]
     ran = None in outcomes or names[0] in backend.ran or not backend.fallbacks.get(names[0])

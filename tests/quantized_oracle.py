@@ -27,9 +27,11 @@ def decode(codes, scales, block):
     return values * spread(scales, values.shape, block)
 
 
-def in_int8(x):
-    """In blocks of 32, as multiples of the largest magnitude over 127. Gradients pass straight through."""
-    blocks = functional.pad(x.detach(), (0, -x.shape[-1] % 32)).unflatten(-1, (-(-x.shape[-1] // 32), 32))
+def in_int8(x, block=32):
+    """In blocks, as multiples of the largest magnitude over 127. Gradients pass straight through."""
+    blocks = functional.pad(x.detach(), (0, -x.shape[-1] % block)).unflatten(
+        -1, (-(-x.shape[-1] // block), block)
+    )
     amax = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     codes = (blocks.float() * (127 / amax).float()).round()  # a tie falls as in float32
     return x + ((codes * amax / 127).flatten(-2)[..., : x.shape[-1]] - x).detach()
@@ -56,8 +58,8 @@ KINDS = {
     "columnwise": ("e4m3_e8m0", E4M3, torch.uint8, (32, 1)),
     "fp8_by_row": ("e4m3_float32", E4M3, torch.float32, (1, 4096)),
 }
-#: Those that only the reference and the CPU's kernels read. The ones called "zero" have zero points.
-CPU_KINDS = {
+#: Integers, and NVFP4. The ones called "zero" have zero points.
+INTEGER_KINDS = {
     "int4": ("uint4_bfloat16", torch.uint8, torch.bfloat16, (1, 32)),
     "int4_zero": ("uint4_bfloat16", torch.uint8, torch.bfloat16, (1, 32)),
     "int4_zero_16": ("uint4_float32", torch.uint8, torch.float32, (1, 16)),
@@ -73,7 +75,7 @@ CPU_KINDS = {
 
 def draw_quantized(kind, *shape):
     """A weight whose neighbouring scales differ, and whose products are of about unit size."""
-    name, element, scale_dtype, block = (KINDS | CPU_KINDS)[kind]
+    name, element, scale_dtype, block = (KINDS | INTEGER_KINDS)[kind]
     *batch, rows, columns = shape
     per_byte = 2 if name.startswith(("e2m1", "uint4")) else 1
     if element.is_floating_point:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hmc_hf import patch_model, patch_report
 from hmc_hf._bench import boundary, models, peers
-from hmc_hf._bench.workloads import WORKLOADS, Work, expert_losses, modules_of
+from hmc_hf._bench.workloads import WORKLOADS, Work, expert_losses, modules_of, train
 from hmc_hf._machine import peak_bytes, seconds_of
 from hmc_kernels._backends.device.backend import DeviceBackend
 from hmc_kernels._core.dispatch import BACKENDS
@@ -38,6 +38,9 @@ class Setup:
     format: str | None = None
     activations: str | None = None
     base: str | None = None
+    rows: int = 1  # of a training step
+    fused_loss: bool = False
+    lora_rank: int = 0
 
 
 def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Module, Work]:
@@ -55,11 +58,21 @@ def _prepare(setup: Setup, workload: str, tokens: int, side: str) -> tuple[nn.Mo
     model, text = models.load(named, dtype, setup.random_weights, setup.device, dequantized=side != PATCHED)
     model.eval()
     if side == PATCHED:
-        patch_model(model, mxfp8=setup.mxfp8, backend=setup.backend, activations=setup.activations)
+        patch_model(
+            model,
+            mxfp8=setup.mxfp8,
+            backend=setup.backend,
+            activations=setup.activations,
+            fused_loss=setup.fused_loss,
+        )
     elif side in peers.PEERS:
         peers.apply(side, model)
     else:
         model.set_experts_implementation(side)
+    if setup.lora_rank:
+        models.add_lora(model, setup.lora_rank)
+    if workload == "train":
+        return model, train(model, text.to(setup.device), tokens, setup.rows)
     return model, WORKLOADS[workload](model, text.to(setup.device), tokens)
 
 
@@ -127,7 +140,7 @@ def measure(setup: Setup, workload: str, tokens: int, side: str, rival: float = 
     transformers.logging.disable_progress_bar()
     device, (model, work) = torch.device(setup.device), _prepare(setup, workload, tokens, side)
     hopeless = math.inf if side in peers.PEERS else _WARM_UP_SECONDS + 3 * rival
-    losses = expert_losses(model, tokens, setup.loss_steps) if setup.loss_steps else None
+    losses = expert_losses(model, tokens, setup.loss_steps, setup.rows) if setup.loss_steps else None
     times = _time(work.step, device, setup.steps, hopeless)
     seconds = statistics.median(times)
     result: dict[str, Any] = {"seconds": seconds, "all_seconds": times, "tokens_s": work.tokens / seconds}

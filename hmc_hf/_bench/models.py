@@ -129,6 +129,14 @@ def _random_model(config: PreTrainedConfig, dtype: torch.dtype, device: str) -> 
     return drawn.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, **placed)
 
 
+def add_lora(model: PreTrainedModel, rank: int) -> None:
+    """In place, on the experts and on attention's projections. All else is frozen."""
+    import peft
+
+    stacks, projections = ["experts.gate_up_proj", "experts.down_proj"], [f"{name}_proj" for name in "qkvo"]
+    peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=projections, target_parameters=stacks))
+
+
 def load(
     name: str | Named,
     dtype: torch.dtype,

@@ -42,11 +42,11 @@ def _batches(text: Tensor, tokens: int) -> Iterator[Tensor]:
     return (text[(start + positions) % len(text)][None] for start in itertools.count(0, tokens))
 
 
-def train(model: PreTrainedModel, text: Tensor, tokens: int) -> Work:
+def train(model: PreTrainedModel, text: Tensor, tokens: int, rows: int = 1) -> Work:
     batches = _batches(text, tokens)
 
     def forward() -> Tensor:
-        ids = next(batches)
+        ids = next(batches).view(rows, -1)
         return model(input_ids=ids, labels=ids, use_cache=False).loss
 
     def step() -> None:
@@ -57,13 +57,15 @@ def train(model: PreTrainedModel, text: Tensor, tokens: int) -> Work:
     return Work(step, tokens, forward)
 
 
-def expert_losses(model: PreTrainedModel, tokens: int, steps: int) -> list[float]:
+def expert_losses(model: PreTrainedModel, tokens: int, steps: int, rows: int = 1) -> list[float]:
     """The losses on one batch of noise, while only the experts learn it. The same seed gives every side it.
 
     A step follows the gradients' signs, which needs no optimizer's memory, and is not lost in 16 bits.
     """
     generator, losses = torch.Generator().manual_seed(0), []
-    ids = torch.randint(model.config.get_text_config().vocab_size, (1, tokens), generator=generator)
+    ids = torch.randint(
+        model.config.get_text_config().vocab_size, (rows, tokens // rows), generator=generator
+    )
     for _ in range(steps):
         loss = model(input_ids=ids.to(model.device), labels=ids.to(model.device), use_cache=False).loss
         loss.backward()
@@ -142,7 +144,7 @@ def experts_decode(model: PreTrainedModel, text: Tensor, tokens: int) -> Work:
     return Work(step, 1, bytes_moved=read)
 
 
-WORKLOADS = {
+WORKLOADS: dict[str, Callable[[PreTrainedModel, Tensor, int], Work]] = {
     "train": train,
     "prefill": prefill,
     "decode": decode,

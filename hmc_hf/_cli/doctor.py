@@ -11,6 +11,7 @@ from hmc_cli.options import VERIFIED_TOKENS
 from hmc_hf import _machine, _versions
 from hmc_hf._table import format_table
 from hmc_kernels._backends.cpu import library
+from hmc_kernels._backends.device.backend import DeviceBackend
 from hmc_kernels._backends.multicore import library as multicore
 from hmc_kernels._core.dispatch import BACKENDS, FOR_DEVICE, choose
 from hmc_kernels._core.kernel import Matmul
@@ -55,8 +56,23 @@ def _ascend() -> list[str]:
         f"hyper_multicore: {status}",
     ]
     kernels = toolkit.kernels.items()
-    rows = [(name, f"reference: {own}" if isinstance(own, str) else "torch_npu") for name, own in kernels]
+    rows = [
+        (name, f"reference: {own}" if isinstance(own, str) else own.library or "torch_npu")
+        for name, own in kernels
+    ]
     return ["\n".join(lines), format_table(("Ascend function", "runs on"), rows)]
+
+
+def _liger() -> list[str]:
+    backend = BACKENDS["triton"]
+    if not isinstance(backend, DeviceBackend) or isinstance(backend.toolkit, str):
+        return []
+    names = [
+        name for name, own in backend.toolkit.kernels.items() if not isinstance(own, str) and own.library
+    ]
+    return [
+        f"Liger-Kernel: {'used for ' + ', '.join(names) if names else 'not used, so our own kernels run'}"
+    ]
 
 
 def _packages() -> str:
@@ -77,6 +93,7 @@ def _describe() -> str:
         _packages(),
         format_table(("backend", "status"), [(name, _backend_status(name)) for name in BACKENDS]),
         *_ascend(),
+        *_liger(),
         format_table(("CPU build", "status"), [(name, _build_status(name)) for name in library.BUILDS]),
         format_table(
             ("device", "dtype", "work", "auto picks", "reason"),

@@ -1,20 +1,24 @@
 """A call of each operator, in bfloat16, and at real models' widths where kernels depend on them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import hmc_kernels as ops
+from hmc_hf._verify import dense_cases
+from hmc_hf._verify.case import Case, Sizes, draw, wide
 from hmc_kernels import Activation, Layout, Mixing, Routing
 from hmc_kernels._backends import multicore
-from hmc_kernels._core.compare import MXFP8_TOLERANCE, TOLERANCE
+from hmc_kernels._core.compare import MXFP8_TOLERANCE
+from hmc_kernels._core.draw import Draw
 from hmc_kernels._core.lora import LoRAWeights
-from hmc_kernels._core.quantized import MXFP4, ROWWISE, QuantizedWeight, Weight, scales_shape
+from hmc_kernels._core.quantized import MXFP4, NVFP4, ROWWISE, QuantizedWeight, Weight, scales_shape
 from hmc_kernels._core.records import tensors_in
-from hmc_kernels._ops.linear import QuantizedLinear
+from hmc_kernels._core.strides import EMPTY
+from hmc_kernels._ops.linear import BatchedLinear, QuantizedLinear
 from hmc_kernels._ops.mhc import Mhc
 from hmc_kernels._ops.mla import latent_attention
 from hmc_kernels._ops.moe_ffn import MoeFfn
@@ -25,34 +29,6 @@ _LIMITED = Activation(limit=2.0)
 _SQUARE = (128, 128)
 
 
-class Sizes(NamedTuple):
-    """By default, small enough for the reference on a CPU."""
-
-    hidden: int = 256
-    width: int = 128
-    experts: int = 16
-    top_k: int = 4
-    rank: int = 8
-    heads: int = 16
-    index_heads: int = 16
-    picks: int = 32
-
-
-class Case(NamedTuple):
-    """`run(backend, *trained, *fixed)` gives tensors to compare, and `trained` gives gradients to compare."""
-
-    name: str
-    run: Callable[..., Sequence[Tensor]]
-    trained: Sequence[Tensor]
-    fixed: Sequence[Weight] = ()
-    tolerance: float = TOLERANCE[torch.bfloat16]
-
-
-def _draw(*shape: int, size: float = 1.0, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return (size * torch.randn(shape)).to(dtype)
-
-
-_wide = partial(_draw, dtype=torch.float32)
 _quantize = partial(quantize, backend="reference")
 
 
@@ -68,7 +44,7 @@ def _gates(tokens: int, sizes: Sizes) -> list[Case]:
         "sigmoid in groups": Routing(top_k=8, score="sigmoid", groups=8, top_groups=4, scale=2.5),
         "sqrt-softplus": Routing(top_k=6, score="sqrtsoftplus", scale=1.5),
     }
-    operands = [_wide(tokens, 256)], [_wide(256, size=0.01)]
+    operands = [wide(tokens, 256)], [wide(256, size=0.01)]
     return [Case(f"gate, {name}", partial(_gate, routing), *operands) for name, routing in routings.items()]
 
 
@@ -99,12 +75,12 @@ def _fp8(like: Tensor) -> QuantizedWeight:
 
 def _experts(tokens: int, sizes: Sizes) -> list[Case]:
     hidden, width, experts, top_k, rank = sizes.hidden, sizes.width, sizes.experts, sizes.top_k, sizes.rank
-    inputs = [_draw(tokens, hidden), _wide(tokens, top_k)]
+    inputs = [draw(tokens, hidden), wide(tokens, top_k)]
     stacks = [
-        _draw(experts, *shape, size=shape[1] ** -0.5) for shape in ((2 * width, hidden), (hidden, width))
+        draw(experts, *shape, size=shape[1] ** -0.5) for shape in ((2 * width, hidden), (hidden, width))
     ]
     ids = torch.rand(tokens, experts - 1).argsort(1)[:, :top_k].contiguous()  # the last expert is idle
-    factors = [_wide(experts, rank, size, size=0.1) for size in (hidden, 2 * width, width, hidden)]
+    factors = [wide(experts, rank, size, size=0.1) for size in (hidden, 2 * width, width, hidden)]
     operands = [*inputs, *stacks]
     formats: dict[str, Callable[[Tensor], QuantizedWeight]] = {"packed": _quantize, "FP4": _fp4, "FP8": _fp8}
     return [
@@ -140,20 +116,20 @@ def _boundary(mixing: Mixing, backend: str, *operands: Tensor) -> list[Tensor]:
 
 def _streams(tokens: int, sizes: Sizes) -> list[Case]:
     hidden = sizes.hidden
-    mixes = [_wide(tokens, 4), _wide(tokens, 4, 4, size=0.5)]
+    mixes = [wide(tokens, 4), wide(tokens, 4, 4, size=0.5)]
     parameters = [
-        _wide(24, 4 * hidden, size=(4 * hidden) ** -0.5),
-        1 + _wide(3, size=0.1),
-        _wide(24),
-        _wide(hidden),
+        wide(24, 4 * hidden, size=(4 * hidden) ** -0.5),
+        1 + wide(3, size=0.1),
+        wide(24),
+        wide(hidden),
     ]
-    operands = [_draw(tokens, 4, hidden), _draw(tokens, hidden), *mixes, *parameters]
+    operands = [draw(tokens, 4, hidden), draw(tokens, hidden), *mixes, *parameters]
     plain, clamped = partial(_boundary, Mixing()), partial(_boundary, Mixing(clamp_min=-2.0, clamp_max=2.0))
     # The three scales' gradients are sums that nearly cancel.
     return [
         Case("hyper-connection", plain, operands, (), 5e-2),
         Case("hyper-connection, clamped", clamped, operands, (), 5e-2),
-        Case("hyper-connection, shifted", plain, [*operands, _wide(tokens, 4)], (), 5e-2),
+        Case("hyper-connection, shifted", plain, [*operands, wide(tokens, 4)], (), 5e-2),
     ]
 
 
@@ -191,17 +167,17 @@ def _latent(backend: str, q: Tensor, kv: Tensor, picks: Tensor) -> list[Tensor]:
 def _attention(tokens: int, sizes: Sizes) -> list[Case]:
     heads, index_heads, slots = sizes.heads, sizes.index_heads, sizes.picks
     index = [
-        _draw(1, tokens, index_heads, 128),
-        _draw(1, tokens, 128, size=0.1),
-        _wide(1, tokens, index_heads, size=index_heads**-0.5),
+        draw(1, tokens, index_heads, 128),
+        draw(1, tokens, 128, size=0.1),
+        wide(1, tokens, index_heads, size=index_heads**-0.5),
     ]
     picks = ops.lightning_indexer(index[0], index[1], index[2], slots, backend="reference")
     few = torch.rand(1, tokens, tokens // 4).argsort(2)[..., :slots].int()
-    q, kv = _draw(1, tokens, heads, 576), _draw(1, tokens, 576)
+    q, kv = draw(1, tokens, heads, 576), draw(1, tokens, 576)
     narrow = q[..., :192].contiguous(), kv[..., :192].contiguous()
     sparse_lse = ops.sparse_flash_mla(q, kv, ori_sparse_indices=picks, backend="reference")[1]
     dense_lse = ops.sparse_flash_mla(*narrow, backend="reference")[1]
-    v4 = [_draw(1, tokens, heads, 512), _draw(1, tokens, 512), _draw(1, tokens // 4, 512), _wide(heads)]
+    v4 = [draw(1, tokens, heads, 512), draw(1, tokens, 512), draw(1, tokens // 4, 512), wide(heads)]
     return [
         Case("indexer", partial(_top_k, slots, 1), (), index),
         Case("indexer, compressed keys", partial(_top_k, slots, 4), (), index),
@@ -232,22 +208,56 @@ def _products(backend: str, x: Tensor, stack: Tensor, counts: Tensor) -> list[Te
     ]
 
 
-def _mxfp8(tokens: int, sizes: Sizes) -> list[Case]:
-    x, stack = _draw(tokens, sizes.hidden), _draw(3, sizes.width, sizes.hidden)
-    counts = torch.tensor([tokens // 3, 0, tokens - tokens // 3])
+def _frozen(backend: str, x: Tensor, weight: QuantizedWeight, **options: Any) -> list[Tensor]:
+    return [QuantizedLinear(x=x, weight=weight, **options).apply(backend).y]
 
-    def frozen(backend: str, x: Tensor, weight: QuantizedWeight) -> list[Tensor]:
-        return [QuantizedLinear(x=x, weight=weight).apply(backend).y]
+
+def _mxfp8(tokens: int, sizes: Sizes) -> list[Case]:
+    x, stack = draw(tokens, sizes.hidden), draw(3, sizes.width, sizes.hidden)
+    counts = torch.tensor([tokens // 3, 0, tokens - tokens // 3])
 
     return [
         Case("MXFP8 quantization", _quantized, (), [x, counts], 0),
         Case("MXFP8 products", _products, (), [x, stack, counts]),
         Case("linear, MXFP8 training", lambda b, *t: [ops.mxfp8_linear(*t, backend=b)], [x, stack[0]]),
-        Case("linear, packed", frozen, [x], [_quantize(stack[0])]),
+        Case("linear, packed", _frozen, [x], [_quantize(stack[0])]),
     ]
 
 
-_GROUPS = {group.__name__[1:]: group for group in (_gates, _experts, _streams, _attention, _mxfp8)}
+def _random_codes(format: str, block: int | None, *shape: int) -> QuantizedWeight:
+    """With a scale for each `block`, or for each row. A stack repeats one matrix, since drawing is slow."""
+    like = EMPTY.quantized(torch.empty(0), (1, 64), (1, block or shape[-1]), format)
+    if format.startswith("uint") and block:
+        like.zero_point = like.qdata
+    with torch.device("cpu"):
+        drawn = Draw().like(like, *shape[-2:], size=shape[-1] ** -0.5)
+    device, batch = torch.empty(0).device, shape[:-2]
+    return drawn.with_parts({name: t.to(device).repeat(*batch, 1, 1) for name, t in drawn.parts.items()})
+
+
+def _integers(tokens: int, sizes: Sizes) -> list[Case]:
+    hidden, width, experts, found = sizes.hidden, sizes.width, sizes.experts, []
+    inputs = [draw(tokens, hidden), wide(tokens, sizes.top_k)]
+    ids = torch.rand(tokens, experts).argsort(1)[:, : sizes.top_k].contiguous()
+    formats = {"INT4": ("uint4_bfloat16", 32), "NVFP4": (NVFP4, 16), "INT8 by row": ("uint8_float32", None)}
+    for name, form in formats.items():
+        stacks = [_random_codes(*form, experts, *shape) for shape in ((2 * width, hidden), (hidden, width))]
+        found.append(Case(f"experts, {name}", _feed_forward, inputs, [*stacks, ids]))
+        found.append(Case(f"linear, {name}", _frozen, inputs[:1], [stacks[0][0]]))
+    # An NPU has one scale for a token where the reference has one for 32 values, so they round differently.
+    found.append(
+        Case("experts, W8A8", partial(_feed_forward, int8_activations=True), inputs, [*stacks, ids], 5e-2)
+    )
+    operands = [draw(4, 1, hidden), _random_codes("uint4_bfloat16", 32, 4, width, hidden)]
+    return [*found, Case("linear, in groups", _in_groups, (), operands)]  # type: ignore[arg-type]
+
+
+def _in_groups(backend: str, x: Tensor, weight: QuantizedWeight) -> list[Tensor]:
+    return [BatchedLinear(x=x, weight=weight).apply(backend).y]
+
+
+_GROUPS = {group.__name__[1:]: group for group in (_gates, _experts, _streams, _attention, _mxfp8, _integers)}
+_GROUPS["dense"] = dense_cases.cases
 
 
 def cases(

@@ -32,11 +32,16 @@ def write(path: Path, preamble: str, device: torch.device, backend: str, tokens:
         say(f"\nForward and backward on {device}, backend {backend}, {tokens} tokens. ")
         say("The error is the largest relative L2 error beside the reference on the CPU.\n\n")
         say(_NAME.format("operator") + _ROW.format("error", "allowed", "ms", "reference ms", "status"))
-        failed = []
+        failed, slower = [], []
         for case in cases(tokens):
             say(_NAME.format(case.name))
             outcome = verify(case, device, backend)
             say(_row(outcome, case.tolerance))
             failed += [] if outcome.status.startswith("ok") else [case.name]
+            if outcome.is_slower and outcome.seconds and outcome.reference_seconds:
+                slower.append(
+                    f"{case.name} ({outcome.seconds / outcome.reference_seconds:.1f} times as long)"
+                )
+        say(f"\nSlower than the reference here: {'; '.join(slower)}.\n" if slower else "")
         say(f"\nFailed: {'; '.join(failed)}.\n" if failed else "\nAll operators give right results.\n")
     return not failed

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hmc_hf._machine import seconds_of
-from hmc_hf._verify.cases import Case
+from hmc_hf._verify.case import Case
 from hmc_kernels import FallbackWarning
 from hmc_kernels._backends.device.backend import DeviceBackend
 from hmc_kernels._core.compare import SAMPLE_FLOOR, measure
@@ -19,6 +19,7 @@ from hmc_kernels._core.records import map_tensors
 from hmc_kernels._fallback import warn_once
 
 _LEAST_SECONDS, _MOST_REPEATS = 0.2, 20
+_NOISE = 1.1
 
 
 class Outcome(NamedTuple):
@@ -29,6 +30,11 @@ class Outcome(NamedTuple):
     seconds: float | None = None
     reference_seconds: float | None = None
     notes: tuple[str, ...] = ()
+
+    @property
+    def is_slower(self) -> bool:
+        """Than the reference, by more than noise. After a fallback, that is what was timed."""
+        return self.status == "ok" and (self.seconds or 0) > _NOISE * (self.reference_seconds or math.inf)
 
 
 class _Call:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import gpu_check
-from gpu_check import commands, operators, training
+from gpu_check import commands, counts, operators, training, whole_model
 from gpu_check.findings import Finding, Summary
 from gpu_check.settings import Settings
 from gpu_check.workers import ROOT
@@ -20,11 +20,14 @@ from hmc_hf import _machine
 PARTS: dict[str, Callable[[Settings], Iterator[Finding]]] = {
     "kernels": functools.partial(operators.check, "kernels"),
     "qwen3-moe": functools.partial(training.check, "qwen3-moe"),
+    "qwen3-moe-lora": functools.partial(training.check, "qwen3-moe-lora"),
+    "whole-model": whole_model.check,
     "v4-mini": functools.partial(training.check, "v4-mini"),
     "more-kernels": functools.partial(operators.check, "more-kernels"),
     "granite": functools.partial(training.check, "granite"),
     "tests": commands.tests,
     "doctor": commands.doctor,
+    "counts": counts.check,
 }
 #: With the start before it and the clean-up after it, a part then ends within 8 minutes.
 _SECONDS = 435
@@ -49,6 +52,8 @@ def main(arguments: list[str] | None = None) -> int:
     if args.rehearse:
         args.device = "cpu"
         os.environ.update(TRITON_INTERPRET="1", LIGER_FUSED_MOE_AUTOTUNE="0")  # tuning needs a driver
+    if list(args.only) == ["counts"]:
+        args.device = "cpu"
     if args.device.startswith("cuda") and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no CUDA GPU: see docs/gpu.md for how to install")
     out = args.out.resolve()

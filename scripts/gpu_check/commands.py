@@ -29,8 +29,9 @@ def tests(settings: Settings) -> Iterator[Finding]:
     They may not all fit. Those that have run by then still count, and the rest fail nothing.
     """
     workers = ["--numprocesses", "auto", "--maxprocesses", "16"] if importlib.util.find_spec("xdist") else []
-    files = ["tests/gpu/test_experts.py", "tests/gpu/test_attention.py", "tests/kernels"]
-    chosen, log = ["-k", "triton or (gpu and (test_experts or test_attention))"], settings.out / "tests.txt"
+    own = ["test_experts", "test_attention", "test_dense"]
+    files = [*(f"tests/gpu/{name}.py" for name in own), "tests/kernels"]
+    chosen, log = ["-k", f"triton or (gpu and ({' or '.join(own)}))"], settings.out / "tests.txt"
     status = run_python(
         log, "-m", "pytest", "-v", "-rN", *workers, *files, *chosen, deadline=settings.deadline
     )

@@ -3,65 +3,26 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 
 from gpu_check.findings import Finding
 from gpu_check.settings import Settings
+from gpu_check.shapes import config_for, rows_for
 from gpu_check.workers import WorkerError, results_of
 from hmc_cli.options import STOCK_SIDES, V4_MINI
 from hmc_hf._bench import peers
 from hmc_hf._bench.compare import describe
 from hmc_hf._bench.measure import PATCHED, Setup, measure
-from hmc_hf._bench.models import config_of
 from hmc_kernels._core.dispatch import BACKENDS
 
-SHAPES: dict[str, dict[str, Any]] = {
-    # 8 of the 48 layers of Qwen3-30B-A3B.
-    "qwen3-moe": {
-        "model_type": "qwen3_moe",
-        "vocab_size": 151936,
-        "hidden_size": 2048,
-        "num_hidden_layers": 8,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 768,
-        "norm_topk_prob": True,
-        "max_position_embeddings": 40960,
-    },
-    V4_MINI: config_of(V4_MINI).to_diff_dict(),
-    # Granite 3.1 1B-A400M.
-    "granite": {
-        "model_type": "granitemoe",
-        "vocab_size": 49155,
-        "hidden_size": 1024,
-        "intermediate_size": 512,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "num_local_experts": 32,
-        "num_experts_per_tok": 8,
-        "max_position_embeddings": 131072,
-        "tie_word_embeddings": True,
-        "attention_multiplier": 0.015625,
-        "embedding_multiplier": 12.0,
-        "residual_multiplier": 0.22,
-        "logits_scaling": 6.0,
-    },
-}
-#: A rehearsal's models have at most these.
-_SMALL = {
-    **{"vocab_size": 256, "hidden_size": 128, "intermediate_size": 32, "moe_intermediate_size": 32},
-    **{"num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2},
-    **{"num_hidden_layers": 2, "head_dim": 64, "index_topk": 8},
-}
-#: The least speed and the most activation memory, as multiples of stock's.
-SPEED_TARGETS, MEMORY_TARGET = {"granite": 1.5, V4_MINI: 3.0}, 0.5
+#: The name of a part that trains a model's LoRA adapter ends so.
+LORA = "-lora"
+#: The least speed and the most activation memory, as multiples of stock's, and the least speed beside Liger.
+SPEED_TARGETS = {"qwen3-moe": 1.6, f"qwen3-moe{LORA}": 1.6, "granite": 1.5, V4_MINI: 4.0}
+MEMORY_TARGET, LIGER_TARGET = 0.5, 1.15
 #: How far a loss may be from stock's, as a share of it, and how far the fall from the first to the last.
 LOSS_TOLERANCE, FALL_TOLERANCE = 0.01, 0.1
 #: The most telling first. Eager experts and torch.compile can take minutes.
@@ -98,6 +59,10 @@ def judge(model: str, sides: dict[str, dict[str, Any]], timed: bool = True) -> I
         ):
             said = f"{ratio:.2f}x {title} ({side})" + (f", target {target}" if judged and target else "")
             yield Finding(f"{model}, {what}", said, met if judged else None)
+    if liger := sides.get(peers.LIGER, {}).get("seconds"):
+        speed, judged = liger / ours["seconds"], timed and model.startswith("qwen3-moe")
+        said = f"{speed:.2f}x" + f", target at least {LIGER_TARGET:g}x" * judged
+        yield Finding(f"{model}, speed beside Liger-Kernel", said, speed >= LIGER_TARGET if judged else None)
 
 
 def _report_side(model: str, side: str, sides: dict[str, dict[str, Any]]) -> Iterator[Finding]:
@@ -125,20 +90,15 @@ def _measure(*args: Any) -> Iterator[dict[str, Any]]:
     yield measure(*args)
 
 
-def _config(model: str, small: bool) -> Any:
-    shape = dict(SHAPES[model])
-    if small:
-        shape |= {name: min(shape[name], most) for name, most in _SMALL.items() if shape.get(name)}
-        shape |= {name: shape[name][:2] for name in ("layer_types", "mlp_layer_types") if name in shape}
-    return transformers.CONFIG_MAPPING[shape["model_type"]].from_dict(shape)
-
-
 def check(model: str, settings: Settings) -> Iterator[Finding]:
     rehearsal, folder = settings.rehearsal, settings.out / model
-    _config(model, rehearsal).save_pretrained(folder)
+    config_for(model.removesuffix(LORA), rehearsal).save_pretrained(folder)
     backend, steps, tokens = ("triton", 1, 32) if rehearsal else ("auto", 10, settings.tokens)
     dtype = "float32" if rehearsal else "bfloat16"  # the interpreter gets Liger-Kernel's bfloat16 wrong
-    setup = Setup(str(folder), dtype, settings.device, backend, True, steps, loss_steps=4)
+    setup = Setup(
+        str(folder), dtype, settings.device, backend, True, steps, rows=rows_for(tokens), fused_loss=True
+    )
+    setup = replace(setup, lora_rank=16) if model.endswith(LORA) else replace(setup, loss_steps=4)
     sides: dict[str, dict[str, Any]] = {}
     report = describe(setup) | {"results": [{"workload": "train", "tokens": tokens, "sides": sides}]}
     for side in SIDES:

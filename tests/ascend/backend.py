@@ -11,17 +11,18 @@ from hmc_kernels._core.kernel import KERNELS
 from tests.ascend.contract import stand_in
 
 
-def install(monkeypatch, torch_npu):
-    backend = DeviceBackend("ascend", lambda: ascend.toolkit(Npu(torch_npu), ("cpu", "meta")))
+def install(monkeypatch, torch_npu, bindings=None):
+    backend = DeviceBackend("ascend", lambda: ascend.toolkit(Npu(torch_npu, bindings), ("cpu", "meta")))
     monkeypatch.setitem(dispatch.BACKENDS, "ascend", backend)
+    monkeypatch.setattr(dispatch, "served_by", lambda like: "ascend")
     dispatch.choose.cache_clear()
     return backend
 
 
 @contextlib.contextmanager
-def ascend_backend(monkeypatch, chip, checks_itself=True):
+def ascend_backend(monkeypatch, chip, checks_itself=True, bindings=None):
     """A fresh backend. A kernel that fails would fall back and pass the test, so that is an error here."""
-    backend = install(monkeypatch, stand_in(chip))
+    backend = install(monkeypatch, stand_in(chip), bindings)
     if not checks_itself:
         monkeypatch.setattr(self_check, "fault_of", lambda *args: None)
     yield backend

@@ -20,6 +20,7 @@ from hmc_kernels._core.quantized import COLUMNWISE, FORMATS, MXFP8, ROWWISE
 from hmc_kernels._core.records import by_name
 from hmc_kernels._core.strides import EMPTY
 from hmc_kernels._ops.attention import Attended
+from hmc_kernels._ops.head_loss import CrossEntropy, Scored
 from hmc_kernels._ops.indexer import Indexer, Picks
 from hmc_kernels._ops.indexer_kl import IndexerKl, KlOutputs
 from hmc_kernels._ops.linear import QuantizedLinear
@@ -29,7 +30,10 @@ from hmc_kernels._ops.moe_ffn import MoeFfn, MoeFfnBackward
 from hmc_kernels._ops.mxfp8_linear import Mxfp8Linear, Mxfp8LinearBackward
 from hmc_kernels._ops.mxfp8_matmul import Mxfp8Matmul, Mxfp8Outer, Product, Sums
 from hmc_kernels._ops.quantize import Quantize
+from hmc_kernels._ops.rms_norm import RmsNorm, RmsNormBackward
+from hmc_kernels._ops.rotary import PairRotary, Rotary
 from hmc_kernels._ops.route import Route, RouteBackward
+from hmc_kernels._options import Norm, Scoring
 from tests.ascend.contract import supported_aten
 
 pytestmark = pytest.mark.filterwarnings("ignore::hmc_hf.FallbackWarning")
@@ -140,6 +144,32 @@ def mxfp8():
     yield trained(QuantizedLinear(x=x, weight=quantized(ROWWISE, I, H)))
 
 
+def integers():
+    def by_row(bits, *shape):
+        return EMPTY.quantized(half(), shape, (1, shape[-1]), f"uint{bits}_float32")
+
+    for bits, int8, tokens in ((8, True, T), (4, True, 1), (4, False, T)):
+        routes = {"x": half(tokens, H), "indices": ids(tokens, K), "weights": wide(tokens, K)}
+        stacks = {"gate_up": by_row(bits, E, 2 * I, H), "down": by_row(bits, E, H, I)}
+        call, out = trained(MoeFfn(**routes, **stacks, int8_activations=int8))
+        yield call, out
+        backward = MoeFfnBackward(**vars(call), saved=out.saved, grad_y=out.y)
+        yield backward, backward.outputs(EMPTY, ("x", "weights"))
+        yield trained(QuantizedLinear(x=call.x, weight=by_row(bits, I, H), int8_activations=int8))
+
+
+def dense():
+    call, out = trained(RmsNorm(x=half(2, T, H), weight=half(H), norm=Norm(epsilon=1e-6)))
+    yield call, out
+    yield trained(RmsNormBackward(**vars(call), inverse_rms=out.inverse_rms, grad_y=out.y))
+    tables, x = {"cos": half(1, T, 64), "sin": half(1, T, 64)}, half(2, T, 64, 512)
+    yield trained(Rotary(q=half(2, 32, T, 128), k=half(2, 4, T, 128), **tables, transposed=True))
+    yield trained(PairRotary(x=x, **tables, epsilon=1e-6))
+    yield trained(PairRotary(x=x, grad=x, **tables, epsilon=1e-6))
+    call = CrossEntropy(logits=half(T, 129280), labels=ids(T), scoring=Scoring(scale=0.5))
+    yield call, Scored(losses=wide(T), log_sums=wide(T), grad_logits=call.logits)
+
+
 class Recorder(TorchDispatchMode):
     """Notes each operator, and each that an NPU may lack or would have to run on float64 or 8-bit floats."""
 
@@ -169,7 +199,9 @@ def test_every_call_passes_the_schemas_and_never_waits(ascend, chip, monkeypatch
     for kernel in KERNELS.values():  # the reference would read values, and is not under test
         monkeypatch.setattr(kernel, "reference", lambda call, out: None)
     decode._table(FORMATS[MXFP8], torch.device("meta"))  # made once, on the host
-    calls = [call for group in (gates, experts, streams, attention, mxfp8) for call in group()]
+    calls = [
+        call for group in (gates, experts, streams, attention, mxfp8, integers, dense) for call in group()
+    ]
     with Recorder() as recorder:
         for call, out in calls:
             ascend.run(call, out)

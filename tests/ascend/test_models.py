@@ -25,11 +25,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::hmc_hf.FallbackWarning")
 on_a5 = pytest.mark.parametrize("chip", ["A5"])
 on_a2 = pytest.mark.parametrize("chip", ["A2"])
 EXPERTS, ATTENTION = {"moe_ffn", "moe_ffn_backward"}, {"indexer", "mla", "mla_backward"}
+NORMS = {"rms_norm", "rms_norm_backward"}
 #: What runs on torch_npu, on every chip.
 NATIVE = {
-    "deepseek_v4": EXPERTS | ATTENTION,
-    "deepseek_v32": EXPERTS | ATTENTION | {"route", "route_backward"},
-    "qwen3_moe": EXPERTS | {"route"},
+    "deepseek_v4": EXPERTS | NORMS | ATTENTION | {"pair_rotary"},
+    "deepseek_v32": EXPERTS | NORMS | ATTENTION | {"route", "route_backward"},
+    "qwen3_moe": EXPERTS | NORMS | {"route", "rotary"},
 }
 
 
@@ -59,7 +60,12 @@ def test_three_steps_match_stock(ascend, chip, model_type):
 @pytest.mark.parametrize("model_type", quick(product(MODEL_TYPES), ("qwen3_moe",)))
 def test_three_steps_in_mxfp8_match_the_reference(ascend, model_type):
     """Rounding to 8 bits blows any difference up to its own size, so all around it is stock on both sides."""
-    pair = twins(model_type, oracle="reference", mxfp8=True, attention=False, hyper_connections=False)
+    pair = twins(
+        model_type,
+        oracle="reference",
+        mxfp8=True,
+        **dict.fromkeys(("attention", "hyper_connections", "dense"), False),
+    )
     train_beside(*pair, 0.15)
     products = EXPERTS | {"mxfp8_linear", "mxfp8_linear_backward"}
     assert products <= ascend.ran and not products & set(ascend.fallbacks)
@@ -144,7 +150,8 @@ def test_the_report_says_what_fell_back_and_why(ascend):
         ("gate", "reference", "route ran on reference: torch_npu's gate has no sqrt-softplus score"),
         ("attention", "reference", "takes bfloat16 and float16, not torch.float32"),
         ("hyper_connection", "reference", "needs an Ascend A5, not Ascend910B3 (torch_npu 2.13.0)"),
-        ("norm", "reference", "only the CPU has fused kernels"),
+        ("norm", "ascend", ""),
+        ("linear", "reference", "only the CPU has fused kernels"),
     ):
         found = [row for row in rows(model, kind) if row.patched]
         assert found and all(row.backend == backend and reason in (row.reason or "") for row in found), kind

@@ -1,6 +1,10 @@
 """Runs tests whose tensors are on the CPU through the Triton kernels: interpreted, or on a GPU."""
 
 import contextlib
+import functools
+import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -41,8 +45,24 @@ def triton_backend(monkeypatch, checks_itself=False):
     quicken()
     backend = (ThroughTheGPU if torch.cuda.is_available() else DeviceBackend)("triton", triton.load)
     monkeypatch.setitem(dispatch.BACKENDS, "triton", backend)
+    monkeypatch.setattr(dispatch, "served_by", lambda like: "triton")
     if not checks_itself and not torch.cuda.is_available():  # it would double the interpreter's time
         monkeypatch.setattr(self_check, "fault_of", lambda *args: None)
     dispatch.choose.cache_clear()
     yield backend
     assert not any(backend.verdicts.values()), set(backend.verdicts.values())
+
+
+@functools.cache
+def with_liger():
+    """The kernels where Liger-Kernel is installed, and its modules.
+
+    It is kept off the path, because transformers and TRL would import it into every process.
+    """
+    before = set(sys.modules)
+    with mock.patch.object(sys, "path", [*sys.path, str(Path(sys.prefix) / "peers" / "liger")]):
+        kernels = triton.all_kernels(with_liger=True)
+    assert kernels["rms_norm"].library, "Liger-Kernel is not installed"
+    return kernels, {
+        name: sys.modules.pop(name) for name in set(sys.modules) - before if name.startswith("liger")
+    }

@@ -49,14 +49,16 @@ def indexer(gpu, entries, slots, heads=64, width=128, dtype=torch.bfloat16, quer
     gpu.run(call, Picks(largest=torch.empty(queries), mass=torch.empty(queries)))
 
 
-def attention(gpu, heads, width, slots, window=None, dtype=torch.bfloat16, shares=False):
+def attention(gpu, heads, width, slots, window=None, dtype=torch.bfloat16, shares=False, queries=TOKENS):
     """With a window it is DeepSeek-V4's, which has sinks and compressed keys, and without one V3.2's."""
-    q = torch.empty(TOKENS, heads, width, dtype=dtype)
-    call = Mla(q=q, original=keys_of(TOKENS, width, dtype, slots)._replace(values=width - 64), scale=0.05)
+    q, keys = torch.empty(queries, heads, width, dtype=dtype), partial(keys_of, queries=queries)
+    call = Mla(q=q, original=keys(TOKENS, width, dtype, slots)._replace(values=width - 64), scale=0.05)
     if window:
-        call.original = keys_of(TOKENS, width, dtype, longest=window)
-        call.compressed, call.sinks = keys_of(TOKENS // 4, width, dtype, slots), torch.empty(heads)
-    out = gpu.run(call, Attended(out=q, log_sums=torch.empty(TOKENS, heads)))
+        call.original = keys(TOKENS, width, dtype, longest=window)
+        call.compressed, call.sinks = keys(TOKENS // 4, width, dtype, slots), torch.empty(heads)
+    out = gpu.run(call, Attended(out=q, log_sums=torch.empty(queries, heads)))
+    if queries == 1:
+        return
     grads = MlaGradients(
         grad_q=q,
         grad_original=call.original.rows,
@@ -72,6 +74,7 @@ CASES = {
     "V4's indexer": partial(indexer, entries=TOKENS // 4, slots=512),
     "V3.2's indexer": partial(indexer, entries=TOKENS, slots=2048),
     "V4's attention": partial(attention, heads=64, width=512, slots=512, window=128),
+    "V4's attention, decoding": partial(attention, heads=64, width=512, slots=512, window=128, queries=1),
     "V3.2's attention": partial(attention, heads=128, width=576, slots=2048),
 }
 if os.environ.get(EVERYTHING):

@@ -8,10 +8,10 @@ import torch
 
 from hmc_kernels import Activation, Routing
 from hmc_kernels._core.lora import LoRAWeights
-from hmc_kernels._core.quantized import MXFP4, MXFP8, ROWWISE
+from hmc_kernels._core.quantized import MXFP4, MXFP8, NVFP4, ROWWISE, zero_points_shape
 from hmc_kernels._core.records import by_name
 from hmc_kernels._core.strides import EMPTY
-from hmc_kernels._ops.linear import QuantizedLinear
+from hmc_kernels._ops.linear import BatchedLinear, QuantizedLinear
 from hmc_kernels._ops.moe_ffn import MoeFfn, MoeFfnBackward
 from hmc_kernels._ops.mxfp8_linear import Mxfp8Linear, Mxfp8LinearBackward
 from hmc_kernels._ops.mxfp8_matmul import Mxfp8Matmul, Mxfp8Outer, Product, Sums
@@ -25,6 +25,11 @@ QWEN3 = {"hidden": 2048, "width": 768, "experts": 128, "top_k": 8, "activation":
 empty = partial(torch.empty, dtype=torch.bfloat16)
 ids = partial(torch.empty, dtype=torch.int64)
 QUANTIZED = {"fp4": (ROWWISE, MXFP4), "fp8": ((128, 128), "e4m3_float32"), "mxfp8": (ROWWISE, MXFP8)}
+QUANTIZED |= {
+    "int4": (ROWWISE, "uint4_bfloat16"),
+    "int8": (ROWWISE, "uint8_bfloat16"),
+    "nvfp4": ((1, 16), NVFP4),
+}
 
 
 def gate(gpu, experts, routing, biased=False, hashed=False):
@@ -39,7 +44,12 @@ def gate(gpu, experts, routing, biased=False, hashed=False):
 def stored(form, *shape):
     if isinstance(form, torch.dtype):
         return torch.empty(shape, dtype=form)
-    return EMPTY.quantized(empty(0), shape, *QUANTIZED[form])
+    weight = EMPTY.quantized(empty(0), shape, *QUANTIZED[form])
+    if form == "int4":
+        weight.zero_point = torch.empty(zero_points_shape(weight.scale.shape, weight.spec), dtype=torch.uint8)
+    if form == "nvfp4":
+        weight.global_scale = torch.empty(*shape[:-1], 1)
+    return weight
 
 
 def adapter(experts, outputs, inputs, rank):
@@ -89,9 +99,17 @@ def dense_training(gpu, inputs, outputs):
     assert calls.call_count == (6 if gpu.properties.capability == 100 else 0)  # with the self-check's
 
 
-def frozen_linear(gpu, form, inputs, outputs):
+def frozen_linear(gpu, form, inputs, outputs, int8=False):
     for rows in (1, TOKENS):
-        gpu.run(QuantizedLinear(x=empty(rows, inputs), weight=stored(form, outputs, inputs)))
+        gpu.run(
+            QuantizedLinear(
+                x=empty(rows, inputs), weight=stored(form, outputs, inputs), int8_activations=int8
+            )
+        )
+
+
+def output_groups(gpu, form):
+    gpu.run(BatchedLinear(x=empty(1, 8, 4096).transpose(0, 1), weight=stored(form, 8, 1024, 4096)))
 
 
 def grouped_products(gpu, inputs, outputs, groups):
@@ -119,6 +137,9 @@ CASES = {
     "Qwen3's experts": partial(block, **QWEN3),
     "V4's experts in FP4": partial(block, **V4, form="fp4", frozen=True),
     "a linear layer of V4 in FP8": partial(frozen_linear, form="fp8", inputs=4096, outputs=2048),
+    "a linear layer of Qwen3 in INT4": partial(
+        frozen_linear, form="int4", inputs=4096, outputs=2048, int8=True
+    ),
     "Qwen3's activations to MXFP8": partial(quantizing, width=2048),
     "Qwen3 decoding with LoRA": only_on(90, partial(block, **QWEN3, tokens=1, rank=16, backward=False)),
     "Qwen3's linear layer, training in MXFP8": only_on(
@@ -133,6 +154,11 @@ if everything:
     FORMS = {
         "V4's experts": V4,
         "Qwen3's experts with LoRA": QWEN3 | {"rank": 16, "frozen": True},
+        **{
+            f"Qwen3's experts in {form} with LoRA": QWEN3 | {"form": form, "rank": 4, "frozen": True}
+            for form in ("int4", "int8", "nvfp4")
+        },
+        "Qwen3 decoding in INT4": QWEN3 | {"form": "int4", "tokens": 1, "backward": False},
         "V4's experts in FP4 with LoRA": V4 | {"form": "fp4", "rank": 16, "frozen": True},
         "V4's experts in FP8, for 1,024 tokens": V4 | {"form": "fp8", "frozen": True, "tokens": 1024},
         "Qwen3's experts, training in MXFP8": QWEN3 | {"mxfp8": True},
@@ -142,5 +168,6 @@ if everything:
         | {"activation": GPT_OSS, "transposed": True, "biased": True},
     }
     CASES |= {name: partial(block, **form) for name, form in FORMS.items()}
+    CASES["V4's output groups, decoding"] = partial(output_groups, form="fp8")
     V3_GATE = Routing(top_k=8, score="sigmoid", groups=8, top_groups=4)
     CASES["V3's gate"] = partial(gate, experts=256, routing=V3_GATE, biased=True)

@@ -25,6 +25,7 @@ from unittest import mock
 import torch
 
 from hmc_kernels._backends.triton import all_kernels
+from hmc_kernels._core import dispatch
 from hmc_kernels._core.draw import Draw
 from hmc_kernels._core.records import map_tensors
 from hmc_kernels._core.strides import EMPTY
@@ -72,7 +73,8 @@ class Compiler:
 
         self.target, self.show_resources = GPUTarget("cuda", capability, 32), show_resources
         self.properties = Properties(*TARGETS[capability], capability)
-        self.compiled, self.launched = {}, {}
+        self.kernels = all_kernels()
+        self.compiled, self.launched, self.spilled = {}, {}, []
 
     def get_current_target(self):
         return self.target
@@ -98,12 +100,14 @@ class Compiler:
             return
         self.compiled[compiled.hash], shared = compiled, compiled.metadata.shared
         usage = resources(compiled) if self.show_resources else ""
+        if self.show_resources and not usage.endswith("STACK:0"):
+            self.spilled.append(f"{name} for sm_{self.target.arch}")
         print(f"{name} sm_{self.target.arch} shared:{shared} {usage} {time.perf_counter() - start:.1f}s")
         assert shared <= self.properties.shared_memory, f"{name} needs {shared} bytes of shared memory"
         assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, f"{name} exceeds tensor memory"
 
     def _binaries(self, call, out):
-        kernel, self.launched = all_kernels()[call.name], {}
+        kernel, self.launched = self.kernels[call.name], {}
         assert not (reason := kernel.unsupported_reason(call, out)), reason
         kernel.run(call, out)
         return self.launched
@@ -123,6 +127,7 @@ class Compiler:
 
         triton.runtime.driver.set_active(self)
         launch.launch, launch.properties = self.launch, lambda device: self.properties
+        dispatch.served_by = lambda like: "triton"
         with torch.device("meta"):
             case(self)
 
@@ -132,9 +137,10 @@ def main():
     parser.add_argument("modules", nargs="+")
     parser.add_argument("--targets", nargs="+", type=int, choices=TARGETS, default=USUAL_TARGETS)
     parser.add_argument("--match", default="", help="only the cases with this in their names")
-    parser.add_argument("--resources", action="store_true", help="show registers and spills")
+    parser.add_argument("--resources", action="store_true", help="show registers, and fail if any spill")
     options = parser.parse_args()
     os.environ.pop("TRITON_INTERPRET", None)  # Triton reads it at import
+    spilled = []
     for capability in options.targets:
         compiler = Compiler(capability, options.resources)
         for module in options.modules:
@@ -142,6 +148,8 @@ def main():
                 if options.match in name:
                     print(f"# {name}", flush=True)
                     compiler.compile(case)
+        spilled += compiler.spilled
+    assert not spilled, f"registers spill in {spilled}"
 
 
 if __name__ == "__main__":

@@ -109,7 +109,9 @@ def watch_memory(monkeypatch):
     bounds, reads, writes = [], [], []
 
     def note(log, pointers, mask):
-        addresses = pointers.data[np.broadcast_to(mask.data != 0, pointers.data.shape)].astype(np.int64)
+        addresses = pointers.data[np.broadcast_to(np.asarray(mask.data) != 0, pointers.data.shape)].astype(
+            np.int64
+        )
         assert sum((low <= addresses) & (addresses < high) for low, high in bounds).all(), "stray address"
         log.append(addresses)
 
@@ -128,7 +130,9 @@ def watch_memory(monkeypatch):
             faults.add(f"{kernel.__name__} reads what it writes")
 
     load, store = builder.create_masked_load, builder.create_masked_store
-    monkeypatch.setattr(builder, "create_masked_load", lambda p, m, *r: note(reads, p, m) or load(p, m, *r))
+    monkeypatch.setattr(
+        builder, "create_masked_load", lambda p, m, *r, **k: note(reads, p, m) or load(p, m, *r, **k)
+    )
     monkeypatch.setattr(
         builder, "create_masked_store", lambda p, v, m, *r: note(writes, p, m) or store(p, v, m, *r)
     )

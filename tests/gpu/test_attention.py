@@ -21,12 +21,13 @@ from tests.parity import TOLERANCE, assert_matches, assert_near, with_gradients
 
 OURS = {"mhc", "mhc_backward", "indexer", "mla", "mla_backward"}
 ON_A_GPU = torch.cuda.is_available()
-#: Each goes through memory on purpose, behind a barrier.
+#: The first four go through memory on purpose, behind a barrier.
 WITH_BARRIERS = {
     "mix reads what it writes",
     "mix_backward reads what it writes",
     "_streams_backward reads what it writes",
     "_streams_backward writes an address twice",
+    "_claim writes an address twice",  # with the same value, from each query that reads a slot
 }
 
 
@@ -77,7 +78,7 @@ def gpu_tiles(request, kernels, monkeypatch):
 
     def new_junk(like, *shape, **options):
         fresh = torch._C.TensorBase.new_empty(like, *shape, **options)
-        return fresh.fill_(torch.nan if fresh.is_floating_point() else 2**30)
+        return fresh.fill_(torch.nan if fresh.is_floating_point() else torch.iinfo(fresh.dtype).max // 2)
 
     interpret_only_if("triton", request.param == 90)
     monkeypatch.setattr(torch.Tensor, "new_empty", new_junk)
@@ -124,6 +125,38 @@ def test_the_indexer_at_its_real_size(gpu_tiles, queries, tokens):
 def test_attention_at_its_real_sizes(gpu_tiles, queries, heads, width, dtype):
     inputs = test_mla.draw(1, queries, 140, heads, width, slots=12, dtype=dtype) | {"window": (127, 0)}
     assert_matches(partial(test_mla.fused, "triton"), test_mla.plain, inputs, dtype)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The grid and the arguments of each kernel's last launch."""
+    from hmc_kernels._backends.triton import launch
+
+    found, start = {}, launch.launch
+
+    def note(kernel, grid, *args, **constants):
+        found[kernel.__name__] = grid, args
+        start(kernel, grid, *args, **constants)
+
+    monkeypatch.setattr(launch, "launch", note)
+    return found
+
+
+def test_one_query_shares_its_keys_among_programs(gpu_tiles, launched):
+    inputs = test_mla.draw(1, 1, 140, 16, 32, slots=12, dtype=torch.bfloat16) | {"window": (127, 0)}
+    with torch.no_grad():
+        assert_near(test_mla.fused("triton", **inputs), test_mla.plain(**inputs), TOLERANCE[torch.bfloat16])
+    assert launched["_attend"][0][2] >= 8
+
+
+@pytest.mark.parametrize("heads", [3, pytest.param(40, marks=pytest.mark.sweep)])
+def test_dense_cells_and_single_slots_add_up_to_the_keys_gradient(kernels, launched, heads):
+    inputs = test_mla.draw(1, 140, 140, heads, 16, slots=12) | {"window": (63, 0)}
+    inputs["cmp_sparse_indices"][..., 1] = inputs["cmp_sparse_indices"][..., 0]  # it then counts twice
+    oracle = partial(test_mla.fused, "reference")
+    assert_matches(partial(test_mla.fused, "triton"), oracle, inputs, torch.float32)
+    dense, claimed = launched["_claim"][1][:2]
+    assert dense.any() and not dense.all() and claimed.any()
 
 
 def latent(backend, q, kv, indices):

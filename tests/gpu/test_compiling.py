@@ -12,7 +12,12 @@ import pytest
 from hmc_kernels._backends import triton
 from tests.gpu.compiling import USUAL_TARGETS, Compiler
 
-ATTENTION = ("mhc", "indexer", "mla", "keys")
+#: By how the names of their modules start. The others are the experts'.
+CASES = {
+    "cases_attention": ("mhc", "indexer", "mla", "keys"),
+    "cases_dense": ("rms_norm", "rotary", "sigmoid_gate", "cross_entropy"),
+    "cases_experts": ("",),
+}
 
 
 def launched_kernels(cases):
@@ -28,7 +33,7 @@ def launched_kernels(cases):
         meant = (names for (own, _), names in calls.items() if own == module or (own, name) not in calls)
         return any(name in names for names in meant)
 
-    covered = (key for key in calls if key[0].startswith(ATTENTION) == (cases == "cases_attention"))
+    covered = (key for key in calls if cases == next(c for c, own in CASES.items() if key[0].startswith(own)))
     return {".".join(key) for key in covered if key[0] != "numbers" and not is_called(*key)}
 
 
@@ -54,7 +59,7 @@ def test_a_decoding_step_compiles(tmp_path):
 @pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("target", USUAL_TARGETS)
-@pytest.mark.parametrize("cases", ["cases_experts", "cases_attention"])
+@pytest.mark.parametrize("cases", CASES)
 @pytest.mark.sampled("90")
 def test_every_kernel_compiles(cases, target, tmp_path):
     found, expected = compiled_kernels(tmp_path, cases, "--targets", str(target)), launched_kernels(cases)

@@ -217,6 +217,73 @@ def test_sorting_many_slots(triton):
     assert rows.ends.tolist() == ids.bincount().cumsum(0)[:5].tolist()
     assert torch.equal(rows.slots.long(), order) and torch.equal(rows.tokens.long(), order // 3)
     assert torch.equal(rows.weights, weights.flatten()[order])
+    assert torch.equal(rows.places.long(), order.argsort())
+
+
+@interpreted
+@pytest.mark.parametrize("outcome", ["faster", "slower", "wrong"])
+def test_torchs_grouped_matmul_is_taken_where_it_is_faster_and_right(triton, monkeypatch, outcome):
+    from hmc_kernels._backends.triton import grouped_mm, launch
+
+    calls, multiply = [], grouped_mm.grouped_mm
+
+    def milliseconds(run, device):
+        before = len(calls)
+        run()
+        return (1 if outcome != "slower" else 3) if len(calls) > before else 2
+
+    def noted(*operands):
+        calls.append(1)
+        return multiply(*operands) * (2 if outcome == "wrong" else 1)
+
+    for name, value in {"choices": {}, "LEAST_ROWS": 1, "grouped_mm": noted}.items():
+        monkeypatch.setattr(grouped_mm, name, value)
+    monkeypatch.setattr(launch, "can_time", lambda device: True)
+    monkeypatch.setattr(launch, "milliseconds", milliseconds)
+    inputs = draw(16, 32, 16, 3, 2, torch.bfloat16)
+    inputs["indices"] = torch.tensor([[0, 2]] * 8 + [[2, 3]] * 8)  # one expert is idle, and some slots unused
+    assert_matches(experts, plain, inputs, torch.bfloat16)
+    assert list(grouped_mm.choices.values()) == [outcome == "faster"] * 4
+    calls.clear()
+    assert_matches(
+        experts, plain, transpose_stacks(inputs) if outcome == "faster" else inputs, torch.bfloat16
+    )
+    assert bool(calls) == (outcome == "faster")
+
+
+@interpreted
+@pytest.mark.parametrize("transposed", [False, True])
+def test_aligned_operands_come_by_tma_and_programs_take_turns(triton, monkeypatch, transposed):
+    from hmc_kernels._backends.triton import launch, product_tiles
+
+    tiles, start, seen = product_tiles._tiles, launch.launch, {}
+    monkeypatch.setattr(
+        product_tiles, "_tiles", lambda gpu, *rest: tiles(gpu._replace(interpreted=False), *rest)
+    )
+
+    def note(kernel, grid, *args, **constants):
+        seen[kernel.__name__] = grid, sum(type(arg).__name__ == "TensorDescriptor" for arg in args)
+        start(kernel, grid, *args, **constants)
+
+    monkeypatch.setattr(launch, "launch", note)
+    inputs = draw(150, 136, 72, 2, dtype=torch.bfloat16)
+    assert_matches(experts, plain, transpose_stacks(inputs) if transposed else inputs, torch.bfloat16)
+    assert seen["_multiply"] == ((4,), 2) and seen["_project_backward"][1] == 1
+    assert seen["_project"][1] == (not transposed)
+
+
+@interpreted
+@pytest.mark.parametrize("kind", ["int4_zero_128", "nvfp4"])
+def test_one_token_shares_its_sums_among_programs(triton, monkeypatch, kind):
+    pretend(monkeypatch, processors=132)
+    faults, weight = interpreter.watch_memory(monkeypatch), draw_quantized(kind, 70, 4200)
+    from hmc_kernels._backends.triton import product
+
+    with mock.patch.object(product, "count_splits", wraps=product.count_splits) as counted:
+        x, bias = torch.randn(1, 4200), torch.randn(70)
+        got = quantized_linear(x=x, weight=weight, bias=bias)
+    assert product.count_splits(*counted.call_args.args) == 4 and not faults
+    assert relative_error(got, x.double() @ values_of(weight).T + bias) < 1e-5
 
 
 def test_more_groups_than_a_program_looks_through_at_once(triton):

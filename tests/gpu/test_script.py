@@ -20,7 +20,7 @@ from tests.gpu.backend import triton_backend
 
 sys.path.append(str(Path(__file__).parents[2] / "scripts"))
 
-from gpu_check import cli, commands, operators, training, workers
+from gpu_check import cli, commands, operators, shapes, training, whole_model, workers
 from gpu_check.settings import Settings
 
 LIGER = "liger_kernel.transformers.monkey_patch"
@@ -38,12 +38,12 @@ OTHERS = {"grouped_mm": side(3.0, 100), "eager": side(9.0, 500), "compiled": sid
 
 
 def test_ratios_are_to_the_faster_stock_and_to_the_fastest_peer():
-    findings = training.judge("v4-mini", OTHERS | {"liger": {"error": "absent"}, "hmc_hf": ours()})
+    findings = training.judge("v4-mini", OTHERS | {"liger": {"error": "absent"}, "hmc_hf": ours(0.75)})
     assert [(result, passed) for _, result, passed in findings] == [
-        ("3.00x stock (grouped_mm), target at least 3x", True),
+        ("4.00x stock (grouped_mm), target at least 4x", True),
         ("0.50x stock (grouped_mm), target at most 0.5x", True),
         ("0.75x stock (grouped_mm)", None),
-        ("2.00x the fastest peer (compiled)", None),
+        ("2.67x the fastest peer (compiled)", None),
         ("1.25x the fastest peer (compiled)", None),
         ("1.07x the fastest peer (compiled)", None),
     ]
@@ -63,7 +63,9 @@ def test_ratios_are_to_the_faster_stock_and_to_the_fastest_peer():
         ("qwen3-moe", {"hmc_hf": ours(losses=[9.1, 8.6])}, ["losses of hmc_hf"]),
         ("qwen3-moe", {"hmc_hf": ours(losses=[9.0, 8.56])}, ["losses of hmc_hf"]),
         ("qwen3-moe", {"hmc_hf": ours(losses=[9.0, torch.nan])}, ["losses of hmc_hf"]),
-        ("qwen3-moe", {"hmc_hf": ours(), "liger": side(1.0, 9, losses=[1.0, 2.0])}, []),
+        ("qwen3-moe", {"hmc_hf": ours(), "liger": side(1.2, 9, losses=[1.0, 2.0])}, []),
+        ("qwen3-moe", {"hmc_hf": ours(), "liger": side(1.1, 9)}, ["speed beside Liger-Kernel"]),
+        ("qwen3-moe-lora", {"hmc_hf": ours(seconds=1.9)}, ["speed"]),
     ],
 )
 def test_what_fails_the_check(monkeypatch, tmp_path, model, change, failed):
@@ -87,7 +89,7 @@ def rehearse(monkeypatch, tmp_path):
     monkeypatch.setattr(measure, "_LEAST_SECONDS", 0)
     monkeypatch.setattr("hmc_hf._verify.run._MOST_REPEATS", 1)
     monkeypatch.setitem(sys.modules, LIGER, None)
-    for module in (operators, training):
+    for module in (operators, training, whole_model):
         monkeypatch.setattr(module, "results_of", in_this_process)
 
     def run(*parts):
@@ -109,7 +111,7 @@ def test_a_whole_run_goes_on_after_a_failure_and_writes_as_it_goes(rehearse, tmp
         return int("pytest" in arguments)
 
     monkeypatch.setattr(commands, "run_python", run)
-    monkeypatch.setitem(training._SMALL, "num_hidden_layers", 1)
+    monkeypatch.setitem(shapes._SMALL, "num_hidden_layers", 1)
     traced = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     monkeypatch.setattr(torch, "compile", traced)
     with triton_backend(monkeypatch):
@@ -131,12 +133,23 @@ def test_a_whole_run_goes_on_after_a_failure_and_writes_as_it_goes(rehearse, tmp
 
 
 @pytest.mark.sweep
+def test_the_parts_for_lora_and_int4(rehearse, monkeypatch):
+    monkeypatch.setitem(shapes._SMALL, "num_hidden_layers", 1)
+    monkeypatch.setattr(training, "SIDES", training.SIDES[:2])
+    with triton_backend(monkeypatch) as backend:
+        status, lines = rehearse("qwen3-moe-lora", "whole-model")
+    assert status == 0 and {"packed_linear", "cross_entropy", "moe_ffn_backward"} <= backend.ran
+    for figure in ("qwen3-moe-lora, speed", "TFLOP/s", "int4, LoRA of rank 4", "GB/s of weights"):
+        assert any(figure in line for line in lines), figure
+
+
+@pytest.mark.sweep
 def test_the_losses_show_a_wrong_gradient(rehearse, monkeypatch):
     def wrong(call, out):
         right.run(call, out)
         out.grad_down[0].neg_()
 
-    monkeypatch.setitem(training._SMALL, "num_hidden_layers", 1)
+    monkeypatch.setitem(shapes._SMALL, "num_hidden_layers", 1)
     monkeypatch.setattr(training, "SIDES", training.SIDES[:2])
     with triton_backend(monkeypatch) as backend:
         right, backend.toolkit.kernels["moe_ffn_backward"] = (

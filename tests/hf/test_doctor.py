@@ -71,6 +71,17 @@ def test_verify_covers_the_triton_backend(tmp_path, monkeypatch):
     assert (code, status(text, "linear, packed")) == (0, "ok") and "route_backward" in backend.ran
 
 
+@pytest.mark.parametrize(("seconds", "named"), [(3.0, True), (2.1, False)])
+def test_verify_names_a_kernel_that_loses_to_the_reference(
+    tmp_path, monkeypatch, only_experts, seconds, named
+):
+    monkeypatch.setattr(
+        "hmc_hf._verify.run._Call.seconds", lambda call, on: 2.0 if on == "reference" else seconds
+    )
+    code, text = verify(tmp_path, "--backend", "cpu")
+    assert code == 0 and ("Slower than the reference here: experts (1.5 times as long);" in text) == named
+
+
 def test_verify_reports_a_kernel_that_failed_its_self_check(tmp_path, monkeypatch, only_experts):
     torch_npu = stand_in("A2")
     torch_npu.npu_swiglu = spoiled(torch_npu.npu_swiglu)

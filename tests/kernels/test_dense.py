@@ -80,6 +80,7 @@ def plain_norm(x, weight, offset):
     return (weight + offset) * x / (x.square().mean(-1, keepdim=True) + 0.01).sqrt()
 
 
+@pytest.mark.accelerators
 @pytest.mark.parametrize("offset", [0.0, 1.0])
 @pytest.mark.parametrize("round_first", [False, True])
 @pytest.mark.parametrize("shape", [(0, 8), (1, 1, 1027), (3, 150, 70)])
@@ -90,6 +91,7 @@ def test_rms_norm(backend, dtype, offset, round_first, shape):
     assert_matches(run, partial(plain_norm, offset=offset), inputs, dtype)
 
 
+@pytest.mark.accelerators
 @pytest.mark.parametrize(("round_first", "result"), [(False, torch.bfloat16), (True, torch.float32)])
 def test_rms_norm_with_a_float32_weight(backend, round_first, result):
     run = partial(rms_norm, norm=Norm(epsilon=0.01, round_before_weight=round_first), backend=backend)
@@ -98,6 +100,7 @@ def test_rms_norm_with_a_float32_weight(backend, round_first, result):
     assert got["output 0"].dtype == result
 
 
+@pytest.mark.accelerators
 @pytest.mark.parametrize(("width", "rotated", "tables"), [(64, 64, 1), (40, 18, 2), (2, 2, 2)])
 def test_rotary(backend, dtype, width, rotated, tables):
     cos, sin = torch.randn(2, tables, 11, rotated).to(dtype)
@@ -134,6 +137,7 @@ def test_operands_that_do_not_fit_are_named(backend):
         rotary(*torch.zeros(2, 1, 2, 5, 8), *torch.zeros(2, 1, 4, 8), backend=backend)
 
 
+@pytest.mark.accelerators
 @pytest.mark.parametrize("options", [{}, {"inverse": True}, {"epsilon": 0.1}])
 @pytest.mark.parametrize(("tables", "width", "rotated"), [(1, 64, 32), (2, 37, 6), (2, 18, 18), (1, 8, 0)])
 def test_pair_rotary(backend, dtype, options, tables, width, rotated):

@@ -11,6 +11,8 @@ from hmc_kernels._ops.head_loss import head_loss
 from hmc_kernels._options import Scoring
 from tests.parity import assert_matches
 
+pytestmark = pytest.mark.accelerators
+
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
@@ -51,6 +53,31 @@ def test_losses_and_gradients(backend, dtype, scoring):
     assert_matches(partial(head_loss, backend=backend), plain, draw(dtype=dtype, **scoring), dtype)
 
 
+@pytest.mark.parametrize("trained", ["x weight", "weight", "x", "x weight bias"])
+@pytest.mark.parametrize("scoring", [{}, {"scale": 0.5, "cap": 1.5, "label_smoothing": 0.1}])
+def test_a_sum_of_the_losses(backend, dtype, trained, scoring, monkeypatch):
+    monkeypatch.setattr(module, "BLOCK_LOGITS", 1)
+    monkeypatch.setattr(module, "_MOST_ROUNDINGS", 1)
+    inputs = draw(dtype=dtype, **scoring)
+    frozen = {name: inputs.pop(name) for name in ("x", "weight", "bias") if name not in trained}
+    run, wide = (
+        partial(head_loss, **frozen, summed=True, backend=backend),
+        {n: t.double() for n, t in frozen.items()},
+    )
+    assert_matches(run, lambda **leaves: plain(**leaves, **wide).sum(), inputs, dtype)
+
+
+def test_a_float32_weight_beside_16_bit_inputs_and_an_ignored_nan(backend):
+    inputs = draw() | {"bias": None}
+    inputs["x"] = inputs["x"].bfloat16()
+
+    def run(x, **rest):
+        spoilt = x + torch.zeros_like(x).index_fill(0, torch.tensor(1), torch.nan)
+        return head_loss(spoilt, **rest, summed=True, backend=backend)
+
+    assert_matches(run, lambda **leaves: plain(**leaves).sum(), inputs, torch.bfloat16)
+
+
 @given(st.integers(0, 70), st.integers(1, 70), st.integers(1, 1500))
 def test_any_size_without_a_bias(backend, tokens, hidden, vocabulary):
     torch.manual_seed(tokens)
@@ -65,11 +92,12 @@ def test_large_logits_and_no_labels(backend):
     assert not any(result.any() for result in assert_matches(run, plain, inputs, torch.float32).values())
 
 
-def test_a_mean_over_no_labels_has_gradients_of_zero(backend):
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_mean_over_no_labels_has_gradients_of_zero(backend, summed):
     inputs = draw()
     inputs["labels"].fill_(-100)
-    leaves = [inputs[name].requires_grad_() for name in ("x", "weight", "bias")]
-    grads = torch.autograd.grad(head_loss(**inputs, backend=backend).sum() / 0, leaves)
+    leaves = [inputs[name].requires_grad_() for name in ("x", "weight", "bias")[: 3 - summed]]
+    grads = torch.autograd.grad(head_loss(**inputs, summed=summed, backend=backend).sum() / 0, leaves)
     assert not any(grad.any() for grad in grads)
 
 

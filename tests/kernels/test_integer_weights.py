@@ -8,11 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hmc_kernels import FallbackWarning
 from hmc_kernels._core.compare import INT8_TOLERANCE
 from hmc_kernels._core.quantized import MXFP4, NVFP4
 from hmc_kernels._ops.head_loss import head_loss
-from hmc_kernels._ops.linear import QuantizedLinear
+from hmc_kernels._ops.linear import BatchedLinear, QuantizedLinear
 from hmc_kernels._ops.quantize import dequantize
 from hmc_kernels._ops.scale_search import global_scale_for, quantize_with_search
 from hmc_kernels._options import Scoring
@@ -25,7 +24,7 @@ from tests.parity import (
     relative_error,
     with_gradients,
 )
-from tests.quantized_oracle import CPU_KINDS, E2M1, draw_quantized, in_int8, values_of
+from tests.quantized_oracle import E2M1, INTEGER_KINDS, draw_quantized, in_int8, values_of
 
 int8 = pytest.mark.parametrize("int8", [False, True], ids=["floats", "int8"])
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
@@ -42,8 +41,9 @@ def check_linear(weight, rows, dtype, backend, int8):
     assert_matches(run, lambda x, bias: (in_int8(x) if int8 else x) @ values.T + bias, tensors, dtype)
 
 
+@pytest.mark.accelerators
 @int8
-@pytest.mark.parametrize("kind", [*CPU_KINDS, "fp4"])
+@pytest.mark.parametrize("kind", [*INTEGER_KINDS, "fp4"])
 def test_linear(backend, kind, int8):
     sizes = (0, 3, 32), (1, 1, 32), (1, 70, 1126), (2, 9, 768), (3, 131, 154), (4, 33, 64), (23, 140, 1126)
     for (rows, outputs, inputs), dtype in zip(
@@ -54,7 +54,7 @@ def test_linear(backend, kind, int8):
 
 
 @given(
-    st.sampled_from(list(CPU_KINDS)),
+    st.sampled_from(list(INTEGER_KINDS)),
     st.integers(1, 14),
     st.integers(1, 90),
     st.integers(1, 700),
@@ -81,6 +81,7 @@ def test_the_largest_products_do_not_saturate(cpu_build, kind, byte, rows):
         assert_near(linear(x, weight, int8=True), x.double() @ values_of(weight).T, 1e-5)
 
 
+@pytest.mark.accelerators
 @pytest.mark.parametrize("rows", [2, 9])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_rounding_hides_no_nan_and_makes_none_of_zeros(backend, rows, value):
@@ -90,7 +91,8 @@ def test_rounding_hides_no_nan_and_makes_none_of_zeros(backend, rows, value):
     assert not y[0].isfinite().any() and not y[1:].any()
 
 
-@pytest.mark.parametrize("kind", CPU_KINDS)
+@pytest.mark.accelerators
+@pytest.mark.parametrize("kind", INTEGER_KINDS)
 def test_dequantizing_rounds_once(backend, kind):
     weight = draw_quantized(kind, 2, 37, 2150)
     want = values_of(weight).float()
@@ -104,6 +106,7 @@ def experts_on(kind, tokens, dtype):
     return inputs, {stack: draw_quantized(kind, *inputs.pop(stack).shape) for stack in SCALES}
 
 
+@pytest.mark.accelerators
 @dtypes
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize("kind", ["int4_zero", "int8_zero_48", "nvfp4_modelopt"])
@@ -113,10 +116,10 @@ def test_experts_with_lora(backend, dtype, tokens, kind):
     assert_matches(partial(fused, backend, **stacks), oracle, inputs, dtype)
 
 
-def experts_in_int8(x, indices, weights, **rest):
+def experts_in_int8(x, indices, weights, block=32, **rest):
     def project(name, expert, rows):
         lora = SCALES[name] * rows @ rest[f"{name}_lora_a"][expert].T @ rest[f"{name}_lora_b"][expert]
-        return in_int8(rows) @ rest[name][expert].T + rest[f"{name}_bias"][expert] + lora
+        return in_int8(rows, block) @ rest[name][expert].T + rest[f"{name}_bias"][expert] + lora
 
     y = 0 * x
     for expert in range(3):
@@ -126,6 +129,7 @@ def experts_in_int8(x, indices, weights, **rest):
     return y
 
 
+@pytest.mark.accelerators
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize("kind", ["int4_zero", "int8", "nvfp4"])
 def test_experts_on_8_bit_activations(backend, tokens, kind):
@@ -150,23 +154,17 @@ def test_results_do_not_depend_on_the_thread_count(cpu_build, rows):
     assert_same_on_any_threads(run, {"x": torch.randn(rows, 520).bfloat16()})
 
 
-@pytest.mark.parametrize("backend", ["triton", "ascend_A5"], indirect=True)
-@pytest.mark.parametrize(("kind", "int8"), [("int4_zero", False), ("nvfp4", False), ("fp4", True)])
-def test_accelerators_say_that_they_decode_on_the_reference(backend, kind, int8):
-    inputs, stacks = experts_on(kind, 5, torch.bfloat16)
-    device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
-    inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
-    for name, stack in stacks.items():
-        stacks[name] = stack.with_parts({part: t.to(device) for part, t in stack.parts.items()})
-    for run in (
-        lambda on: fused(on, **inputs, **stacks, int8_activations=int8),
-        lambda on: linear(inputs["x"], stacks["gate_up"][0], backend=on, int8=int8),
-    ):
-        with pytest.warns(FallbackWarning, match="running on the reference"):
-            got = run(backend)
-        assert torch.equal(got, run("reference"))
+@pytest.mark.accelerators
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_matrix_for_each_group_of_rows(backend, rows):
+    x, stack = (
+        torch.randn(rows, 3, 96).transpose(0, 1),
+        draw_quantized("int4_zero", 120, 96).by_head(3, slice(None)),
+    )
+    assert_near(BatchedLinear(x=x, weight=stack).apply(backend).y, x.double() @ values_of(stack).mT, 2e-5)
 
 
+@pytest.mark.accelerators
 @int8
 def test_the_fused_loss_reads_a_packed_head(backend, int8, monkeypatch):
     monkeypatch.setattr("hmc_kernels._ops.head_loss.BLOCK_LOGITS", 1)

@@ -229,6 +229,7 @@ def test_other_mistakes_are_named(changes, message):
         linear_attention(**draw("mamba2") | changes)
 
 
+@pytest.mark.accelerators
 @pytest.mark.parametrize("gate_width", [1, 37])
 def test_the_sigmoid_gate(backend, dtype, gate_width):
     inputs = {

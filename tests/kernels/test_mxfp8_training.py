@@ -136,6 +136,7 @@ def test_experts_stay_near_high_precision_and_keep_8_bits(backend):
     assert kept_by(lambda: run(**inputs), *inputs.values()) == [
         (torch.float8_e4m3fn, 512 * 128),
         (torch.uint8, 512 * 4),
+        *([(torch.int32, 5), *[(torch.int32, 512)] * 3, (torch.float32, 512)] if backend == "triton" else []),
     ]
 
 

@@ -120,8 +120,8 @@ def errors(call: Kernel[Out], got: Out, want: Out, allowed: float, floor: float 
     def form(value: Weight | None) -> object:
         return [(tensor.shape, tensor.dtype) for tensor in tensors_in(value)]
 
-    own = {field.stored: value for field, value in operands(got)}
-    wanted = {str(field.stored): (field, value) for field, value in operands(want)}
+    own = {field.stored or field.name: value for field, value in operands(got)}
+    wanted = {field.stored or field.name: (field, value) for field, value in operands(want)}
     found = {name: MISSHAPEN for name, (_, value) in wanted.items() if form(own.get(name)) != form(value)}
     found = found or call.choice_errors(got, want, allowed)
     return {

@@ -54,6 +54,14 @@ class Choice(NamedTuple):
     reason: str | None  # why "auto" did not choose a fused backend
 
 
+def served_by(like: Tensor) -> str:
+    """The backend of a tensor's device, for which forward keeps what backward needs, whichever one runs it.
+
+    Call it as `dispatch.served_by`, so that tests can stand in for a device.
+    """
+    return FOR_DEVICE.get(like.device.type, "reference")
+
+
 def check_backend(backend: str) -> None:
     if backend not in ("auto", *BACKENDS):
         raise ValueError(f"unknown backend {backend!r}: use one of {('auto', *BACKENDS)}")
@@ -84,8 +92,8 @@ def has_fused_kernel(
     Traced code wraps it in `torch.compiler.assume_constant_result`. Here that would import dynamo and Triton
     with this package, which takes seconds.
     """
-    name = choose("auto", device_type, dtype, matmul if backend == "auto" else None).name
-    return backend in ("auto", name) and BACKENDS[name].has_kernel(kernel)
+    found = BACKENDS[choose(backend, device_type, dtype, matmul).name if backend == "auto" else backend]
+    return not found.unsupported_reason(device_type, dtype) and found.has_kernel(kernel)
 
 
 def choose_for(backend: str, like: Tensor, matmul: Matmul | None = None) -> Choice:

@@ -115,7 +115,7 @@ class Draw:
             scale *= used
         return replace(like, qdata=qdata, scale=scale.view(like.scale.dtype))
 
-    def keys(self, like: Keys, queries: int, decoding: bool = False) -> Keys:
+    def keys(self, like: Keys, queries: int, decoding: bool = False, slots: int = _SLOTS) -> Keys:
         """Causal sequences with a few cached tokens. Products with their rows are of size 1.
 
         Lists are as an indexer gives them: early queries list all that they see and have unused slots, and
@@ -127,7 +127,7 @@ class Draw:
         if like.indices is not None:
             hidden = torch.ones(each, cached + each, dtype=torch.bool).triu(cached + 1)
             scores = self._normal(sequences, each, cached + each).masked_fill(hidden, -torch.inf)
-            best, indices = scores.topk(_SLOTS)
+            best, indices = scores.topk(slots)
             order = self._normal(*indices.shape).argsort()
             indices = indices.masked_fill(best.isinf(), -1).gather(2, order).to(like.indices.dtype)
         placed = Queries(torch.empty(sequences, each, 1, 1), Layout())

@@ -90,6 +90,7 @@ def _fields(record: type, parent: Field | None) -> Iterator[Field]:
         choices = typing.get_args(hint) if is_union else (hint,)
         plain = (choice for choice in choices if choice is not type(None) and not _attributes(choice))
         stored = next((mark.name for mark in marks if isinstance(mark, Stored)), attribute)
+        stored = stored if parent is None or parent.stored else None
         traits = frozenset(mark for mark in marks if isinstance(mark, str))
         field = Field(
             attribute,

@@ -14,7 +14,7 @@ from torch import Tensor
 from hmc_kernels._core.checks import FLOATS, check, check_dtype, check_quantized
 from hmc_kernels._core.decode import values
 from hmc_kernels._core.draw import Draw
-from hmc_kernels._core.kernel import Kernel, Matmul
+from hmc_kernels._core.kernel import Matmul
 from hmc_kernels._core.operator import KernelOperator, Needs
 from hmc_kernels._core.quantized import QuantizedWeight, Weight
 from hmc_kernels._core.records import Parameter, Record, Reduction, Stored, Tokens
@@ -189,7 +189,7 @@ class QuantizedLinear(KernelOperator[Projected]):
         return call, Projected(y=draw.like(out.y, rows, outputs))
 
 
-class BatchedLinear(Kernel[Projected]):
+class BatchedLinear(KernelOperator[Projected]):
     """x [G, T, inputs] times each group's own weight [G, outputs, inputs], in a decoding step."""
 
     name = "batched_linear"
@@ -200,12 +200,18 @@ class BatchedLinear(Kernel[Projected]):
     def matmul(self) -> Matmul:
         return "few"
 
+    def outputs(self, empty: Allocator, needs: Needs) -> Projected:
+        return Projected(y=empty(self.x, (*self.x.shape[:2], self.weight.shape[1])))
+
     def reference(self, out: Projected) -> None:
         weight = self.weight if isinstance(self.weight, Tensor) else values(self.weight, self.x.dtype)
         torch.bmm(self.x, weight.to(self.x.dtype).mT, out=out.y)
 
     def flop(self, out: Projected) -> float:
         return 2 * self.x.numel() * self.weight.shape[1]
+
+    def sample_sizes(self) -> tuple[int, ...]:
+        return RowClass.of(self.x.shape[1]).tile, *self.weight.shape[1:]
 
     def sample(self, out: Projected, draw: Draw) -> tuple[Self, Projected]:
         return draw.record(self, 2, 2), draw.record(out, 2)

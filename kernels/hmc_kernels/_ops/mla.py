@@ -15,6 +15,7 @@ from hmc_kernels._core.kernel import Kernel, Out
 from hmc_kernels._core.keys import Keys, Queries
 from hmc_kernels._core.operator import Needs, Operator
 from hmc_kernels._core.records import Masked, Parameter, Record, Reduction, Tokens, map_tensors
+from hmc_kernels._core.size_classes import FEW_QUERIES
 from hmc_kernels._core.strides import Allocator
 from hmc_kernels._ops.attention import Attended
 from hmc_kernels._ops.sparse_checks import CAUSAL, Batch, by_query, same_under_autocast
@@ -153,11 +154,15 @@ class MlaCall(Kernel[Out]):
         return (..., slice(values, None)) if stored == "out" and values else None
 
     def sample_sizes(self) -> Hashable:
-        return self.q.shape[1:]
+        return self.q.shape[1:], len(self.q) > FEW_QUERIES
 
     def _sample(self, draw: Draw) -> Self:
-        original, compressed = (keys and draw.keys(keys, TOKENS) for keys in (self.original, self.compressed))
-        return draw.record(self, original=original, compressed=compressed, scale=1.0)
+        """Many queries list most of their keys, as they do in a short sequence."""
+        queries, slots = (FEW_QUERIES + 2, 32) if len(self.q) > FEW_QUERIES else (TOKENS, 8)
+        original, compressed = (
+            keys and draw.keys(keys, queries, slots=slots) for keys in (self.original, self.compressed)
+        )
+        return draw.record(self, queries, original=original, compressed=compressed, scale=1.0)
 
 
 class Mla(MlaCall[Attended]):
@@ -178,7 +183,8 @@ class Mla(MlaCall[Attended]):
             out.out[chunk] = result
 
     def sample(self, out: Attended, draw: Draw) -> tuple[Self, Attended]:
-        return self._sample(draw), draw.record(out)
+        call = self._sample(draw)
+        return call, draw.record(out, len(call.q))
 
 
 class MlaBackward(MlaCall[MlaGradients]):
@@ -220,7 +226,11 @@ class MlaBackward(MlaCall[MlaGradients]):
                 grad.copy_(total)
 
     def sample(self, out: MlaGradients, draw: Draw) -> tuple[Self, MlaGradients]:
-        call = replace(self._sample(draw), forward=draw.record(self.forward))
+        return self._sample(draw).with_forward(out, draw)
+
+    def with_forward(self, out: MlaGradients, draw: Draw) -> tuple[Self, MlaGradients]:
+        """Completes a sample whose queries and keys are drawn."""
+        call = replace(self, forward=draw.record(self.forward, len(self.q)))
         call.cast_to(Mla).reference(call.forward)
         if call.original and call.original.values:
             call.grad_out[..., call.original.values :] = 0
@@ -230,7 +240,7 @@ class MlaBackward(MlaCall[MlaGradients]):
                 given[f"grad_{name}"] = draw.like(keys.rows, *keys.rows.shape)
             if keys is not None and keys.indices is not None:
                 given[f"{name}_shares"] = draw.like(getattr(out, f"{name}_shares"), *keys.indices.shape)
-        return call, draw.record(out, **given)
+        return call, draw.record(out, len(call.q), **given)
 
 
 class SparseFlashMlaCall(Operator[Out]):

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Collection, Hashable
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from hmc_kernels._core import dispatch
 from hmc_kernels._core.checks import (
     FLOATS,
     INTEGERS,
@@ -24,11 +25,20 @@ from hmc_kernels._core.kernel import Matmul, Out, matmul_size, operands
 from hmc_kernels._core.lora import LoRAGradients, LoRAWeights
 from hmc_kernels._core.operator import KernelOperator, Needs, compute_dtype, require_saved
 from hmc_kernels._core.quantized import ROWWISE, QuantizedWeight, Weight
-from hmc_kernels._core.records import NoGrad, Parameter, Record, Reduction, Stored, Tokens, tensors_in
+from hmc_kernels._core.records import (
+    NoGrad,
+    Parameter,
+    Record,
+    Reduction,
+    Stored,
+    Tokens,
+    map_tensors,
+    tensors_in,
+)
 from hmc_kernels._core.size_classes import GROUPS, RowClass
-from hmc_kernels._core.strides import Allocator
+from hmc_kernels._core.strides import EMPTY, Allocator
 from hmc_kernels._options import Activation, require
-from hmc_kernels._reference.common import widened
+from hmc_kernels._reference.common import argsort_ids, widened
 from hmc_kernels._reference.rows import Rows
 
 SWIGLU = Activation()
@@ -78,12 +88,46 @@ def moe_ffn(
     return call.apply(backend).y.to(x.dtype)
 
 
+class Order(NamedTuple):
+    """The slots, stably sorted by expert, with the unused ones last. A row is a slot in this order.
+
+    Attributes:
+        ends: Of each expert's rows [E], in int32 like the next three.
+        places: Each slot's row.
+        slots, tokens, weights: Each row's place in [T * K], its token, and its weight in float32.
+    """
+
+    ends: Tensor
+    places: Tensor
+    slots: Tensor
+    tokens: Tensor
+    weights: Tensor
+
+    @classmethod
+    def allocate(cls, empty: Allocator, indices: Tensor, experts: int) -> "Order":
+        count = indices.numel()
+        ends, places, slots, tokens = [
+            empty(indices, (n,), torch.int32) for n in (experts, count, count, count)
+        ]
+        return Order(ends, places, slots, tokens, empty(indices, (count,), torch.float32))
+
+    def fill(self, indices: Tensor, weights: Tensor) -> None:
+        ids, slots = indices.flatten(), argsort_ids(indices.flatten())
+        experts = torch.arange(len(self.ends), dtype=ids.dtype, device=ids.device)
+        self.ends.copy_(torch.searchsorted(ids[slots], experts, right=True))
+        self.places[slots] = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
+        self.slots.copy_(slots)
+        self.tokens.copy_(slots // indices.shape[1])
+        self.weights.copy_(weights.flatten()[slots])
+
+
 class MoeSaved(Record):
     """A row for each slot, in expert order. Those of the unused slots come last, and may hold anything."""
 
     projected: Weight | None = None  # [T * K, 2I]
     gate_up_lora_hidden: Annotated[Tensor | None, Stored("gate_up_narrow")] = None  # [T * K, rank], scaled
     down_lora_hidden: Annotated[Tensor | None, Stored("down_narrow")] = None
+    order: Annotated[Order | None, Stored(None)] = None  # kept on a GPU, where sorting takes launches
 
 
 class MoeOutputs(Record):
@@ -161,6 +205,8 @@ class MoeCall(KernelOperator[Out]):
 
     def _forward(self, rows: Rows, saved: MoeSaved) -> Tensor:
         x, int8 = rows.spread(self.x), self.int8_activations
+        if saved.order is not None:
+            saved.order.fill(self.indices, self.weights)
         x = rows.project(
             x, self.gate_up, self.gate_up_bias, self.gate_up_adapter, saved.gate_up_lora_hidden, int8
         )
@@ -213,7 +259,8 @@ class MoeCall(KernelOperator[Out]):
             gate_up_adapter=draw.adapter(self.gate_up_adapter, experts),
             down_adapter=draw.adapter(self.down_adapter, experts),
         )
-        return call, draw.record(saved, others=tokens * top_k)
+        order = saved.order and map_tensors(Tensor.zero_, Order.allocate(EMPTY, ids, experts))
+        return call, draw.record(saved, others=tokens * top_k, order=order)
 
 
 class MoeFfn(MoeCall[MoeOutputs]):
@@ -238,6 +285,8 @@ class MoeFfn(MoeCall[MoeOutputs]):
                 saved.gate_up_lora_hidden = empty.wide(x, shape[0], self.gate_up_adapter.rank)
             if self.down_adapter is not None:
                 saved.down_lora_hidden = empty.wide(x, shape[0], self.down_adapter.rank)
+            if dispatch.served_by(x) == "triton":
+                saved.order = Order.allocate(empty, self.indices, self.down.shape[0])
         return MoeOutputs(y=empty(x), saved=saved)
 
     def compute(self, rows: Rows, out: MoeOutputs) -> None:
@@ -263,7 +312,7 @@ class MoeFfn(MoeCall[MoeOutputs]):
         own, true = (
             [
                 (values(rows, torch.float32) if isinstance(rows, QuantizedWeight) else rows)[unused]
-                for _, rows in operands(side.saved)
+                for _, rows in operands(replace(side.saved, order=None))
             ]
             for side in (got, want)
         )

@@ -137,7 +137,9 @@ class PairRotary(KernelOperator[PairRotated]):
     def reference(self, out: PairRotated) -> None:
         source, sign, forward = self.like(), -1 if self.inverse else 1, self.grad is None
         plain = source.shape[3] - self.cos.shape[2]
-        signed = (self.sin.unflatten(2, (-1, 2)) * self.sin.new_tensor([-sign, sign])).flatten(2)[:, :, None]
+        signed = torch.stack((self.sin[..., ::2] * -sign, self.sin[..., 1::2] * sign), 3).flatten(2)[
+            :, :, None
+        ]
         tail = widened(source[..., plain:])
 
         def swapped(pairs: Tensor) -> Tensor:

@@ -59,12 +59,12 @@ def multiply_into(
     out.copy_(product if bias is None else product.add_(bias))
 
 
-def int8_input(x: Tensor, weight: Weight) -> Tensor:
+def int8_input(x: Tensor, weight: Weight, block: int = BLOCK) -> Tensor:
     """x, rounded to 8 bits under the largest magnitude of each block if the weight can multiply those."""
     if not (isinstance(weight, QuantizedWeight) and weight.takes_int8):
         return x
     width = x.shape[-1]
-    blocks = functional.pad(x, (0, -width % BLOCK)).float().unflatten(-1, (count_blocks(width), BLOCK))
+    blocks = functional.pad(x, (0, -width % block)).float().unflatten(-1, (count_blocks(width, block), block))
     amax = blocks.abs().amax(-1, keepdim=True).clamp_(min=2**-100)
     codes = (blocks * (torch.full_like(amax, 127) / amax)).round_()
     return codes.mul_(amax / 127).flatten(-2)[..., :width].to(x.dtype)

@@ -112,7 +112,7 @@ class Rows:
         int8_activations: bool = False,
     ) -> Tensor:
         """Fills `lora_hidden`, if backward will need it."""
-        out = self.multiply(int8_input(x, stack) if int8_activations else x, stack.mT)
+        out = self.multiply_int8(x, stack) if int8_activations else self.multiply(x, stack.mT)
         if bias is not None:
             out.add_(self.of_expert(bias))
         if adapter is None:
@@ -165,6 +165,10 @@ class Rows:
             if span.start < span.stop:
                 torch.mm(rows[span], self._matrix(stack[expert], rows.dtype), out=out[span])
         return out
+
+    def multiply_int8(self, rows: Tensor, stack: Weight) -> Tensor:
+        """rows [R, N] in 8 bits, times the transpose of each one's matrix of stack [E, M, N]."""
+        return self.multiply(int8_input(rows, stack), stack.mT)
 
     def outer(self, left: Tensor, right: Tensor, out: Tensor) -> None:
         """out[e] = the sum over expert e's rows of the outer product of left [R, M] and right [R, N]."""

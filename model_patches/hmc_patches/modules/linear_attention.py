@@ -189,7 +189,8 @@ def run(
         starts=_starts(x, arguments),
         recurrence=_recurrence(layer, form, norm if fuses else None),
     )
-    y = scan(call, cache, layer.layer_idx, patch.backend)
+    backend = patch.backend if is_fused(call.name, patch.backend, call.x) else "reference"  # and no warning
+    y = scan(call, cache, layer.layer_idx, backend)
     if not fuses:  # it is given the shapes that stock gives it
         shapes = {"mamba2": y.shape, "kimi": (*y.shape[:2], -1, call.norm_width)}
         shape = shapes.get(form, (-1, call.norm_width))

@@ -9,12 +9,15 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from hmc_kernels._interface import (
+    BatchedLinear,
     QuantizedLinear,
     QuantizedWeight,
     apply_and_bind,
     compute_dtype,
     dequantize,
+    has_few_rows,
     launch_bound,
+    needs_gradient,
 )
 from hmc_patches.compat.fsdp import let_integers_shard
 from hmc_patches.compat.torch import APPLY, own_parameters
@@ -25,6 +28,7 @@ from hmc_patches.core.state import (
     Probed,
     UnsupportedError,
     backend_of,
+    is_fused,
     is_intercepted,
     rounds_to_int8,
     warn,
@@ -101,6 +105,15 @@ def _grouped_linear(self: Any, x: Tensor) -> Tensor:
         return _on_values(self, x)
     if not isinstance(weight, QuantizedWeight) or weight.shape[0] // groups % weight.block[0]:
         return _dequantizing(self, x)
+    cast, backend = x.to(compute_dtype(x, weight)), backend_of(self)
+    decodes = has_few_rows(x[..., 0, :]) and not (needs_gradient(x) or rounds_to_int8(self))
+    if (
+        decodes
+        and is_fused(BatchedLinear.name, backend, cast, "few")
+        and (stack := weight.by_head(groups, slice(None)))
+    ):
+        y = BatchedLinear(x=cast.reshape(-1, *x.shape[-2:]).transpose(0, 1), weight=stack).apply(backend).y
+        return y.transpose(0, 1).reshape(*x.shape[:-1], y.shape[2])
     parts = zip(x.unbind(-2), weight.split(weight.shape[0] // groups), strict=True)
     outputs = [_multiply(self, rows, part, None) for rows, part in parts]
     return torch.stack(outputs, -2)

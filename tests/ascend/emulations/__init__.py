@@ -4,7 +4,7 @@ They share no code with `hmc_kernels`. A call outside the documented limits rais
 does an option that is not emulated. Whatever the documentation leaves unspecified is garbage.
 """
 
-from . import attention, indexer, matmul, mhc, moe, quantization  # noqa: F401
+from . import attention, dense, indexer, matmul, mhc, moe, quantization  # noqa: F401
 from .common import CHIPS, ContractError, calls, chip, reset
 from .dispatch import NeedsKeywords, register
 from .quantization import QUANTIZERS

@@ -1,8 +1,8 @@
-"""The MXFP8 product, and the grouped product with and without MXFP8."""
+"""The MXFP8 product, and the grouped product on floats, MXFP8 or integers."""
 
 import torch
 
-from .common import CHIPS, FLOATS, absent, check, on_chips, one_of, require, spans
+from .common import CHIPS, FLOATS, HALF, absent, check, on_chips, one_of, require, spans
 from .dispatch import emulates
 from .quantization import FP8, dequantize, scale_rows
 
@@ -103,6 +103,40 @@ def _split_contraction(x, weight, x_scale, weight_scale, groups):
 
 
 @emulates(*CHIPS)
+def npu_dynamic_quant(input, dst_type, quant_mode, dst_type_max, **rest):
+    absent(**rest)
+    check("input", input, HALF, (None, None))
+    require((dst_type, quant_mode, dst_type_max) == (None, "pertoken", 0), "an option is not emulated")
+    scale = input.float().abs().amax(1) / 127
+    return (input / scale[:, None]).nan_to_num().round().to(torch.int8), scale
+
+
+def _on_integers(x, weight, groups, dtype, scale, per_token_scale, antiquant_scale, antiquant_offset):
+    """Only scales by channel, which are all that a weight of int8 may have."""
+    check("weight", weight, torch.int8, (len(groups), x.shape[1], None))
+    _check_storage("weight", weight)
+    by_channel = len(groups), weight.shape[2]
+    if x.dtype == torch.int8:
+        absent(antiquant_scale=antiquant_scale, antiquant_offset=antiquant_offset)
+        one_of("output_dtype", dtype, *HALF)
+        scale, offset, by_token = _only("scale", scale), 0, _only("per_token_scale", per_token_scale)[:, None]
+        check(
+            "scale", scale, dtype if dtype == torch.bfloat16 else torch.float32, by_channel, contiguous=True
+        )
+        check("per_token_scale", by_token, torch.float32, (len(x), 1))
+    else:
+        absent(scale=scale, per_token_scale=per_token_scale)
+        check("x", x, HALF)
+        scale, offset = _only("antiquant_scale", antiquant_scale), _only("antiquant_offset", antiquant_offset)
+        for name, tensor in (("antiquant_scale", scale), ("antiquant_offset", offset)):
+            check(name, tensor, x.dtype, by_channel, contiguous=True)
+        offset, by_token = offset[:, None], 1
+    return (_split_rows(x, (weight.double() + offset) * scale[:, None], None, None, groups) * by_token).to(
+        dtype
+    )
+
+
+@emulates(*CHIPS)
 def npu_grouped_matmul(
     x,
     weight,
@@ -116,6 +150,8 @@ def npu_grouped_matmul(
     output_dtype,
     scale_dtype,
     per_token_scale_dtype,
+    antiquant_scale,
+    antiquant_offset,
     **rest,
 ):
     absent(**rest)
@@ -123,6 +159,14 @@ def npu_grouped_matmul(
     one_of("group_type", group_type, 0, 2)
     one_of("act_type", act_type, 0)
     x, weight = _only("x", x), _only("weight", weight)
+    if weight.dtype == torch.int8:
+        one_of("group_type", group_type, 0)
+        absent(scale_dtype=scale_dtype, per_token_scale_dtype=per_token_scale_dtype)
+        groups, dtype = _groups(group_list, group_list_type, len(x)), _DTYPES.get(output_dtype, x.dtype)
+        return [
+            _on_integers(x, weight, groups, dtype, scale, per_token_scale, antiquant_scale, antiquant_offset)
+        ]
+    absent(antiquant_scale=antiquant_scale, antiquant_offset=antiquant_offset)
     check("x", x, (*FLOATS, *FP8), (None, None))
     if x.dtype in FP8:
         on_chips("A5")

@@ -140,8 +140,13 @@ def _backward(npu: Npu, call: MlaBackward, out: MlaGradients) -> None:
     for first, target in ((0, out.grad_original), (originals, out.grad_compressed)):
         if target is not None:
             target.copy_(of_rows[first : first + len(target)])
+    differentiate_sinks(call, given.idle, out)
+
+
+def differentiate_sinks(call: MlaBackward, idle: Tensor | None, out: MlaGradients) -> None:
     if call.sinks is not None and out.grad_sinks is not None:
-        shares = (call.sinks - log_sums).exp().masked_fill_(given.idle, 0)
+        shares = (call.sinks - call.forward.log_sums).exp()
+        shares = shares if idle is None else shares.masked_fill_(idle, 0)
         out.grad_sinks.copy_(-(shares * (call.grad_out.float() * call.forward.out).sum(2)).sum(0))
 
 

@@ -1,7 +1,7 @@
 """How each kernel of the backend is declared, and the conditions and padding that they share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -21,10 +21,12 @@ class NpuKernel(NamedTuple, Generic[C, Out]):
     needs: tuple[str, ...]
     run: Callable[[Npu, C, Out], None]
     unsupported_reason: Callable[[Npu, C, Out], str | None]
+    #: Members of the `DeviceKernel` that need no `Npu`.
+    members: Mapping[str, Any] = {}
 
     def on(self, npu: Npu) -> DeviceKernel | str:
         return npu.lacks(*self.needs) or DeviceKernel(
-            functools.partial(self.run, npu), functools.partial(self.unsupported_reason, npu)
+            functools.partial(self.run, npu), functools.partial(self.unsupported_reason, npu), **self.members
         )
 
 

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hmc_kernels._backends.ascend import products
+from hmc_kernels._backends.ascend import integers, products
 from hmc_kernels._backends.ascend.common import NpuKernel, is_half, not_empty, unless
 from hmc_kernels._backends.ascend.runtime import Npu
 from hmc_kernels._backends.ascend.scales import operand, store, unsupported_operand
 from hmc_kernels._core.kernel import Out
 from hmc_kernels._core.quantized import QuantizedWeight, Weight
 from hmc_kernels._core.strides import is_transposed
-from hmc_kernels._ops.moe_ffn import SWIGLU, MoeCall, MoeFfn, MoeFfnBackward
+from hmc_kernels._ops.moe_ffn import SWIGLU, MoeCall, MoeFfn, MoeFfnBackward, MoeOutputs
 from hmc_kernels._options import Activation
 from hmc_kernels._reference.common import check_ids
 from hmc_kernels._reference.rows import Rows
@@ -89,8 +89,22 @@ class NpuRows(Rows):
         else:
             saved.copy_(rows)
 
+    def _needed(self, stack: QuantizedWeight) -> tuple[QuantizedWeight, Tensor]:
+        """Matrices and the ends of their rows. With fewer rows than experts, only each row's is converted."""
+        if self.count >= self.experts:
+            return stack, self.ends
+        ends = torch.arange(1, self.count + 1, device=self.ends.device)
+        return stack[self.expert.clamp(max=self.experts - 1)], ends
+
+    def multiply_int8(self, rows: Tensor, stack: Weight) -> Tensor:
+        if isinstance(stack, QuantizedWeight) and integers.is_integer(stack):
+            return integers.multiply_int8(self._npu, rows, *self._needed(stack))
+        return super().multiply_int8(rows, stack)
+
     def multiply(self, rows: Tensor, stack: Weight) -> Tensor:
         npu, dtype = self._npu, rows.dtype
+        if isinstance(stack, QuantizedWeight) and integers.is_integer(stack):
+            return integers.multiply(npu, rows, *self._needed(stack))
         if isinstance(stack, Tensor) and not self.mxfp8:
             stack = stack if stack.mT.is_contiguous() else stack.contiguous()
             return products.multiply_groups(npu, rows.contiguous(), stack.to(dtype), self.ends, dtype)
@@ -117,6 +131,8 @@ class NpuRows(Rows):
 def _unsupported_stack(npu: Npu, call: MoeCall[Out], stack: Weight, axis: int) -> str | None:
     if isinstance(stack, Tensor):
         return products.unquantizable(stack, axis) if call.mxfp8 else None
+    if integers.is_integer(stack) and not call.mxfp8:
+        return integers.unsupported_reason(npu, call.x, stack, axis, call.int8_activations)
     inexact = None if call.mxfp8 else unless(products.is_bfloat16(call.x))
     return npu.lacks(*products.LINEAR) or unsupported_operand(stack, axis) or inexact
 
@@ -144,7 +160,18 @@ def _run(npu: Npu, call: MoeCall[Out], out: Out) -> None:
     call.compute(NpuRows(npu, first, call.indices, call.down.shape[0], call.mxfp8), out)
 
 
+class _RoundedByToken(Rows):
+    def multiply_int8(self, rows: Tensor, stack: Weight) -> Tensor:
+        return self.multiply(integers.rounded(rows, stack), stack.mT)
+
+
+def _reference(call: MoeFfn, out: MoeOutputs) -> None:
+    call.compute(_RoundedByToken(call.indices, call.down.shape[0], call.mxfp8), out)
+
+
 KERNELS = (
-    NpuKernel(MoeFfn, (*_NEEDS, "npu_moe_token_unpermute"), _run, _unsupported_reason),
+    NpuKernel(
+        MoeFfn, (*_NEEDS, "npu_moe_token_unpermute"), _run, _unsupported_reason, {"reference": _reference}
+    ),
     NpuKernel(MoeFfnBackward, (*_NEEDS, "npu_moe_token_permute_grad"), _run, _unsupported_reason),
 )

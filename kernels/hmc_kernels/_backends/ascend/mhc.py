@@ -1,6 +1,6 @@
 """Hyper-connections: torch_npu's post, pre and Sinkhorn, with the clamp and the norm in torch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ _BACKWARD = (*_FORWARD, *(f"{name}_backward" for name in _FORWARD))
 _MOST_SINKHORN_TOKENS = 65536
 
 
-class _Pre(NamedTuple):
+class Pre(NamedTuple):
     """The results of `npu_mhc_pre`. Its post is 2 * sigmoid."""
 
     h: Tensor
@@ -28,7 +28,7 @@ class _Pre(NamedTuple):
     pre: Tensor
 
 
-def _parameters(call: MhcCall[Out]) -> tuple[Tensor, Tensor, Tensor]:
+def parameters(call: MhcCall[Out]) -> tuple[Tensor, Tensor, Tensor]:
     """The operator always makes all three mixes, so those that phi has no rows for get zeros."""
     assert call.phi is not None and call.alpha is not None and call.bias is not None
     rows = (n := call.x.shape[1]) * (n + 2)
@@ -43,7 +43,7 @@ def _sinkhorn(npu: Npu, logits: Tensor, mixing: Mixing, for_backward: bool) -> l
     return [npu.npu_mhc_sinkhorn(run, **options) for run in logits.split(_MOST_SINKHORN_TOKENS)]
 
 
-def _post_operands(call: MhcCall[Out]) -> list[Tensor]:
+def post_operands(call: MhcCall[Out]) -> list[Tensor]:
     assert call.y is not None and call.last_post is not None
     x, comb = call.x, call.last_comb
     if comb is None:
@@ -54,18 +54,23 @@ def _post_operands(call: MhcCall[Out]) -> list[Tensor]:
 def _mhc(npu: Npu, call: Mhc, out: MhcOutputs) -> None:
     x, mixing = call.x, call.mixing
     if out.x_out is not None:
-        x = out.x_out.copy_(npu.npu_mhc_post(*_post_operands(call)))
+        x = out.x_out.copy_(npu.npu_mhc_post(*post_operands(call)))
     if call.phi is None:
         return
-    assert out.cache is not None and out.pre is not None and out.out is not None
     options = {"norm_eps": mixing.norm_epsilon, "hc_eps": mixing.epsilon, "out_flag": 1}
-    made = _Pre(*npu.npu_mhc_pre(x.contiguous(), *_parameters(call), **options))
+    made = Pre(*npu.npu_mhc_pre(x.contiguous(), *parameters(call), **options))
+    if out.comb is not None:
+        out.comb.copy_(torch.cat([run[0] for run in _sinkhorn(npu, made.logits, mixing, False)]))
+    fill(call, x, made, out)
+
+
+def fill(call: Mhc, x: Tensor, made: Pre, out: MhcOutputs) -> None:
+    """All that follows from the streams x, but for comb."""
+    assert call.phi is not None and out.cache is not None and out.pre is not None and out.out is not None
     out.cache[:, :-1], out.cache[:, -1] = made.projected[:, : len(call.phi)], made.inverse_rms
     out.pre.copy_(made.pre)
     if out.post is not None:
-        out.post.copy_(made.post * (mixing.post_scale / 2) + mixing.post_epsilon)
-    if out.comb is not None:
-        out.comb.copy_(torch.cat([run[0] for run in _sinkhorn(npu, made.logits, mixing, False)]))
+        out.post.copy_(made.post * (call.mixing.post_scale / 2) + call.mixing.post_epsilon)
     h = made.h if call.last_pre is None else weigh(call.last_pre, x.float())
     out.out.copy_(h if call.gain is None else call.normalise(h.float()))
 
@@ -84,7 +89,7 @@ def _logits_backward(npu: Npu, grad: Tensor | None, logits: Tensor, mixing: Mixi
 def _pre_backward(npu: Npu, call: MhcBackward, cache: Tensor, out: MhcGradients) -> Tensor:
     """Returns the streams' gradient. All that the operator wants of the forward pass follows from `cache`."""
     x, n, mixing = call.mixed.contiguous(), call.x.shape[1], call.mixing
-    phi, alpha, bias = _parameters(call)
+    phi, alpha, bias = parameters(call)
     projected, inverse_rms = padded(cache[:, :-1], len(phi)), cache[:, -1].contiguous()
     normed = (projected * inverse_rms[:, None]).split((n, n, n * n), 1)
     terms = zip(normed, alpha, bias.split((n, n, n * n)), strict=True)
@@ -108,37 +113,50 @@ def _pre_backward(npu: Npu, call: MhcBackward, cache: Tensor, out: MhcGradients)
         post,
         hc_eps=mixing.epsilon,
     )
+    return add_up(call, grad, of_parameters, out)
+
+
+def add_up(call: MhcBackward, grad: Tensor, of_parameters: list[Tensor], out: MhcGradients) -> Tensor:
+    """Fills the parameters' gradients, and returns the streams' whole one."""
     for target, whole in zip((out.grad_phi, out.grad_alpha, out.grad_bias), of_parameters, strict=True):
         if target is not None:
             target.copy_(whole[: len(target)])
     return grad if call.grad_x_out is None else grad.add_(call.grad_x_out)
 
 
-def _backward(npu: Npu, call: MhcBackward, out: MhcGradients) -> None:
-    if call.cache is None:
+def backward(call: MhcBackward, grad: Tensor | None, post_backward: Any, out: MhcGradients) -> None:
+    """From the gradient of the mixed streams, which is None where the call has no phi."""
+    if grad is None:
         grad = torch.zeros_like(call.mixed) if call.grad_x_out is None else call.grad_x_out
-    else:
-        grad = _pre_backward(npu, call, call.cache, out)
     if call.y is None:
         out.grad_x.copy_(grad)
         return
-    results = npu.npu_mhc_post_backward(grad.contiguous(), *_post_operands(call))
+    results = post_backward(grad.contiguous(), *post_operands(call))
     targets = out.grad_x, out.grad_last_comb, out.grad_y, out.grad_last_post
     for target, result in zip(targets, results, strict=True):
         if target is not None:
             target.copy_(result)
 
 
+def _backward(npu: Npu, call: MhcBackward, out: MhcGradients) -> None:
+    grad = None if call.cache is None else _pre_backward(npu, call, call.cache, out)
+    backward(call, grad, npu.npu_mhc_post_backward, out)
+
+
+def is_unshifted(call: MhcCall[Out]) -> tuple[bool, str]:
+    shifted = isinstance(call, MhcBackward) and (call.last_pre is not None or call.grad_pre is not None)
+    return not shifted, "its backward takes no gradient for the pre mix, which the shifted form has"
+
+
 def _unsupported_reason(npu: Npu, call: MhcCall[Out], out: Out) -> str | None:
     _, n, hidden = call.x.shape
-    shifted = isinstance(call, MhcBackward) and (call.last_pre is not None or call.grad_pre is not None)
     return unless(
         is_half(call.x),
         not_empty(call.x),
         (n in (4, 6, 8), f"torch_npu's hyper-connections take 4, 6 or 8 streams, not {n}"),
         (hidden % 16 == 0 and hidden <= 16384, "torch_npu's streams are a multiple of 16 wide, up to 16384"),
         (call.mixing.iterations <= 100, "torch_npu's Sinkhorn runs at most 100 iterations"),
-        (not shifted, "torch_npu's backward takes no gradient for the pre mix, which the shifted form has"),
+        is_unshifted(call),
     )
 
 

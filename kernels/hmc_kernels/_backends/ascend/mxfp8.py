@@ -6,9 +6,8 @@ from hmc_kernels._backends.ascend import products
 from hmc_kernels._backends.ascend.common import NpuKernel, is_half, not_empty, unless
 from hmc_kernels._backends.ascend.products import GROUPED, LINEAR, MOST_GROUPS, fits, unquantizable
 from hmc_kernels._backends.ascend.runtime import Npu
-from hmc_kernels._backends.ascend.scales import operand, store, unsupported_operand
-from hmc_kernels._core.strides import as_rows
-from hmc_kernels._ops.linear import LinearGradients, Projected, QuantizedLinear
+from hmc_kernels._backends.ascend.scales import operand, store
+from hmc_kernels._ops.linear import LinearGradients
 from hmc_kernels._ops.mxfp8_linear import Mxfp8Linear, Mxfp8LinearBackward, Mxfp8Projected
 from hmc_kernels._ops.mxfp8_matmul import Mxfp8Matmul, Mxfp8Outer, Product, Sums
 from hmc_kernels._ops.quantize import Quantize, Quantized
@@ -95,22 +94,10 @@ def _linear_backward(npu: Npu, call: Mxfp8LinearBackward, out: LinearGradients) 
         out.grad_x.copy_(products.multiply(npu, rows, products.quantize_weight(npu, call.weight), grad.dtype))
 
 
-def _unsupported_quantized_linear(npu: Npu, call: QuantizedLinear, out: Projected) -> str | None:
-    reason = unless(products.is_bfloat16(call.x), not_empty(call.x), fits(*call.weight.shape))
-    return unsupported_operand(call.weight, -1) or reason
-
-
-def _quantized_linear(npu: Npu, call: QuantizedLinear, out: Projected) -> None:
-    x, weight = as_rows(call.x), operand(call.weight.mT, -2, keep_strides=True)
-    y = products.in_two_terms(npu, x, lambda rows: products.multiply(npu, rows, weight, x.dtype))
-    as_rows(out.y).copy_(y if call.bias is None else y.add_(call.bias))
-
-
 KERNELS = (
     NpuKernel(Quantize, products.QUANTIZERS, _quantize, _unsupported_quantize),
     NpuKernel(Mxfp8Matmul, LINEAR, _matmul, _unsupported_product),
     NpuKernel(Mxfp8Outer, LINEAR, _outer, _unsupported_product),
     NpuKernel(Mxfp8Linear, LINEAR, _linear, _unsupported_linear),
     NpuKernel(Mxfp8LinearBackward, LINEAR, _linear_backward, _unsupported_backward),
-    NpuKernel(QuantizedLinear, LINEAR, _quantized_linear, _unsupported_quantized_linear),
 )

@@ -28,6 +28,7 @@ class DeviceBackend(Backend):
         faults: How many calls have met such a reason.
         ran: The kernels that have run.
         fallbacks: For each kernel, the reasons for which calls ran on the reference.
+        notes: For each kernel, which optional library it ran on, or why not.
     """
 
     def __init__(self, name: str, load: Callable[[], Toolkit]) -> None:
@@ -36,6 +37,7 @@ class DeviceBackend(Backend):
         self.faults = 0
         self.ran: set[str] = set()
         self.fallbacks: dict[str, dict[str, None]] = defaultdict(dict)
+        self.notes: dict[str, dict[str, None]] = defaultdict(dict)
         self._lost: str | None = None
 
     @functools.cached_property
@@ -101,17 +103,15 @@ class DeviceBackend(Backend):
         self.faults += bool(self.verdicts[key])
         return self.verdicts[key]
 
-    def _attempt(self, call: Kernel[Out], out: Out) -> str | None:
-        kernel, device = self.kernel(call.name), call.like().device
-        if isinstance(kernel, str):
-            return kernel
+    def _attempt(self, kernel: DeviceKernel, call: Kernel[Out], out: Out) -> str | None:
+        device = call.like().device
         if reason := kernel.unsupported_reason(call, out):
             return reason
         assert isinstance(self.toolkit, Toolkit)
         try:
             with self_check.own_dtypes(device):
                 fault = self.run_checked(
-                    (call.name, (device, self_check.cache_key(call, out))),
+                    (call.name, (device, kernel.library, self_check.cache_key(call, out))),
                     lambda: self_check.fault_of(kernel, call, out, self.fault_from),
                     lambda: kernel.run(call, out),
                     self.toolkit.failures,
@@ -120,9 +120,23 @@ class DeviceBackend(Backend):
             return str(error)
         return fault and f"its kernel {fault}"
 
+    def _run_first_able(self, kernel: DeviceKernel, call: Kernel[Out], out: Out) -> str | None:
+        faults, reason = self.faults, self._attempt(kernel, call, out)
+        if kernel.library and not reason:
+            self.notes[call.name][f"{call.name} ran on {kernel.library}"] = None
+        if not (reason and kernel.otherwise):
+            return reason
+        self.notes[call.name][
+            note := f"{kernel.library} was not used for some calls of {call.name}: {reason}"
+        ] = None
+        if self.faults > faults:
+            warn_once(note)
+        return self._run_first_able(kernel.otherwise, call, out)
+
     def run(self, call: Kernel[Out], out: Out) -> str | None:
         self.require_device()
-        if reason := self._attempt(call, out):
+        kernel = self.kernel(call.name)
+        if reason := kernel if isinstance(kernel, str) else self._run_first_able(kernel, call, out):
             self.fallbacks[call.name][reason] = None
             warn_once(f"{call.name} is running on the reference backend instead of {self.name}: {reason}")
             call.reference(out)

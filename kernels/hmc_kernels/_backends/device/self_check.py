@@ -66,7 +66,7 @@ def fault_of(
     if device.type == "meta":
         return None
     with torch.no_grad(), torch.device("cpu"), own_dtypes(device), own_dtypes(torch.device("cpu")):
-        sample, want = call.sample(out, Draw())
+        sample, want = kernel.sample(call, out, Draw())
         if reason := kernel.unsupported_reason(sample, want):  # a refusal by the device may be fatal
             return f"cannot take the self-check's call: {reason}"
         try:
@@ -77,7 +77,7 @@ def fault_of(
             return fault_from(error)
         if _differ(own, sample):
             return "failed the self-check: it changed one of its inputs"
-        sample.reference(want)
+        kernel.reference(sample, want)
         allowed = tolerance_of(sample, want)
         if allowed and torch.backends.cuda.matmul.fp32_precision == "tf32":
             allowed = max(allowed, TOLERANCE[torch.bfloat16])  # the user has allowed narrower products

@@ -7,7 +7,10 @@ import torch
 from hmc_kernels._backends.device.toolkit import DeviceKernel, Toolkit, UnavailableError
 from hmc_kernels._versions import release
 
-_MODULES = ("route", "moe_ffn", "mxfp8", "mhc", "indexer", "mla")
+_MODULES = (
+    *("route", "moe_ffn", "mxfp8", "mhc", "indexer", "mla"),
+    *("rms_norm", "rotary", "sigmoid_gate", "cross_entropy"),
+)
 _OLDEST_CAPABILITY = (8, 0)  # the first with bfloat16 tensor cores
 _OLDEST_TRITON = "3.5"
 
@@ -25,9 +28,11 @@ def _check_gpus() -> None:
         )
 
 
-def all_kernels() -> dict[str, DeviceKernel | str]:
+def all_kernels(with_liger: bool = False) -> dict[str, DeviceKernel | str]:
     modules = (importlib.import_module(f"{__name__}.{name}") for name in _MODULES)
-    return {name: kernel for module in modules for name, kernel in module.KERNELS.items()}
+    own = {name: kernel for module in modules for name, kernel in module.KERNELS.items()}
+    preferred = importlib.import_module(f"{__name__}.liger").load() if with_liger else {}
+    return own | {name: kernel.before(own[name]) for name, kernel in preferred.items()}
 
 
 def load() -> Toolkit:
@@ -47,4 +52,5 @@ def load() -> Toolkit:
     from hmc_kernels._backends.triton.launch import LaunchError
 
     device_types = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)
-    return Toolkit(all_kernels(), device_types, (LaunchError,))
+    # The interpreter lacks functions that Liger's kernels call.
+    return Toolkit(all_kernels(with_liger=not triton.knobs.runtime.interpret), device_types, (LaunchError,))

@@ -16,7 +16,7 @@ def _sigmoid(x):
 
 
 @triton.jit
-def _capped(x, CAP: tl.constexpr):
+def capped(x, CAP: tl.constexpr):
     """CAP * tanh(x / CAP), and its slope. Near 0 a series takes over, because the difference cancels."""
     x = x * (1 / CAP)
     square = x * x
@@ -39,7 +39,7 @@ def gate_of(g, ACTIVATION: tl.constexpr):
         opening = _sigmoid(g * ACTIVATION.alpha)
         slope = opening
         if ACTIVATION.gate_cap is not None:
-            g, inner = _capped(g, ACTIVATION.gate_cap)
+            g, inner = capped(g, ACTIVATION.gate_cap)
             slope *= inner
         gate = g * opening
         slope += gate * (1 - opening) * ACTIVATION.alpha
@@ -60,7 +60,7 @@ def up_of(u, ACTIVATION: tl.constexpr):
             u > ACTIVATION.limit, ACTIVATION.limit, tl.where(-u > ACTIVATION.limit, 0 - ACTIVATION.limit, u)
         )
     if ACTIVATION.up_cap is not None:
-        up, slope = _capped(up, ACTIVATION.up_cap)
+        up, slope = capped(up, ACTIVATION.up_cap)
     if ACTIVATION.limit is not None:
         slope = tl.where(tl.abs(u) > ACTIVATION.limit, 0.0, slope)
     if ACTIVATION.up_offset != 0:

@@ -1,7 +1,5 @@
 """Sorts the (token, slot) pairs by expert, and sums them by token again. Neither uses atomic operations."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -10,21 +8,9 @@ from torch import Tensor
 from hmc_kernels._backends.triton import launch, numbers
 from hmc_kernels._backends.triton.matrices import describe, read, span, write
 from hmc_kernels._core.size_classes import tile_rows
+from hmc_kernels._core.strides import EMPTY
+from hmc_kernels._ops.moe_ffn import Order
 from hmc_kernels._reference.common import check_ids
-
-
-class Rows(NamedTuple):
-    """The slots, stably sorted by expert, with the unused ones last.
-
-    Attributes:
-        ends: Of each expert's rows [E].
-        slots, tokens, weights: Each row's place in [T * K], its token, and its weight in float32.
-    """
-
-    ends: Tensor
-    slots: Tensor
-    tokens: Tensor
-    weights: Tensor
 
 
 @triton.jit
@@ -36,12 +22,18 @@ def _experts_of(ids, slots, mask, experts):
     return tl.where(valid, found, experts).to(tl.int32)
 
 
+@triton.jit
+def _put(order, row, slot, weights, there, mask, TOP_K: tl.constexpr):
+    """Of the slots that are `there`, those in `mask` go to these rows."""
+    tl.store(order.slots + row, slot, mask)
+    tl.store(order.tokens + row, slot // TOP_K, mask)
+    tl.store(order.weights + row, numbers.widen(tl.load(weights + slot, there, 0.0)), mask)
+    tl.store(tl.broadcast_to(order.places + slot, row.shape), row, mask)
+
+
 @triton.jit(do_not_specialize=["experts", "count"])
-def _sort(
-    ends, slots, tokens, row_weights, ids, weights, experts, count,
-    TOP_K: tl.constexpr, OWN: tl.constexpr, SIZE: tl.constexpr,
-):  # fmt: skip
-    """A program reads all the ids twice: to count those below its OWN experts, and to place their rows."""
+def _sort(order, ids, weights, experts, count, TOP_K: tl.constexpr, OWN: tl.constexpr, SIZE: tl.constexpr):
+    """For few slots. A program reads all twice: to count those below its OWN experts, and to place theirs."""
     expert = (tl.program_id(0) * OWN + tl.arange(0, OWN))[:, None]
     lane = tl.arange(0, SIZE)[None, :]
     below = tl.full((OWN, SIZE), 0, tl.int32)
@@ -52,18 +44,45 @@ def _sort(
     for first in range(0, count, SIZE):
         slot = first + lane
         own = (_experts_of(ids, slot, slot < count, experts) == expert) & (slot < count)
-        weight = numbers.widen(tl.load(weights + slot, slot < count, 0.0))
-        row = end + tl.cumsum(own.to(tl.int32), 1) - 1
-        tl.store(slots + row, slot, own)
-        tl.store(tokens + row, slot // TOP_K, own)
-        tl.store(row_weights + row, weight, own)
+        _put(order, end + tl.cumsum(own.to(tl.int32), 1) - 1, slot, weights, slot < count, own, TOP_K)
         end += tl.sum(own.to(tl.int32), 1, keep_dims=True)
-    tl.store(ends + expert, end, expert < experts)
+    tl.store(order.ends + expert, end, expert < experts)
+
+
+@triton.jit
+def _block_of_slots(table, ids, experts, count, SIZE: tl.constexpr):
+    """Each slot, its expert's cell of `table` [E + 1, blocks], and the block's slots of that expert.
+
+    Those are counted twice: all of them, and the ones after this slot.
+    """
+    slot = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    expert = _experts_of(ids, slot, slot < count, experts)
+    alike = (expert[:, None] == expert[None, :]) & (slot < count)[None, :]
+    later = tl.sum((alike & (slot[None, :] > slot[:, None])).to(tl.int32), 1)
+    cell = table + expert.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    return slot, cell, tl.sum(alike.to(tl.int32), 1), later
+
+
+@triton.jit(do_not_specialize=["experts", "count"])
+def _count(table, ids, experts, count, SIZE: tl.constexpr):
+    slot, cell, alike, later = _block_of_slots(table, ids, experts, count, SIZE)
+    tl.store(cell, alike, (slot < count) & (later == 0))
+
+
+@triton.jit(do_not_specialize=["experts", "count"])
+def _place(order, table, ids, weights, experts, count, TOP_K: tl.constexpr, SIZE: tl.constexpr):
+    """`table` now holds the running sum of the counts: where each block's slots of each expert end."""
+    slot, cell, _, later = _block_of_slots(table, ids, experts, count, SIZE)
+    _put(order, tl.load(cell) - 1 - later, slot, weights, slot < count, slot < count, TOP_K)
+    for first in range(tl.program_id(0) * SIZE, experts, tl.num_programs(0) * SIZE):
+        expert = first + tl.arange(0, SIZE)
+        last = table + (expert + 1).to(tl.int64) * tl.num_programs(0) - 1
+        tl.store(order.ends + expert, tl.load(last, expert < experts), expert < experts)
 
 
 @triton.jit(do_not_specialize=["experts", "tokens"])
 def _combine(
-    out, by_slot, ids, weights, experts, tokens,
+    out, rows, places, ids, weights, experts, tokens,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
@@ -73,7 +92,8 @@ def _combine(
         slot = token * TOP_K + place
         expert = tl.load(ids + slot, present, experts)
         used = (expert >= 0) & (expert < experts)
-        term = read(by_slot, 0, None, slot, used, first, WIDTH, None, SIZE, tl.float32)
+        row = tl.load(places + slot, present, 0).to(tl.int64)
+        term = read(rows, 0, None, row, used, first, WIDTH, None, SIZE, tl.float32)
         if weights is not None:
             term *= numbers.widen(tl.load(weights + slot, used, 0.0))[:, None]
         total += term
@@ -103,32 +123,34 @@ def _weights_gradient(
     numbers.store(out.data + at, total, slot < count)
 
 
-def sort(indices: Tensor, weights: Tensor, experts: int) -> Rows:
-    """`indices` and `weights` are contiguous, here and below."""
+def sort(indices: Tensor, weights: Tensor, experts: int, out: Order | None = None) -> Order:
+    """A counting sort. `indices` and `weights` are contiguous, here and below."""
     if indices.is_cpu:  # the interpreter skips a kernel's assertions
         check_ids("expert id", indices, experts, unused=True)
-    count = indices.numel()
-    ends, slots, tokens = (indices.new_empty(size, dtype=torch.int32) for size in (experts, count, count))
-    rows = Rows(ends, slots, tokens, weights.new_empty(count, dtype=torch.float32))
-    own, size = (16, 256) if tile_rows(count // experts) == 16 else (1, 4096)
-    launch.launch(
-        _sort,
-        (triton.cdiv(experts + 1, own),),
-        *(*rows, indices, weights, experts, count),
-        **{"TOP_K": indices.shape[1], "OWN": own, "SIZE": size, "num_warps": 16},
-        **launch.WITH_ASSERTIONS,
-    )
-    return rows
+    out, (count, top_k) = out or Order.allocate(EMPTY, indices, experts), (indices.numel(), indices.shape[1])
+    if tile_rows(count // experts) == 16:
+        options = {"TOP_K": top_k, "OWN": 16, "SIZE": 256, "num_warps": 16, **launch.WITH_ASSERTIONS}
+        launch.launch(
+            _sort, (triton.cdiv(experts + 1, 16),), out, indices, weights, experts, count, **options
+        )
+        return out
+    options = {"SIZE": 512 if launch.properties(indices.device).interpreted else 128, "num_warps": 8}
+    grid = (triton.cdiv(count, options["SIZE"]),)
+    table = indices.new_zeros((experts + 1) * grid[0], dtype=torch.int32)
+    launch.launch(_count, grid, table, indices, experts, count, **options, **launch.WITH_ASSERTIONS)
+    table = table.cumsum(0, dtype=torch.int32)
+    launch.launch(_place, grid, out, table, indices, weights, experts, count, TOP_K=top_k, **options)
+    return out
 
 
-def combine(out: Tensor, by_slot: Tensor, indices: Tensor, weights: Tensor | None, experts: int) -> None:
-    """out [T, H] = the weighted sum of by_slot [T * K, H] over each token's used slots, in their order."""
+def combine(out: Tensor, rows: Tensor, order: Order, indices: Tensor, weights: Tensor | None) -> None:
+    """out [T, H] = the weighted sum of the rows [T * K, H] of each token's used slots, in their order."""
     (tokens, width), size = out.shape, min(1024, triton.next_power_of_2(out.shape[1]))
     together = (16384 if launch.properties(out.device).interpreted else 1024) // size
     launch.launch(
         _combine,
         (triton.cdiv(tokens, together), triton.cdiv(width, size)),
-        *(describe(out), describe(by_slot), indices, weights, experts, tokens),
+        *(describe(out), describe(rows), order.places, indices, weights, len(order.ends), tokens),
         **{"TOP_K": indices.shape[1], "WIDTH": width, "TOKENS": together, "SIZE": size},
     )
 

@@ -1,9 +1,11 @@
 """The one way in which kernels are launched, and what they may know about the device.
 
-Call these as `launch.launch` and `launch.properties`, so that tests can stand in for a GPU.
+Call these as `launch.launch`, `launch.properties` and so on, so that tests can stand in for a GPU.
 """
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +47,21 @@ def precision(dtype: torch.dtype) -> str:
     """For `numbers.dot`: float32 products are exact unless the user has allowed torch TF32."""
     allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allowed else "ieee"
+
+
+def can_time(device: torch.device) -> bool:
+    """Whether the host may wait for it now."""
+    return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+
+def milliseconds(run: Callable[[], object], device: torch.device) -> float:
+    """The best of a few runs. They are queued together, so that the host's time stays out of it."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
+    for event in events:
+        run()
+        event.record(torch.cuda.current_stream(device))
+    events[-1].synchronize()
+    return min(start.elapsed_time(end) for start, end in itertools.pairwise(events))
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,16 +23,29 @@ from hmc_kernels._backends.triton.mla_lists import (
     tile_rows,
 )
 from hmc_kernels._backends.triton.numbers import dot, narrow, store, widen
+from hmc_kernels._core.size_classes import FEW_QUERIES
 from hmc_kernels._ops.attention import Attended
 from hmc_kernels._ops.mla import Mla, MlaBackward
 
 _MARGIN = 8192  # bytes of shared memory for reductions and changes of layout
+_MOST_SPLITS = tl.constexpr(32)
 
 
 @triton.jit
 def _store_columns(rows, there, first, tile, WIDTH: tl.constexpr):
     column = first + tl.arange(0, tile.shape[1])[None, :]
     store(rows[:, None] + column, tile, there[:, None] & (column < WIDTH))
+
+
+@triton.jit
+def _scores(heads, values, scale, PRECISION: tl.constexpr):
+    """Triton gives each warp whole rows of a product that feeds another, so that two groups of warps would
+    compute the same 64 rows. It does not follow a result through a branch, and then shares out the keys.
+    """
+    scores = dot(heads, tl.trans(values), None, PRECISION)
+    if scale != 1:
+        scores *= scale
+    return scores
 
 
 @triton.jit(do_not_specialize=["queries", "original_count"])
@@ -43,7 +57,8 @@ def _attend(
 ):  # fmt: skip
     """Without `DEPTH`, a program holds whole rows, as `COLUMNS` and a `TAIL`, and reads each key once.
 
-    With it, programs share out the columns of the result, and each computes the scores again.
+    With it, programs share out the columns of the result, and each computes the scores again. Those along the
+    grid's third axis take turns at the keys, and each leaves a result of its own.
     """
     BLOCKS: tl.constexpr = (GROUP * HEADS + ROWS - 1) // ROWS
     tile, first = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1) * COLUMNS
@@ -54,23 +69,25 @@ def _attend(
     if TAIL:
         heads_tail = load_columns(q_rows, there, COLUMNS, TAIL, WIDTH)
         total_tail = tl.full((ROWS, TAIL), 0, tl.float32)
-    largest = tl.full((ROWS,), float("-inf"), tl.float32) if sinks is None else widen(tl.load(sinks + head))
+    largest, split = tl.full((ROWS,), float("-inf"), tl.float32), tl.program_id(2)
+    if sinks is not None:
+        largest = tl.where(split == 0, widen(tl.load(sinks + head)), largest)
     mass = tl.full((ROWS,), 1, tl.float32)
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     count = tl.load(lists.counts + tile)
-    for start in range(0, count, KEYS):
+    for start in range(split * KEYS, count, tl.num_programs(2) * KEYS):
         slot = start + tl.arange(0, KEYS)
         place, listed = tile * lists.room + slot, slot < count
         _, rows = key_rows(keys, original_count, lists, place, listed)
         values = load_columns(rows, listed, first, COLUMNS, WIDTH)
         if DEPTH:
-            scores = products(q_rows, there, rows, listed, WIDTH, DEPTH, PRECISION)
+            scores = products(q_rows, there, rows, listed, WIDTH, DEPTH, PRECISION) * scale
         else:
-            scores = dot(heads, tl.trans(values), None, PRECISION)
+            scores = _scores(heads, values, scale, PRECISION)
         if TAIL:
             values_tail = load_columns(rows, listed, COLUMNS, TAIL, WIDTH)
-            scores = dot(heads_tail, tl.trans(values_tail), scores, PRECISION)
-        scores = tl.where(is_read(lists, place, listed, query, GROUP), scores * scale, float("-inf"))
+            scores += _scores(heads_tail, values_tail, scale, PRECISION)
+        scores = tl.where(is_read(lists, place, listed, query, GROUP), scores, float("-inf"))
         larger = tl.maximum(largest, tl.max(scores, 1))
         shift = tl.where(larger == float("-inf"), 0.0, larger)
         fade, shares = tl.exp(largest - shift), tl.exp(scores - shift[:, None])
@@ -80,11 +97,37 @@ def _attend(
         if TAIL_IS_VALUE:
             total_tail = dot(weights, values_tail, total_tail * fade[:, None], PRECISION)
     mass = tl.where(mass == 0, 1.0, mass)
-    row, inverse = query * HEADS + head, 1 / mass[:, None]
+    row, inverse = (split * queries + query) * HEADS + head, 1 / mass[:, None]
     _store_columns(out + row * WIDTH, there, first, total * inverse, WIDTH)
     if TAIL:
         _store_columns(out + row * WIDTH, there, COLUMNS, total_tail * inverse, WIDTH)
     tl.store(log_sums + row, largest + tl.log(mass), there & (first == 0))
+
+
+@triton.jit(do_not_specialize=["count", "splits"])
+def _merge(
+    out, log_sums, parts, part_sums, count, splits,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Each split's result counts by its share of the whole sum."""
+    row, first = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
+    split, there = tl.arange(0, _MOST_SPLITS), row < count
+    own = tl.load(
+        part_sums + split[None, :] * count + row[:, None],
+        there[:, None] & (split < splits)[None, :],
+        float("-inf"),
+    )
+    largest = tl.max(own, 1)
+    shift = tl.where(largest == float("-inf"), 0.0, largest)
+    mass = tl.sum(tl.exp(own - shift[:, None]), 1)
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    for one in tl.range(splits, num_stages=4):
+        share = tl.exp(tl.load(part_sums + one * count + row, there, 0.0) - shift)
+        total += share[:, None] * load_columns(
+            parts + (one * count + row) * WIDTH, there, first, COLUMNS, WIDTH
+        )
+    _store_columns(out + row * WIDTH, there, first, total / tl.where(mass == 0, 1.0, mass)[:, None], WIDTH)
+    tl.store(log_sums + row, shift + tl.log(mass), there & (first == 0))
 
 
 def _tiles(q: Tensor, values: int) -> dict[str, Any]:
@@ -100,12 +143,21 @@ def _tiles(q: Tensor, values: int) -> dict[str, Any]:
         return whole | {"ROWS": tile_size(rows, 512), "KEYS": LONGEST_BLOCK}
     if size == 2 and tail <= 128:
         # Found by compiling: sm_100 keeps one more block, and converts more for a tail.
-        copies, margin = (3, 5 * _MARGIN if tail else _MARGIN) if device.capability >= 100 else (2, _MARGIN)
-        for most, keys in ((64, 64), (64, 32), (32, 32), (32, 16), (16, 16)):
+        copies, margin = (
+            (3, 5 * _MARGIN if tail else _MARGIN) if device.capability >= 100 else (2, 2 * _MARGIN)
+        )
+        large = ((64, 64), (64, 32), (32, 32), (32, 16)) if len(q) > FEW_QUERIES else ((16, 32),)
+        for most, keys in (*large, (16, 16)):
             if (most + copies * keys) * (columns + tail) * size + margin <= device.shared_memory:
                 rows = tile_size(rows, most)
-                warps = 8 if rows * (columns + tail) > 64 * 256 else 4
-                return whole | {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": 2}
+                warps = 8 if rows * (columns + tail) >= 64 * 256 else 4
+                return whole | {
+                    "ROWS": rows,
+                    "KEYS": keys,
+                    "num_warps": warps,
+                    "num_stages": 2,
+                    "maxnreg": 255,
+                }
     sliced = {
         "COLUMNS": tile_size(width, 128),
         "TAIL": 0,
@@ -121,19 +173,34 @@ def mla(call: Mla, out: Attended) -> None:
     (_, heads, width), keys = q.shape, rows_of(q, parts)
     tiles = _tiles(q, (call.original and call.original.values) or width)
     blocks = triton.cdiv(group * heads, tiles["ROWS"])
-    for run in runs(len(q), group, 8 * room_for(parts, group) // group):
+    slices = triton.cdiv(width, tiles["COLUMNS"] + tiles["TAIL"])
+
+    def attend(run: slice, splits: int, results: Tensor, log_sums: Tensor) -> None:
         lists, some = list_keys(q, parts, run), q[run]
         launch.launch(
             _attend,
-            (len(lists.counts) * blocks, triton.cdiv(width, tiles["COLUMNS"] + tiles["TAIL"])),
+            (len(lists.counts) * blocks, slices, splits),
             *(some, *q.stride()[:2], keys, original_count(parts), lists),
-            *(sinks, out.out[run], out.log_sums[run], len(some), call.scale),
-            HEADS=heads,
-            WIDTH=width,
-            GROUP=group,
-            PRECISION=precision(q.dtype),
-            **tiles,
+            *(sinks, results, log_sums, len(some), float(call.scale)),
+            **{"HEADS": heads, "WIDTH": width, "GROUP": group, "PRECISION": precision(q.dtype), **tiles},
         )
+
+    if not 0 < len(q) <= FEW_QUERIES:
+        for run in runs(len(q), group, 8 * room_for(parts, group) // group):
+            attend(run, 1, out.out[run], out.log_sums[run])
+        return
+    device, programs = launch.properties(q.device), triton.cdiv(len(q), group) * blocks * slices
+    wanted = triton.cdiv(2 * device.processors, programs)
+    splits = min(wanted, room_for(parts, group) // tiles["KEYS"], _MOST_SPLITS.value)
+    results, log_sums = (q.new_empty(splits, *x.shape, dtype=torch.float32) for x in (q, out.log_sums))
+    attend(slice(None), splits, results, log_sums)
+    rows, columns, count = 256 if device.interpreted else 4, tile_size(width, 256), len(q) * heads
+    launch.launch(
+        _merge,
+        (triton.cdiv(count, rows), triton.cdiv(width, columns)),
+        *(out.out, out.log_sums, results, log_sums, count, splits),
+        **{"WIDTH": width, "ROWS": rows, "COLUMNS": columns},
+    )
 
 
 KERNELS = {Mla.name: DeviceKernel(mla), MlaBackward.name: DeviceKernel(mla_backward, unsupported_reason)}

@@ -1,8 +1,8 @@
-"""Sparse flash MLA's backward pass, as two plain products for each run of queries.
+"""Sparse flash MLA's backward pass, as plain products for each run of queries.
 
 Heads of 512 values leave no registers for one kernel to hold the gradients of both queries and keys. So the
-first kernel leaves the probabilities and their gradients in a bounded workspace. The second takes a slice of
-the columns for all of a tile's heads, and so adds to each key's gradient once.
+first kernel leaves the probabilities and their gradients in a bounded workspace. The second finds the
+queries' gradient from it, and `mla_keys` that of the keys.
 """
 
 from typing import Any
@@ -14,9 +14,11 @@ from torch import Tensor
 
 from hmc_kernels._backends.triton import launch
 from hmc_kernels._backends.triton.keys import load_columns, precision, runs, tile_size, unit_stride
+from hmc_kernels._backends.triton.mla_keys import QUERIES, add_to_keys, table_bytes
 from hmc_kernels._backends.triton.mla_lists import (
     LONGEST_BLOCK,
     group_size,
+    head_rows,
     is_read,
     key_rows,
     list_keys,
@@ -24,15 +26,11 @@ from hmc_kernels._backends.triton.mla_lists import (
     room_for,
     rows_of,
     tile_rows,
+    workspace_cells,
 )
 from hmc_kernels._backends.triton.numbers import dot, store, widen
+from hmc_kernels._core.size_classes import FEW_QUERIES
 from hmc_kernels._ops.mla import MlaBackward, MlaGradients
-
-
-@triton.jit
-def _head_rows(operand, query, head):
-    pointer, query_stride, head_stride = operand
-    return pointer + query * query_stride + head.to(tl.int64) * head_stride
 
 
 @triton.jit(do_not_specialize=["queries", "original_count"])
@@ -45,10 +43,10 @@ def _differentiate_scores(
     BLOCKS: tl.constexpr = (GROUP * HEADS + ROWS - 1) // ROWS
     tile = (tl.program_id(0) // BLOCKS).to(tl.int64)
     query, head, there = tile_rows(tile, tl.program_id(0) % BLOCKS, queries, HEADS, GROUP, ROWS)
-    q_rows, grad_rows, row = _head_rows(q, query, head), _head_rows(grad, query, head), query * HEADS + head
+    q_rows, grad_rows, row = head_rows(q, query, head), head_rows(grad, query, head), query * HEADS + head
     terms = tl.full((ROWS, DEPTH), 0, tl.float32)
     for first in range(0, WIDTH, DEPTH):
-        outputs = load_columns(_head_rows(out, query, head), there, first, DEPTH, WIDTH)
+        outputs = load_columns(head_rows(out, query, head), there, first, DEPTH, WIDTH)
         terms += widen(outputs) * widen(load_columns(grad_rows, there, first, DEPTH, WIDTH))
     means = tl.sum(terms, 1)
     shift = widen(tl.load(log_sums + row, there, 0.0))
@@ -69,16 +67,16 @@ def _differentiate_scores(
             )
         read = is_read(lists, place, listed, query, GROUP) & there[:, None]
         share = tl.exp(tl.where(read, scores * scale - shift[:, None], float("-inf")))
-        cell = row[:, None] * lists.room + slot[None, :]
-        store(shares + cell, share, there[:, None])
-        store(grad_scores + cell, tl.where(read, share * (grad_shares - means[:, None]), 0.0), there[:, None])
+        cell, exists = workspace_cells(place, tl.program_id(0) % BLOCKS, HEADS, GROUP, ROWS)
+        store(shares + cell, share, exists)
+        store(grad_scores + cell, tl.where(read, share * (grad_shares - means[:, None]), 0.0), exists)
         if mean_shares is not None:
             tl.atomic_add(mean_shares + place, tl.sum(share, 0) / HEADS, listed, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["queries", "original_count"])
-def _differentiate_operands(
-    q, grad, keys, original_count, lists, shares, grad_scores, queries, scale, grad_q, grad_keys,
+def _differentiate_queries(
+    grad_q, keys, original_count, lists, grad_scores, queries, scale,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -88,35 +86,21 @@ def _differentiate_operands(
     block, first = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * COLUMNS
     tile = (block // BLOCKS).to(tl.int64)
     query, head, there = tile_rows(tile, block % BLOCKS, queries, HEADS, GROUP, ROWS)
-    heads = load_columns(_head_rows(q, query, head), there, first, COLUMNS, WIDTH)
-    grads = load_columns(_head_rows(grad, query, head), there, first, COLUMNS, WIDTH)
     row, column = query * HEADS + head, first + tl.arange(0, COLUMNS)[None, :]
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     count = tl.load(lists.counts + tile)
     for start in range(0, count, KEYS):
         slot = start + tl.arange(0, KEYS)
-        listed = slot < count
-        key, rows = key_rows(keys, original_count, lists, tile * lists.room + slot, listed)
-        cell = row[:, None] * lists.room + slot[None, :]
-        share, grad_score = (
-            tl.load(shares + cell, there[:, None], 0.0),
-            tl.load(grad_scores + cell, there[:, None], 0.0),
-        )
-        total = dot(grad_score, load_columns(rows, listed, first, COLUMNS, WIDTH), total, PRECISION)
-        # Transposed, because warps share out only the rows of a product that feeds another.
-        by_key = dot(tl.trans(heads), grad_score, None, PRECISION) * scale
-        by_key = tl.trans(dot(tl.trans(grads), share, by_key, PRECISION))
-        tl.atomic_add(
-            grad_keys + key[:, None] * WIDTH + column,
-            by_key,
-            listed[:, None] & (column < WIDTH),
-            sem="relaxed",
-        )
+        place, listed = tile * lists.room + slot, slot < count
+        _, rows = key_rows(keys, original_count, lists, place, listed)
+        cell, exists = workspace_cells(place, block % BLOCKS, HEADS, GROUP, ROWS)
+        values = load_columns(rows, listed, first, COLUMNS, WIDTH)
+        total = dot(tl.load(grad_scores + cell, exists, 0.0), values, total, PRECISION)
     store(grad_q + row[:, None] * WIDTH + column, total * scale, there[:, None] & (column < WIDTH))
 
 
 def _tiles(q: Tensor, group: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For each of the two kernels."""
+    """For the scores, and for the products with them."""
     (_, heads, width), device = q.shape, launch.properties(q.device)
     if device.interpreted:
         both = {"ROWS": tile_size(group * heads, 512), "KEYS": LONGEST_BLOCK}
@@ -145,6 +129,7 @@ def mla_backward(call: MlaBackward, out: MlaGradients) -> None:
     totals = q.new_zeros(sum(counts), width, dtype=torch.float32)
     sinks = None if call.sinks is None else call.sinks.contiguous()
     sink_terms = None if sinks is None else totals.new_empty(q.shape[:2])
+    scale, many = float(call.scale), len(q) > FEW_QUERIES
     sizes = {"HEADS": heads, "WIDTH": width, "GROUP": group, "PRECISION": precision(q.dtype)}
 
     def differentiate(run: slice) -> None:
@@ -153,18 +138,22 @@ def mla_backward(call: MlaBackward, out: MlaGradients) -> None:
         # The cell to spare stays zero, and is the one that a place of -1 finds.
         means = None if all(t is None for t in shares) else totals.new_zeros(lists.rows.numel() + 1)
         q_rows, grad_rows, out_rows = ((t[run], t.stride(0), t.stride(1)) for t in (q, grad, attended))
-        workspace = q.new_empty(2, queries * heads, room)
-        common = (q_rows, grad_rows, keys, original_count(parts), lists, *workspace, queries, call.scale)
+        workspace = [q.new_empty(len(lists.counts), room, group * heads) for _ in range(2)]
+        common = (q_rows, grad_rows, keys, original_count(parts), lists, *workspace, queries, scale)
         blocks = [len(lists.counts) * triton.cdiv(group * heads, each["ROWS"]) for each in (first, second)]
         rest = (out_rows, log_sums[run], sinks, None if sink_terms is None else sink_terms[run], means)
         launch.launch(_differentiate_scores, (blocks[0],), *common, *rest, **sizes, **first)
         grid = (blocks[1] * triton.cdiv(width, second["COLUMNS"]),)
-        launch.launch(_differentiate_operands, grid, *common, out.grad_q[run], totals, **sizes, **second)
+        operands = out.grad_q[run], keys, original_count(parts), lists, workspace[1], queries, scale
+        launch.launch(_differentiate_queries, grid, *operands, **sizes, **second)
+        add_to_keys(totals, (q_rows, grad_rows, *workspace, queries, scale), lists, many, sizes | second)
         for target, place in zip(shares, places, strict=True):
             if target is not None and means is not None:
                 target[run] = means[place]
 
-    for run in runs(len(q), group, room * (2 * heads * q.element_size() + 12)):
+    for run in runs(
+        len(q), QUERIES.value, room * (2 * heads * q.element_size() + 13) + table_bytes(len(totals), room)
+    ):
         differentiate(run)
     for target, total in zip((out.grad_original, out.grad_compressed), totals.split(counts), strict=True):
         if target is not None:

@@ -161,3 +161,16 @@ def is_read(lists, place, there, query, GROUP: tl.constexpr):
     else:
         readers = tl.load(lists.readers + place, there, 0)
         return (readers[None, :] >> (query % GROUP).to(tl.int32)[:, None]) & 1 != 0
+
+
+@triton.jit
+def head_rows(operand, query, head):
+    pointer, query_stride, head_stride = operand
+    return pointer + query * query_stride + head.to(tl.int64) * head_stride
+
+
+@triton.jit
+def workspace_cells(place, block, HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """[rows, keys] in backward's workspace [tiles, room, a tile's rows], and which of them exist."""
+    row = (block * ROWS + tl.arange(0, ROWS))[:, None]
+    return place[None, :] * (GROUP * HEADS) + row, row < GROUP * HEADS

@@ -1,22 +1,22 @@
 """The experts. No shape depends on the routing and the host reads no value, so a CUDA graph can hold a layer.
 
-Forward is four launches: sort, project and activate, project down, combine. A row is a (token, slot) pair.
+Forward sorts, projects and activates, projects down, and combines. A row is a (token, slot) pair.
 """
 
 import torch
 from torch import Tensor
 
 from hmc_kernels._backends.device.toolkit import DeviceKernel
-from hmc_kernels._backends.triton.dispatch import Rows, combine, sort, weights_gradient
-from hmc_kernels._backends.triton.matrices import unsupported_weight
+from hmc_kernels._backends.triton.dispatch import combine, sort, weights_gradient
+from hmc_kernels._backends.triton.grouped_mm import multiply_groups, outer_groups
 from hmc_kernels._backends.triton.outer import outer
 from hmc_kernels._backends.triton.product import Product, multiply
 from hmc_kernels._backends.triton.projection import project, project_backward
-from hmc_kernels._backends.triton.quantize import MOST_ROWS, dequantized, quantize, quantized
+from hmc_kernels._backends.triton.quantize import MOST_ROWS, dequantized, int8_input, quantize, quantized
 from hmc_kernels._core.lora import LoRAWeights
 from hmc_kernels._core.operator import require_saved
 from hmc_kernels._core.quantized import COLUMNWISE, QuantizedWeight, Weight
-from hmc_kernels._ops.moe_ffn import MoeFfn, MoeFfnBackward, MoeGradients, MoeOutputs
+from hmc_kernels._ops.moe_ffn import MoeFfn, MoeFfnBackward, MoeGradients, MoeOutputs, Order
 
 
 def _dense(factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -27,13 +27,14 @@ def _dense(factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _terms(
-    rows: Rows,
+    rows: Order,
     x: Tensor,
     sources: Tensor | None,
     stack: Weight,
     adapter: LoRAWeights | None,
     mxfp8: bool,
     lora_hidden: Tensor | None = None,
+    int8_activations: bool = False,
 ) -> Product:
     """x[sources] through stack [E, outputs, inputs] and its adapter. It fills `lora_hidden`."""
     lora_b = None
@@ -44,7 +45,8 @@ def _terms(
         multiply(lora_hidden, Product(x, lora_a.mT, sources), x.dtype, rows.ends, scale=float(adapter.scale))
     if mxfp8 and isinstance(stack, Tensor):
         stack = quantized(stack)
-    return Product(quantized(x) if mxfp8 else x, stack.mT, sources, lora_hidden=lora_hidden, lora_b=lora_b)
+    left = quantized(x) if mxfp8 else int8_input(x, stack) if int8_activations else x
+    return Product(left, stack.mT, sources, lora_hidden=lora_hidden, lora_b=lora_b)
 
 
 def _transposed(adapter: LoRAWeights | None) -> LoRAWeights | None:
@@ -53,14 +55,14 @@ def _transposed(adapter: LoRAWeights | None) -> LoRAWeights | None:
 
 def _stack_gradient(
     out: Tensor,
-    rows: Rows,
+    rows: Order,
     left: Tensor,
     right: Tensor,
     sources: tuple[Tensor | None, Tensor | None],
     mxfp8: bool,
 ) -> None:
     if not mxfp8:
-        outer(out, left, right, left.dtype, rows.ends, sources)
+        outer_groups(out, left, right, rows.ends, sources)
         return
     one, other = (
         quantized(side if own is None else side.index_select(0, own), COLUMNWISE, rows.ends)
@@ -71,24 +73,26 @@ def _stack_gradient(
 
 def moe_ffn(call: MoeFfn, out: MoeOutputs) -> None:
     x, indices, weights, saved = call.x, call.indices.contiguous(), call.weights.contiguous(), out.saved
-    count, (experts, hidden, width) = indices.numel(), call.down.shape
-    rows, activated, projected = sort(indices, weights, experts), x.new_empty(count, width), saved.projected
+    count, (experts, _, width) = indices.numel(), call.down.shape
+    rows, int8 = sort(indices, weights, experts, saved.order), call.int8_activations
+    activated, projected = x.new_empty(count, width), saved.projected
     if isinstance(projected, QuantizedWeight):
         projected = x.new_empty(projected.shape)
     terms = _terms(
-        rows, x, rows.tokens, call.gate_up, call.gate_up_adapter, call.mxfp8, saved.gate_up_lora_hidden
+        rows, x, rows.tokens, call.gate_up, call.gate_up_adapter, call.mxfp8, saved.gate_up_lora_hidden, int8
     )
     project(activated, projected, terms._replace(bias=call.gate_up_bias), rows, call.activation)
     if isinstance(saved.projected, QuantizedWeight) and projected is not None:
         quantize(projected, saved.projected, None)
     del projected, terms
-    terms = _terms(rows, activated, None, call.down, call.down_adapter, call.mxfp8, saved.down_lora_hidden)
+    terms = _terms(
+        rows, activated, None, call.down, call.down_adapter, call.mxfp8, saved.down_lora_hidden, int8
+    )
     terms = terms._replace(bias=call.down_bias)
-    by_slot = multiply(x.new_empty(count, hidden), terms, x.dtype, rows.ends, rows.slots)
-    combine(out.y, by_slot, indices, weights, experts)
+    combine(out.y, multiply_groups(terms, x, count, rows.ends), rows, indices, weights)
 
 
-def _down_backward(call: MoeFfnBackward, out: MoeGradients, rows: Rows, indices: Tensor) -> Tensor:
+def _down_backward(call: MoeFfnBackward, out: MoeGradients, rows: Order, indices: Tensor) -> Tensor:
     """Returns the gradient of the projected rows."""
     # The gradient of a sum is one expanded value, which tiles could only read one by one.
     grad, dtype, grad_adapter = call.grad_y.contiguous(), call.x.dtype, out.grad_down_adapter
@@ -117,8 +121,10 @@ def _down_backward(call: MoeFfnBackward, out: MoeGradients, rows: Rows, indices:
 
 def moe_ffn_backward(call: MoeFfnBackward, out: MoeGradients) -> None:
     x, indices, grad_adapter = call.x, call.indices.contiguous(), out.grad_gate_up_adapter
-    count, (experts, hidden, _) = indices.numel(), call.down.shape
-    rows = sort(indices, call.weights.contiguous(), experts)
+    count, rows = (
+        indices.numel(),
+        call.saved.order or sort(indices, call.weights.contiguous(), call.down.shape[0]),
+    )
     grad = _down_backward(call, out, rows, indices)
     if out.grad_gate_up is not None:
         _stack_gradient(out.grad_gate_up, rows, grad, x, (None, rows.tokens), call.mxfp8)
@@ -134,16 +140,17 @@ def moe_ffn_backward(call: MoeFfnBackward, out: MoeGradients) -> None:
     if grad_adapter.lora_a is not None and terms.lora_hidden is not None:
         outer(grad_adapter.lora_a, terms.lora_hidden, x, x.dtype, rows.ends, (None, rows.tokens))
     if out.grad_x is not None:
-        by_slot = multiply(x.new_empty(count, hidden), terms, x.dtype, rows.ends, rows.slots)
-        combine(out.grad_x, by_slot, indices, None, experts)
+        combine(out.grad_x, multiply_groups(terms, x, count, rows.ends), rows, indices, None)
 
 
 def unsupported_reason(call: MoeFfn | MoeFfnBackward, out: object) -> str | None:
-    return (
-        f"its kernels take at most {MOST_ROWS} slots"
-        if call.indices.numel() > MOST_ROWS
-        else unsupported_weight(call)
-    )
+    stack, activation = call.gate_up, call.activation
+    if call.indices.numel() > MOST_ROWS:
+        return f"its kernels take at most {MOST_ROWS} slots"
+    shares_bytes = isinstance(stack, QuantizedWeight) and stack.transposed and stack.spec.per_byte == 2
+    if shares_bytes and call.down.shape[2] % 2 and activation._inputs == 2 and not activation.interleaved:
+        return "its kernels cannot part the gate from the up projection inside a byte"
+    return None
 
 
 KERNELS = {

@@ -1,17 +1,18 @@
 """Products with quantized operands. They are decoded for the tensor cores, unless those take the codes."""
 
+import torch
 from torch import Tensor
 
 from hmc_kernels._backends.device.toolkit import DeviceKernel
 from hmc_kernels._backends.triton import block_scaled
-from hmc_kernels._backends.triton.matrices import unsupported_weight
 from hmc_kernels._backends.triton.outer import outer
-from hmc_kernels._backends.triton.product import EXACT, Product, multiply
+from hmc_kernels._backends.triton.product import EXACT, Product, multiply, multiply_dense
 from hmc_kernels._backends.triton.quantize import (
     MOST_ROWS,
     dequantize,
     dequantized,
     empty_mxfp8,
+    int8_input,
     quantize,
     quantized,
 )
@@ -19,7 +20,7 @@ from hmc_kernels._core.kernel import operands
 from hmc_kernels._core.quantized import COLUMNWISE, ROWWISE, QuantizedWeight
 from hmc_kernels._core.size_classes import MANY_ROWS
 from hmc_kernels._core.strides import as_rows
-from hmc_kernels._ops.linear import Linear, LinearGradients, Projected, QuantizedLinear
+from hmc_kernels._ops.linear import BatchedLinear, Linear, LinearGradients, Projected, QuantizedLinear
 from hmc_kernels._ops.mxfp8_linear import Mxfp8Linear, Mxfp8LinearBackward, Mxfp8Projected
 from hmc_kernels._ops.mxfp8_matmul import Mxfp8Matmul, Mxfp8Outer
 from hmc_kernels._ops.quantize import Dequantize, Quantize
@@ -48,11 +49,18 @@ def _outer(out: Tensor, left: QuantizedWeight, right: QuantizedWeight, ends: Ten
 
 
 def quantized_linear(call: QuantizedLinear, out: Projected) -> None:
-    x = as_rows(call.x)
+    x = int8_input(as_rows(call.x), call.weight) if call.int8_activations else as_rows(call.x)
     if len(x) >= MANY_ROWS:
         Linear(x=x, weight=dequantized(call.weight, x.dtype), bias=call.bias).reference(out)
     else:
-        multiply(as_rows(out.y), Product(x, call.weight.mT, bias=call.bias), x.dtype)
+        multiply_dense(as_rows(out.y), x, call.weight.mT, call.bias)
+
+
+def batched_linear(call: BatchedLinear, out: Projected) -> None:
+    x, (groups, rows, _) = call.x.flatten(0, 1), call.x.shape
+    if rows:
+        ends = torch.arange(rows, rows * groups + 1, rows, dtype=torch.int32, device=x.device)
+        multiply(out.y.view(len(x), -1), Product(x, call.weight.mT), x.dtype, ends)
 
 
 def mxfp8_linear(call: Mxfp8Linear, out: Mxfp8Projected) -> None:
@@ -77,9 +85,7 @@ def mxfp8_linear_backward(call: Mxfp8LinearBackward, out: LinearGradients) -> No
 def _unsupported_reason(call: object, out: object) -> str | None:
     _, first = next(operands(call))
     too_long = max(first.shape) > MOST_ROWS
-    return (
-        f"its kernel takes at most {MOST_ROWS} values along an axis" if too_long else unsupported_weight(call)
-    )
+    return f"its kernel takes at most {MOST_ROWS} values along an axis" if too_long else None
 
 
 def _unsupported_product(call: Mxfp8Matmul | Mxfp8Outer, out: object) -> str | None:
@@ -102,6 +108,7 @@ KERNELS = {
         lambda call, out: _outer(out.out, call.left, call.right, call.ends), _unsupported_product
     ),
     QuantizedLinear.name: DeviceKernel(quantized_linear, _unsupported_reason),
+    BatchedLinear.name: DeviceKernel(batched_linear, _unsupported_reason),
     Mxfp8Linear.name: DeviceKernel(mxfp8_linear, _unsupported_reason),
     Mxfp8LinearBackward.name: DeviceKernel(mxfp8_linear_backward, _unsupported_reason),
 }

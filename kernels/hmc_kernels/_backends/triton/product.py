@@ -1,5 +1,6 @@
-"""Rows times their group's matrix. The rows are gathered on the way in, or scattered on the way out."""
+"""Rows times their group's matrix. The rows may be gathered on the way in."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -7,11 +8,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hmc_kernels._backends.triton import block_scaled, launch, numbers
+from hmc_kernels._backends.triton import block_scaled, descriptors, launch, numbers
 from hmc_kernels._backends.triton.matrices import describe, read, read_quantized, scaled_dot, span, write
-from hmc_kernels._backends.triton.product_tiles import Tiles, choose_tiles, count_row_tiles, locate, place
+from hmc_kernels._backends.triton.product_tiles import (
+    Tiles,
+    choose_tiles,
+    count_row_tiles,
+    count_splits,
+    count_tiles,
+    locate,
+    place,
+)
 from hmc_kernels._backends.triton.quantize import dequantized
 from hmc_kernels._core.quantized import COLUMNWISE, QuantizedWeight, Weight
+from hmc_kernels._core.size_classes import tile_rows
 
 #: It holds the values of MXFP8 exactly.
 EXACT = torch.bfloat16
@@ -31,7 +41,7 @@ class Product(NamedTuple):
     lora_b: Tensor | None = None
 
     def prepare(
-        self, dtype: torch.dtype, rows: int, gap: int | None = None, widest: int = 256
+        self, dtype: torch.dtype, rows: int, gap: int | None = None, widest: int = 256, shares: bool = True
     ) -> tuple[tuple[Any, ...], dict[str, Any], Tiles]:
         """The arguments and constants that a kernel hands on to `product`, for `rows` in a typical group."""
         left, right, (depth, width) = self.left, self.right, self.right.shape[-2:]
@@ -40,10 +50,15 @@ class Product(NamedTuple):
             dtype = EXACT if both else dtype
             if not (both and block_scaled.is_offered(left.qdata.device)):
                 left = dequantized(left, dtype)  # once, and not again for each tile of columns
-        tiles = choose_tiles(left, right, dtype, rows, width, depth, widest)
+        tiles = choose_tiles(left, right, dtype, rows, width, depth, widest, shares)
         bias = None if self.bias is None else self.bias.unsqueeze(-2)
         added = map(describe, (bias, self.lora_hidden, self.lora_b))
-        arguments = (describe(left), describe(right, gap), *added, self.sources)
+        by_tma = [None, None]
+        if tiles.described and isinstance(right, Tensor):
+            by_tma[1] = descriptors.of_stack(right, tiles.depth, tiles.columns, gap)
+        if by_tma[1] is not None and self.sources is None:
+            by_tma[0] = descriptors.of_rows(left, tiles.rows, tiles.depth)
+        arguments = (describe(left), describe(right, gap), *by_tma, *added, self.sources)
         rank = 0 if self.lora_hidden is None else self.lora_hidden.shape[1]
         return arguments, {"DEPTH": depth, "RANK": rank, **tiles.options}, tiles
 
@@ -75,20 +90,36 @@ def step(
 
 @triton.jit
 def product(
-    left, right, bias, lora_hidden, lora_b, sources, group, rows, row_mask, first, limit, gap,
+    left, right, left_tma, right_tma, bias, lora_hidden, lora_b, sources,
+    group, first_row, end, first, limit, gap,
     DEPTH: tl.constexpr, RANK: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """A float32 tile of a `Product`: `rows` by the columns of a `span`."""
+    """A float32 tile of a `Product`: rows from `first_row` by the columns of a `span`.
+
+    Rows from `end` on hold anything. With splits, the grid's second axis says which part of the sum it is.
+    """
+    rows = first_row + tl.arange(0, TILES.rows)
+    row_mask = rows < end
     taken = rows if sources is None else tl.load(sources + rows, row_mask, 0).to(tl.int64)
     if TILES.swapped:
         total = tl.full((TILES.columns, TILES.rows), 0, tl.float32)
     else:
         total = tl.full((TILES.rows, TILES.columns), 0, tl.float32)
-    for at in range(0, DEPTH, TILES.depth):
-        total = step(
-            total, left, right, group, None, taken, row_mask, first, limit, gap, at, DEPTH,
-            TILES, TILES.depth, TILES.dtype,
-        )  # fmt: skip
+    PART: tl.constexpr = ((DEPTH - 1) // (TILES.depth * TILES.splits) + 1) * TILES.depth
+    for done in range(0, PART, TILES.depth):
+        at = done if TILES.splits == 1 else tl.program_id(1) * PART + done
+        if right_tma is None:
+            total = step(
+                total, left, right, group, None, taken, row_mask, first, limit, gap, at, DEPTH,
+                TILES, TILES.depth, TILES.dtype,
+            )  # fmt: skip
+        else:
+            if left_tma is None:
+                one = read(left, group, None, taken, row_mask, at, DEPTH, None, TILES.depth, TILES.dtype)
+            else:
+                one = left_tma.load([first_row.to(tl.int32), at])
+            other = descriptors.read_stack(right_tma, group, at, first, TILES)
+            total = numbers.dot(one, other, total, tl.constexpr(TILES.precision))
     if RANK > 0:
         SIZE: tl.constexpr = 16 if RANK <= 16 else 32
         for at in tl.range(0, RANK, SIZE, num_stages=1):
@@ -105,52 +136,89 @@ def product(
     return total
 
 
-@triton.jit(do_not_specialize=["groups", "count", "row_tiles"])
+@triton.jit
+def zero_rest(out, ends, groups, count, WIDTH: tl.constexpr):
+    """The programs take turns at the rows after the last group."""
+    ROWS: tl.constexpr = 256 if numbers.INTERPRETED else 16
+    start = tl.maximum(tl.load(ends + groups - 1).to(tl.int32), 0)
+    for top in range(start + tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+        rows, row_mask = span(top, count, None, ROWS, 1)
+        for first in range(0, WIDTH, 256):
+            columns, mask = span(first, WIDTH, None, 256, 1)
+            write(out, 0, rows, row_mask, columns, mask, tl.full((ROWS, 256), 0, tl.float32))
+
+
+@triton.jit(do_not_specialize=["groups", "count"])
 def _multiply(
-    out, left, right, bias, lora_hidden, lora_b, sources, targets, ends, groups, count, row_tiles, scale,
-    REST: tl.constexpr, WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr, RANK: tl.constexpr, TILES: tl.constexpr,
+    out, left, right, left_tma, right_tma, bias, lora_hidden, lora_b, sources, ends, groups, count, scale,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, RANK: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    row_tile, column_tile = place(tl.program_id(0), row_tiles, (WIDTH + TILES.columns - 1) // TILES.columns)
-    group, first_row, end = locate(row_tile, ends, groups, count, TILES.rows, REST)
-    if end == 0:
-        return
-    rows, first = first_row + tl.arange(0, TILES.rows), column_tile * TILES.columns
-    row_mask = rows < end
-    columns, mask = span(first, WIDTH, None, TILES.columns, 1)
-    if REST and group == groups:
-        write(out, 0, rows, row_mask, columns, mask, tl.full((TILES.rows, TILES.columns), 0, tl.float32))
-        return
-    total = product(
-        left, right, bias, lora_hidden, lora_b, sources, group, rows, row_mask, first, WIDTH, None,
-        DEPTH, RANK, TILES,
-    )  # fmt: skip
+    COLUMN_TILES: tl.constexpr = (WIDTH + TILES.columns - 1) // TILES.columns
+    row_tiles, split = count_tiles(ends, groups, count, TILES.rows), tl.program_id(1).to(tl.int64)
+    for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0), disable_licm=True):
+        row_tile, column_tile = place(tile, row_tiles, COLUMN_TILES)
+        group, first_row, end = locate(row_tile, ends, groups, count, TILES.rows)
+        first = column_tile * TILES.columns
+        total = product(
+            left, right, left_tma, right_tma, bias, lora_hidden, lora_b, sources,
+            group, first_row, end, first, WIDTH, None, DEPTH, RANK, TILES,
+        )  # fmt: skip
+        if scale is not None:
+            total *= scale
+        rows = first_row + tl.arange(0, TILES.rows)
+        columns, mask = span(first, WIDTH, None, TILES.columns, 1)
+        write(out, split, rows, rows < end, columns, mask, total)
     if scale is not None:
-        total *= scale
-    if targets is not None:
-        rows = tl.load(targets + rows, row_mask, 0).to(tl.int64)
-    write(out, 0, rows, row_mask, columns, mask, total)
+        zero_rest(out, ends, groups, count, WIDTH)
+
+
+@triton.jit
+def _add_splits(out, parts, bias, WIDTH: tl.constexpr, SPLITS: tl.constexpr, SIZE: tl.constexpr):
+    """In a fixed order, which atomic additions would not have."""
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * SIZE
+    columns, mask = span(first, WIDTH, None, SIZE, 1)
+    own = parts.data + tl.arange(0, SPLITS)[:, None] * parts.stack_stride + row * parts.row_stride
+    total = tl.sum(tl.load(own + columns[None, :], mask[None, :], 0.0), 0)
+    if bias is not None:
+        total += numbers.widen(tl.load(bias + columns, mask, 0.0))
+    numbers.store(out.data + row * out.row_stride + columns * out.column_stride, total, mask)
 
 
 def multiply(
-    out: Tensor,
-    terms: Product,
-    dtype: torch.dtype,
-    ends: Tensor | None = None,
-    targets: Tensor | None = None,
-    scale: float | None = None,
+    out: Tensor, terms: Product, dtype: torch.dtype, ends: Tensor | None = None, scale: float | None = None
 ) -> Tensor:
-    """Fills out[targets] with `scale` times the product, whose operands are multiplied in `dtype`.
+    """Fills `out` with `scale` times the product, whose operands are multiplied in `dtype`.
 
     With a scale, the rows after the last group become zero. Without one they are left as they are.
     """
     (count, width), groups = out.shape, 1 if ends is None else len(ends)
-    (arguments, constants, tiles), rest = terms.prepare(dtype, count // groups), scale is not None
-    row_tiles = count_row_tiles(count, groups + rest, tiles.rows)
+    arguments, constants, tiles = terms.prepare(dtype, count // groups)
+    most = count_row_tiles(count, groups, tiles.rows) * triton.cdiv(width, tiles.columns)
     launch.launch(
         _multiply,
-        (row_tiles * triton.cdiv(width, tiles.columns),),
-        *(describe(out), *arguments, targets, ends, groups, count, row_tiles, scale),
-        **{"REST": rest, "WIDTH": width, **constants},
+        (tiles.programs(most, out.device),),
+        *(describe(out), *arguments, ends, groups, count, scale),
+        **{"WIDTH": width, **constants},
     )
     return out
+
+
+def multiply_dense(out: Tensor, left: Tensor, right: Weight, bias: Tensor | None) -> None:
+    """Without groups. A few rows make too few tiles to fill a GPU, so several programs share each sum."""
+    (count, width), depth = out.shape, left.shape[1]
+    arguments, constants, tiles = Product(left, right).prepare(left.dtype, count)
+    splits = count_splits(tiles, width, depth, out.device) if tile_rows(count) < 128 else 1
+    if splits == 1:
+        multiply(out, Product(left, right, bias=bias), left.dtype)
+        return
+    parts = out.new_empty(splits, count, width, dtype=torch.float32)
+    launch.launch(
+        _multiply,
+        (triton.cdiv(count, tiles.rows) * triton.cdiv(width, tiles.columns), splits),
+        *(describe(parts), *arguments, None, 1, count, None),
+        **{"WIDTH": width, **constants, "TILES": replace(tiles, splits=splits)},
+    )
+    operands = describe(out), describe(parts), None if bias is None else bias.contiguous()
+    launch.launch(
+        _add_splits, (count, triton.cdiv(width, 256)), *operands, WIDTH=width, SPLITS=splits, SIZE=256
+    )

@@ -11,7 +11,7 @@ from torch import Tensor
 from hmc_kernels._backends.triton import launch
 from hmc_kernels._backends.triton.matrices import describe, read, span, write
 from hmc_kernels._backends.triton.product_tiles import count_row_tiles, locate
-from hmc_kernels._core.quantized import MXFP8, ROWWISE, QuantizedWeight, scales_shape
+from hmc_kernels._core.quantized import MXFP8, ROWWISE, QuantizedWeight, Weight, scales_shape
 from hmc_kernels._core.records import map_tensors
 from hmc_kernels._core.strides import as_stack, is_transposed
 
@@ -54,7 +54,7 @@ def _quantize(
     column_tiles = (width + (COLUMNS - 1)) // COLUMNS
     tile, first = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * COLUMNS
     batch = (tile // row_tiles).to(tl.int64)
-    group, top, end = locate(tile % row_tiles, ends, groups, height, ROWS, False)
+    group, top, end = locate(tile % row_tiles, ends, groups, height, ROWS)
     rows = top + tl.arange(0, ROWS)
     row_mask = rows < end
     columns, mask = span(first, width, None, COLUMNS, 1)
@@ -84,13 +84,38 @@ def _dequantize(
     tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     batch = (tile // row_tiles).to(tl.int64)
     rows, row_mask = span(tile % row_tiles * ROWS, height, None, ROWS, 1)
-    group, first, end = locate(column_tile, ends, groups, width, COLUMNS, False)
+    group, first, end = locate(column_tile, ends, groups, width, COLUMNS)
     if ends is None:
         values = read(weight, batch, None, rows, row_mask, first, end, None, COLUMNS, tl.float32)
     else:
         values = read(weight, group, first, rows, row_mask, 0, end - first, None, COLUMNS, tl.float32)
     columns, mask = span(first, end, None, COLUMNS, 1)
     write(out, batch, rows, row_mask, columns, mask, values)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _round_to_int8(out, x, count, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, row_mask = span(tl.program_id(0).to(tl.int64) * ROWS, count, None, ROWS, 1)
+    first = tl.program_id(1) * COLUMNS
+    blocks = read(x, 0, None, rows, row_mask, first, width, None, COLUMNS, tl.float32)
+    blocks = blocks.reshape(ROWS, COLUMNS // 32, 32)
+    amax = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2, keep_dims=True)  # a NaN is the largest
+    amax = tl.maximum(amax, 27 << 23).to(tl.float32, bitcast=True)
+    top = tl.full(amax.shape, 127, tl.float32)
+    codes = blocks * tl.div_rn(top, amax) + 12582912.0 - 12582912.0  # to the nearest, with ties to even
+    columns, mask = span(first, width, None, COLUMNS, 1)
+    write(out, 0, rows, row_mask, columns, mask, (codes * tl.div_rn(amax, top)).reshape(ROWS, COLUMNS))
+
+
+def int8_input(x: Tensor, weight: Weight) -> Tensor:
+    """As the reference's, for a matrix. The product is still in x's dtype, so rounding saves no time here."""
+    if not (isinstance(weight, QuantizedWeight) and weight.takes_int8):
+        return x
+    out, tile = x.new_empty(x.shape), _tile(x)
+    grid = triton.cdiv(len(x), tile["ROWS"]), triton.cdiv(x.shape[1], tile["COLUMNS"])
+    options = {"enable_fp_fusion": False, **tile}  # a tie falls as in the reference
+    launch.launch(_round_to_int8, grid, describe(out), describe(x), *x.shape, **options)
+    return out
 
 
 def _tile(like: Tensor) -> dict[str, int]:

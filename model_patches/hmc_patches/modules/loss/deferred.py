@@ -120,13 +120,14 @@ class DeferredLogits:
             self.bias,
             labels,
             scoring,
+            summed=reduction != "none",
             int8_activations=self.int8_activations,
             backend=self.backend,
         )
         if self.anchor is not None:
             losses = losses + self.anchor
-        if reduction != "none":
-            losses = losses.sum() / ((labels != ignore_index).sum() if reduction == "mean" else 1)
+        if reduction == "mean":
+            losses = losses / (labels != ignore_index).sum()
         return losses if torch.is_autocast_enabled(self.device.type) else losses.to(self.dtype)
 
     @classmethod

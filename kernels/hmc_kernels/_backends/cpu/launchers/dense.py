@@ -1,5 +1,6 @@
 """The norm, the sigmoid gate, rotary embeddings, dense attention and the loss."""
 
+import torch
 from torch import Tensor
 
 from hmc_kernels._backends.cpu.launch import Launch, describe, heads, sizes, view
@@ -21,12 +22,20 @@ from hmc_kernels._ops.sigmoid_gate import Gated, GateGradients, SigmoidGate, Sig
 @describe.register
 def _cross_entropy(call: CrossEntropy, out: Scored) -> Launch:
     """The kernel writes the gradient over the logits."""
+    rows, weights, log_sums = (
+        len(call.logits),
+        call.weights,
+        out.log_sums if call.log_sums is None else call.log_sums,
+    )
+    if weights is None and out.grad_logits is not None:
+        weights = call.logits.new_ones(rows, dtype=torch.float32)
     return Launch(
         "hmc_cross_entropy",
         call,
         call.scoring,
         logits=call.logits if out.grad_logits is None else out.grad_logits.copy_(call.logits),
-        log_sums=out.log_sums if call.log_sums is None else call.log_sums,
+        log_sums=call.logits.new_empty(rows, dtype=torch.float32) if log_sums is None else log_sums,
+        weights=weights,
         losses=out.losses,
         scoring=None,
         ignore_index=None,
