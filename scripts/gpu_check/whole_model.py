@@ -108,7 +108,7 @@ def _bandwidth(setup: measure.Setup) -> float:
 def _decode(settings: Settings) -> Finding:
     setup, device = _setup(settings), torch.device(settings.device)
     model = _in_int4(setup, 2 if settings.rehearsal else _LAYERS).eval()
-    patch_model(model, backend=setup.backend)
+    patch_model(model, backend="triton")  # "auto" would leave the small norms to a compiler
     cache, config = StaticCache(config=model.config, max_cache_len=_CACHED), model.config
     token, position = torch.zeros(2, 1, 1, dtype=torch.int64, device=device)
 

@@ -141,6 +141,7 @@ CASES = {
         frozen_linear, form="int4", inputs=4096, outputs=2048, int8=True
     ),
     "Qwen3's activations to MXFP8": partial(quantizing, width=2048),
+    "Qwen3's experts in INT4, for one token": partial(block, **QWEN3, form="int4", tokens=1, backward=False),
     "Qwen3 decoding with LoRA": only_on(90, partial(block, **QWEN3, tokens=1, rank=16, backward=False)),
     "Qwen3's linear layer, training in MXFP8": only_on(
         100, partial(dense_training, inputs=2048, outputs=4096)
@@ -158,7 +159,6 @@ if everything:
             f"Qwen3's experts in {form} with LoRA": QWEN3 | {"form": form, "rank": 4, "frozen": True}
             for form in ("int4", "int8", "nvfp4")
         },
-        "Qwen3 decoding in INT4": QWEN3 | {"form": "int4", "tokens": 1, "backward": False},
         "V4's experts in FP4 with LoRA": V4 | {"form": "fp4", "rank": 16, "frozen": True},
         "V4's experts in FP8, for 1,024 tokens": V4 | {"form": "fp8", "frozen": True, "tokens": 1024},
         "Qwen3's experts, training in MXFP8": QWEN3 | {"mxfp8": True},

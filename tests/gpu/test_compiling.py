@@ -1,4 +1,4 @@
-"""Every kernel compiles for each GPU at real sizes, within its shared memory, and waits for no value."""
+"""Every kernel compiles for each GPU at real sizes, without spills, and waits for no value."""
 
 import ast
 import os
@@ -11,6 +11,7 @@ import pytest
 
 from hmc_kernels._backends import triton
 from tests.gpu.compiling import USUAL_TARGETS, Compiler
+from tests.gpu.interpreter import EVERYTHING
 
 #: By how the names of their modules start. The others are the experts'.
 CASES = {
@@ -38,12 +39,14 @@ def launched_kernels(cases):
 
 
 def compiled_kernels(cache, *arguments):
-    pytest.importorskip("triton")
+    """Spills differ between releases of Triton, so they are an error only in the one that torch 2.13 has."""
+    counts_spills = pytest.importorskip("triton").__version__.startswith("3.7.") and not os.environ.get(
+        EVERYTHING
+    )
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.compiling", *arguments],
+        [sys.executable, "-m", "tests.gpu.compiling", *arguments, *["--resources"] * counts_spills],
         cwd=Path(__file__).parents[2],
-        # Shared memory is settled before ptxas, so its slow optimising decides nothing here.
-        env=os.environ | {"TRITON_CACHE_DIR": str(cache), "DISABLE_PTXAS_OPT": "1"},
+        env=os.environ | {"TRITON_CACHE_DIR": str(cache)},
         capture_output=True,
         text=True,
     )

@@ -25,12 +25,16 @@ pytestmark = pytest.mark.filterwarnings("error:.*instead of triton", "ignore:.*t
 def waits_of_a_decoding_step(model, monkeypatch):
     """But for the constants of transformers' own code, which `generate` has torch.compile fold."""
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    model, ids = model.eval().to("meta"), torch.zeros(1, 9, dtype=torch.int64, device="meta")
+    model, ids = model.eval().to("meta"), torch.zeros(1, 11, dtype=torch.int64, device="meta")
     with torch.no_grad(), counting() as found, found:
         cache = transformers.StaticCache(config=model.config, max_cache_len=32)
-        for new in (ids, ids[:, :1], ids[:, :1]):
-            found.waits.clear()
-            model(input_ids=new, position_ids=new, past_key_values=cache, use_cache=True)
+        for seen, new in ((9, 9), (10, 1), (11, 1)):
+            known, kept = ids[:, :seen], {"cache": cache, "use_cache": True, "next_sequence_length": new}
+            inputs = model.prepare_inputs_for_generation(
+                known, attention_mask=known, position_ids=known, **kept
+            )
+            found.waits.clear()  # `generate` makes the masks outside the graph
+            model(**inputs)
     places = {(what, frames[-1].filename, frames[-1].lineno) for what, frames in found.waits}
     stock = str(Path(transformers.__file__).parent)
     return {p for p in places if not (p[0] == "a copy from the host" and p[1].startswith(stock))}, found
@@ -38,7 +42,7 @@ def waits_of_a_decoding_step(model, monkeypatch):
 
 def patched(model_type, format=None):
     model = tiny_models.build(model_type, torch.bfloat16)
-    hmc_hf.patch_model(hmc_hf.quantize_model(model, format=format) if format else model)
+    hmc_hf.patch_model(hmc_hf.quantize_model(model, format=format) if format else model, backend="triton")
     return model
 
 
@@ -54,6 +58,13 @@ def test_a_decoding_step_never_waits(model_type, monkeypatch):
 def test_nor_does_one_on_packed_weights(model_type, format, monkeypatch):
     waits, found = waits_of_a_decoding_step(patched(model_type, format), monkeypatch)
     assert not waits and found.launches["_project"] and found.launches["_multiply"]
+
+
+def test_auto_leaves_small_norms_and_rotary_to_stock(monkeypatch):
+    hmc_hf.patch_model(model := tiny_models.build("qwen3_moe", torch.bfloat16))
+    for one, is_fused in ((model, False), (patched("qwen3_moe"), True)):
+        launches = waits_of_a_decoding_step(one, monkeypatch)[1].launches
+        assert launches["_project"] and bool(launches["_normalize"]) == bool(launches["_rotate"]) == is_fused
 
 
 @pytest.mark.parametrize(

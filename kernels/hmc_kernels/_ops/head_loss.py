@@ -221,7 +221,7 @@ class _WeightGradient:
                 self._recent.float() if self._earlier is None else self._earlier.add_(self._recent)
             )
             self._terms = 0
-        torch.addmm(self._recent, grad_logits.T, x, beta=bool(self._terms), out=self._recent)
+        torch.addmm(self._recent, grad_logits.T, x, beta=min(self._terms, 1), out=self._recent)
         self._terms += 1
 
     def finish(self) -> None:

@@ -103,6 +103,15 @@ def is_fused(kernel: str, backend: str, x: Tensor, matmul: Matmul | None = None)
     return _has_fused_kernel(kernel, backend, device_type, x.dtype, matmul) and not is_intercepted()
 
 
+def repays_its_call(backend: str, x: Tensor) -> bool:
+    """Whether "auto" takes an elementwise kernel for `x`.
+
+    On an accelerator a small one is bound by the host, which takes longer for our call than for stock's few
+    operators. And where a decoding step is compiled, those are fused with their neighbours.
+    """
+    return x.is_cpu or backend != "auto" or x.numel() >= 1 << 20
+
+
 def is_intercepted() -> bool:
     """Whether a layer without children must run on torch's own operators now. If so, it warns."""
     return _warn_all_stock(interception())

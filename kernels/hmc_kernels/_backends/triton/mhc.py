@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from hmc_kernels._backends.device.toolkit import DeviceKernel
+from hmc_kernels._backends.triton import launch
 from hmc_kernels._backends.triton.mhc_backward import mhc_backward
 from hmc_kernels._backends.triton.mhc_mixes import mix
 from hmc_kernels._backends.triton.mhc_streams import (
@@ -99,7 +100,8 @@ def mhc(call: Mhc, out: MhcOutputs) -> None:
     if sizes.mixes:
         sums = x.new_empty(len(x), spans, sizes.lanes, dtype=torch.float32)
         squares = sums.new_empty(len(x), spans)
-    tiles = span_tiles(inputs, 64, 32, 4) if sizes.mixes else span_tiles(inputs, 32, 64, 8)
+    tokens = 64 if launch.properties(x.device).capability >= 90 else 32  # before, operands are in registers
+    tiles = span_tiles(inputs, tokens, 32, 4) if sizes.mixes else span_tiles(inputs, 32, 64, 8)
     run_on_tiles(_post_and_project, inputs, mixing, tiles, spans, outputs.x_out, sums, squares)
     if sizes.mixes:
         run_on_tiles(mix, inputs, mixing, {"TOKENS": token_tile(inputs, 16)}, 1, sums, squares, outputs)

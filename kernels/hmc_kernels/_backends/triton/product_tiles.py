@@ -104,7 +104,7 @@ def _tiles(
     else:
         # The widest tile has a processor to itself, idle at its start and end: only long sums repay that.
         alone = large and rows == 128 and depth >= 2048 and not any(converted)
-        crowded = converted[1] and (stored[1] == torch.float32 or not direct)  # in registers
+        crowded = converted[1] and (stored[1] == torch.float32 or gpu.capability != 90)  # in registers
         most = (256 if alone else 128, 32 if crowded else 128 // dtype.itemsize)
     least = BLOCK if torch.uint8 in stored else 16
     columns = tile_size(columns, most[0], 2 * least if least == BLOCK else least)
@@ -123,7 +123,7 @@ def _tiles(
     resident = 2 if paired else 1 if rows * columns >= 128 * 128 else None
     described = gpu.capability >= 90 and rows >= 64 and dtype.itemsize == 2 and not any(converted)
     # Left to itself, the assembler spills a few registers to fit more programs on a processor.
-    registers = 128 if paired else 255 if rows >= 64 and not scalar else None
+    registers = 128 if paired else None if scalar else 255
     sizes = rows, columns, depth, DTYPES[dtype], precision, swapped, warps, stages
     return Tiles(*sizes, registers, resident, described and max(columns, depth) <= 256)
 

@@ -175,10 +175,11 @@ def project_backward(
     of the weights.
     """
     count, (groups, _, width) = len(saved), terms.right.shape
-    # The end of a tile holds several values for each of the product's, so the tile is narrower.
-    arguments, constants, tiles = terms.prepare(
-        saved.dtype, count // groups, widest=128, shares=activation == SWIGLU
-    )
+    # The end of a tile holds several values for each of the product's, so the tile is narrower. A limit takes
+    # more, which sm_100 does not have left beside a weight that it decodes.
+    is_plain, decodes = activation == SWIGLU, not isinstance(terms.right, Tensor)
+    widest = 64 if decodes and not is_plain and launch.properties(saved.device).capability >= 100 else 128
+    arguments, constants, tiles = terms.prepare(saved.dtype, count // groups, widest=widest, shares=is_plain)
     row_tiles, parts = count_row_tiles(count, groups, tiles.rows), triton.cdiv(width, tiles.columns)
     grad, dots = saved.new_empty(saved.shape), order.weights.new_empty(count, parts) if with_dots else None
     launch.launch(
