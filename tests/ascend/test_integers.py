@@ -7,11 +7,16 @@ import pytest
 import torch
 
 from hmc_kernels import FallbackWarning
+from tests import written_layouts
 from tests.ascend.contract import calls
+from tests.ascend.training import choosing_alike
+from tests.hf.test_layouts import plain_checkpoint, write
 from tests.kernels.test_integer_weights import experts_in_int8, linear
 from tests.kernels.test_lora import SCALES, added, fused, with_factors
 from tests.kernels.test_moe_ffn import draw
+from tests.model_parity import patch, rows, tokens
 from tests.parity import assert_matches, assert_near, relative_error, with_gradients
+from tests.quantized_models import load
 from tests.quantized_oracle import draw_quantized, in_int8, values_of
 
 kinds = pytest.mark.parametrize("kind", ["int8_by_row", "int4_by_row"])
@@ -61,3 +66,18 @@ def test_zero_points_and_what_is_left_to_the_reference(ascend, int8):
         y.sum().backward()
     with pytest.warns(FallbackWarning, match="one scale for each output"):
         linear(x, draw_quantized("int4", 8, 64), backend="ascend", int8=int8)
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_a_checkpoint_of_msmodelslim_runs_in_both_directions(ascend, tmp_path, activations):
+    writers = written_layouts.w8a8_dynamic, written_layouts.w4a8
+    write(tmp_path, plain_checkpoint(tmp_path), ("W8A8_DYNAMIC", "W4A8_DYNAMIC"), *writers)
+    model = patch(load(tmp_path, dtype=torch.float16), backend="ascend", activations=activations)
+    oracle = patch(load(tmp_path), backend="reference")
+    with choosing_alike(model, oracle):
+        want, got = (one(tokens()).logits for one in (oracle, model))
+    with pytest.warns(FallbackWarning, match="route_backward"):
+        got.float().sum().backward()
+    assert relative_error(got, want.double()) < (3e-2 if activations else 5e-3)
+    assert {row.backend for row in rows(model, "experts", "linear") if row.precision} == {"ascend"}
+    assert "moe_ffn_backward" in ascend.ran and bool(calls["npu_dynamic_quant"]) == bool(activations)
