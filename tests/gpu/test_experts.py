@@ -266,7 +266,7 @@ def test_aligned_operands_come_by_tma_and_programs_take_turns(triton, monkeypatc
         start(kernel, grid, *args, **constants)
 
     monkeypatch.setattr(launch, "launch", note)
-    inputs = draw(150, 136, 72, 2, dtype=torch.bfloat16)
+    inputs = draw(150, 144, 80, 2, dtype=torch.bfloat16)
     assert_matches(experts, plain, transpose_stacks(inputs) if transposed else inputs, torch.bfloat16)
     assert seen["_multiply"] == ((4,), 2) and seen["_project_backward"][1] == 1
     assert seen["_project"][1] == (not transposed)

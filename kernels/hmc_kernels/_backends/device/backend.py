@@ -126,9 +126,8 @@ class DeviceBackend(Backend):
             self.notes[call.name][f"{call.name} ran on {kernel.library}"] = None
         if not (reason and kernel.otherwise):
             return reason
-        self.notes[call.name][
-            note := f"{kernel.library} was not used for some calls of {call.name}: {reason}"
-        ] = None
+        note = f"{kernel.library} was not used for some calls of {call.name}: {reason}"
+        self.notes[call.name][note] = None
         if self.faults > faults:
             warn_once(note)
         return self._run_first_able(kernel.otherwise, call, out)

@@ -101,7 +101,8 @@ def _attend(
     _store_columns(out + row * WIDTH, there, first, total * inverse, WIDTH)
     if TAIL:
         _store_columns(out + row * WIDTH, there, COLUMNS, total_tail * inverse, WIDTH)
-    tl.store(log_sums + row, largest + tl.log(mass), there & (first == 0))
+    if first == 0:
+        tl.store(log_sums + row, largest + tl.log(mass), there)
 
 
 @triton.jit(do_not_specialize=["count", "splits"])
@@ -127,7 +128,8 @@ def _merge(
             parts + (one * count + row) * WIDTH, there, first, COLUMNS, WIDTH
         )
     _store_columns(out + row * WIDTH, there, first, total / tl.where(mass == 0, 1.0, mass)[:, None], WIDTH)
-    tl.store(log_sums + row, shift + tl.log(mass), there & (first == 0))
+    if first == 0:
+        tl.store(log_sums + row, shift + tl.log(mass), there)
 
 
 def _tiles(q: Tensor, values: int) -> dict[str, Any]:

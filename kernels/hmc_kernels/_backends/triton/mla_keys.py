@@ -48,7 +48,8 @@ def _claim(dense, claimed, table, room, queries, blocks, GROUP: tl.constexpr):
     slot = tl.load(table + query * blocks * _KEYS + key, query < queries, -1)
     is_dense = tl.sum((slot >= 0).to(tl.int32)) >= _DENSE
     tl.store(dense + cell, is_dense.to(tl.int8))
-    tl.store(claimed + query // GROUP * room + slot, 1, (slot >= 0) & is_dense)
+    if is_dense:
+        tl.store(claimed + query // GROUP * room + slot, 1, slot >= 0)
 
 
 @triton.jit

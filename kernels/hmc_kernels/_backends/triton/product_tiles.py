@@ -122,10 +122,12 @@ def _tiles(
     # Small tiles have many programs on a processor, and the hardware deals them out better.
     resident = 2 if paired else 1 if rows * columns >= 128 * 128 else None
     described = gpu.capability >= 90 and rows >= 64 and dtype.itemsize == 2 and not any(converted)
+    described &= max(columns, depth) <= 256  # TMA's largest box
+    described &= not gpu.interpreted or launch.RELEASE >= (3, 6)  # before, the interpreter misjudges strides
     # Left to itself, the assembler spills a few registers to fit more programs on a processor.
     registers = 128 if paired else None if scalar else 255
     sizes = rows, columns, depth, DTYPES[dtype], precision, swapped, warps, stages
-    return Tiles(*sizes, registers, resident, described and max(columns, depth) <= 256)
+    return Tiles(*sizes, registers, resident, described)
 
 
 def count_splits(tiles: Tiles, width: int, depth: int, device: torch.device) -> int:
