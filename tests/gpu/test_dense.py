@@ -96,6 +96,12 @@ def test_the_summed_loss_multiplies_by_the_head_three_times(triton, needs, produ
     assert counter.get_total_flops() == products * 2 * 16 * 8 * 32
 
 
+def test_the_heads_products_are_torchs_with_no_fallback(triton, monkeypatch):
+    monkeypatch.setattr("hmc_kernels._core.dispatch.served_by", lambda like: "cpu")  # as in a rehearsal
+    check_loss(torch.float32)
+    assert not triton.fallbacks
+
+
 @pytest.mark.skipif(ON_A_GPU, reason="it looks into the interpreter")
 def test_ragged_rows_stay_in_bounds(triton, monkeypatch):
     faults = interpreter.watch_memory(monkeypatch)

@@ -15,7 +15,7 @@ from torch import Tensor
 from hmc_kernels._core import dispatch
 from hmc_kernels._core.checks import INTEGERS, check, check_rank, check_weight
 from hmc_kernels._core.deferred import refuse_later
-from hmc_kernels._core.dispatch import choose_for, run_kernel, select
+from hmc_kernels._core.dispatch import BACKENDS, choose_for, run_kernel, select
 from hmc_kernels._core.draw import TOKENS, Draw
 from hmc_kernels._core.first_derivative import differentiable_once
 from hmc_kernels._core.kernel import Kernel, Matmul, Out
@@ -182,7 +182,8 @@ class HeadCall(Operator[Out]):
     def _multiply(self, call: Kernel[R], out: R, backend: str) -> None:
         """Where torch's matmul is as fast as ours, taking it is no fallback."""
         matmul: Matmul | None = "dense" if isinstance(self.weight, Tensor) else None
-        name = "reference" if matmul and not self._is_on_host() else choose_for(backend, self.x, matmul).name
+        name = choose_for(backend, self.x, matmul).name
+        name = "reference" if matmul and not BACKENDS[name].has_kernel(call.name) else name
         with torch.autocast(self.x.device.type, enabled=False):
             run_kernel(call, out, name)
 
