@@ -208,8 +208,8 @@ def _products(backend: str, x: Tensor, stack: Tensor, counts: Tensor) -> list[Te
     ]
 
 
-def _frozen(backend: str, x: Tensor, weight: QuantizedWeight, **options: Any) -> list[Tensor]:
-    return [QuantizedLinear(x=x, weight=weight, **options).apply(backend).y]
+def _frozen(backend: str, x: Tensor, weight: QuantizedWeight) -> list[Tensor]:
+    return [QuantizedLinear(x=x, weight=weight).apply(backend).y]
 
 
 def _mxfp8(tokens: int, sizes: Sizes) -> list[Case]:

@@ -105,7 +105,7 @@ def _bandwidth(setup: measure.Setup) -> float:
 
 
 @torch.no_grad()
-def _decode(settings: Settings) -> Finding:
+def _decoding(settings: Settings) -> Iterator[Finding]:
     setup, device = _setup(settings), torch.device(settings.device)
     model = _in_int4(setup, 2 if settings.rehearsal else _LAYERS).eval()
     patch_model(model, backend="triton")  # "auto" would leave the small norms to a compiler
@@ -123,16 +123,12 @@ def _decode(settings: Settings) -> Finding:
     weights = ((name, weight) for name, weight in model.named_parameters() if "embed_tokens" not in name)
     rate = sum(weight.nbytes * (chosen if ".experts." in name else 1) for name, weight in weights) / seconds
     said = f"{1 / seconds:.1f} tokens/s, {rate / 1e9:.0f} GB/s of weights"
-    if settings.rehearsal:
-        return Finding("int4, decoding", said)
-    share = rate / _bandwidth(setup)
-    said += f", {share:.0%} of the bandwidth, target at least {BANDWIDTH_TARGET:.0%}"
-    return Finding("int4, decoding", said, share >= BANDWIDTH_TARGET)
-
-
-def _decoding(settings: Settings) -> Iterator[Finding]:
-    yield _decode(settings)
-    yield from (Finding("int4, decoding, fallback", reason, False) for reason in measure._fallbacks())
+    share, applies = 0.0, not settings.rehearsal
+    if applies:
+        share = rate / _bandwidth(setup)
+        said += f", {share:.0%} of the bandwidth"
+    target = f"at least {BANDWIDTH_TARGET:.0%}"
+    yield from _judged("int4, decoding", said, target, share >= BANDWIDTH_TARGET, applies)
 
 
 def check(settings: Settings) -> Iterator[Finding]:

@@ -214,8 +214,9 @@ class ScanCall(KernelOperator[Out]):
         return state if self.is_delta else state.mT
 
     def _or_zeros(self, state: Tensor | None) -> Tensor:
-        zeros = widened(self.x.new_zeros(())).expand(self.state_shape)
-        return self._as_stored(zeros if state is None else state)
+        if state is None:
+            state = widened(self.x.new_zeros(())).expand(self.state_shape)
+        return self._as_stored(state)
 
     def flop(self, out: Out) -> float:
         products = (3 if self.is_delta else 2) * (1 if isinstance(out, Scanned) else 8 / 3)

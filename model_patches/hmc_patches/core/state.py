@@ -103,13 +103,13 @@ def is_fused(kernel: str, backend: str, x: Tensor, matmul: Matmul | None = None)
     return _has_fused_kernel(kernel, backend, device_type, x.dtype, matmul) and not is_intercepted()
 
 
-def repays_its_call(backend: str, x: Tensor) -> bool:
-    """Whether "auto" takes an elementwise kernel for `x`.
+def is_fused_elementwise(kernel: str, backend: str, x: Tensor) -> bool:
+    """`is_fused` for an elementwise kernel, which "auto" takes only where `x` repays the call.
 
     On an accelerator a small one is bound by the host, which takes longer for our call than for stock's few
     operators. And where a decoding step is compiled, those are fused with their neighbours.
     """
-    return x.is_cpu or backend != "auto" or x.numel() >= 1 << 20
+    return (x.is_cpu or backend != "auto" or x.numel() >= 1 << 20) and is_fused(kernel, backend, x)
 
 
 def is_intercepted() -> bool:

@@ -32,8 +32,8 @@ from hmc_patches.core.state import (
     Probed,
     UnsupportedError,
     is_fused,
+    is_fused_elementwise,
     is_readable,
-    repays_its_call,
 )
 from hmc_patches.core.swap import check_swappable, stock_class
 from hmc_patches.modules.sigmoid_gates import fused_gates
@@ -65,7 +65,7 @@ def fused_rotary(cls: ModuleClass, backend: str) -> Members:
     def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         if out := launch_bound(Rotary, None, backend, q, k, cos, sin):
             return out.q_out, out.k_out
-        fused = _plain(q, k, cos, sin) and repays_its_call(backend, q) and is_fused(Rotary.name, backend, q)
+        fused = _plain(q, k, cos, sin) and is_fused_elementwise(Rotary.name, backend, q)
         if fused and fits(q, k, cos, sin) and not needs_gradient(cos, sin):
             return _rotate(q, k, cos, sin, backend)
         return stock(q, k, cos, sin)

@@ -14,10 +14,9 @@ from hmc_patches.core.state import (
     Patch,
     Probed,
     UnsupportedError,
-    is_fused,
+    is_fused_elementwise,
     is_readable,
     make,
-    repays_its_call,
     require_readable,
 )
 from hmc_patches.core.swap import check_swappable, stock_class
@@ -41,7 +40,7 @@ def build(stock: ModuleClass, patch: Patch[Variant]) -> Forward:
             if out := launch_bound(RmsNorm, self, (patch.backend, epsilon), x, weight):
                 return out.y
             readable = weight.dtype != torch.float64 and is_readable(weight) and is_readable(x)
-            if readable and repays_its_call(patch.backend, x) and is_fused(RmsNorm.name, patch.backend, x):
+            if readable and is_fused_elementwise(RmsNorm.name, patch.backend, x):
                 call = RmsNorm(x=x, weight=weight, norm=_norm(epsilon, patch.detail))
                 return apply_and_bind(call, patch.backend, self, (patch.backend, epsilon), x, weight).y
         return stock.forward(self, *args, **kwargs)

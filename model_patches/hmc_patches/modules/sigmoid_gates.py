@@ -17,7 +17,7 @@ from hmc_kernels._interface import SigmoidGate
 from hmc_patches.core import probe
 from hmc_patches.core.copies import Members, ModuleClass
 from hmc_patches.core.forwards import globals_of, uses, with_globals
-from hmc_patches.core.state import Forward, Patch, Probed, is_fused, is_readable, repays_its_call
+from hmc_patches.core.state import Forward, Patch, Probed, is_fused_elementwise, is_readable
 from hmc_patches.core.swap import check_swappable, stock_class
 
 #: Below this many values, torch's two operators take less time than checking our one.
@@ -37,7 +37,7 @@ class _Sigmoid:
                 gate.dtype,
                 gate.device,
             )
-            if fits and repays_its_call(self._backend, x) and is_fused(SigmoidGate.name, self._backend, x):
+            if fits and is_fused_elementwise(SigmoidGate.name, self._backend, x):
                 return SigmoidGate(x=x, gate=gate).apply(self._backend).y
         return gate.sigmoid() * x  # type: ignore[operator]
 

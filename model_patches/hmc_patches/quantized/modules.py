@@ -105,15 +105,14 @@ def _grouped_linear(self: Any, x: Tensor) -> Tensor:
         return _on_values(self, x)
     if not isinstance(weight, QuantizedWeight) or weight.shape[0] // groups % weight.block[0]:
         return _dequantizing(self, x)
-    cast, backend = x.to(compute_dtype(x, weight)), backend_of(self)
-    decodes = has_few_rows(x[..., 0, :]) and not (needs_gradient(x) or rounds_to_int8(self))
-    if (
-        decodes
-        and is_fused(BatchedLinear.name, backend, cast, "few")
-        and (stack := weight.by_head(groups, slice(None)))
-    ):
-        y = BatchedLinear(x=cast.reshape(-1, *x.shape[-2:]).transpose(0, 1), weight=stack).apply(backend).y
-        return y.transpose(0, 1).reshape(*x.shape[:-1], y.shape[2])
+    if has_few_rows(x[..., 0, :]) and not (needs_gradient(x) or rounds_to_int8(self)):
+        cast, backend = x.to(compute_dtype(x, weight)), backend_of(self)
+        if is_fused(BatchedLinear.name, backend, cast, "few") and (
+            stack := weight.by_head(groups, slice(None))
+        ):
+            rows = cast.reshape(-1, *x.shape[-2:]).transpose(0, 1)
+            y = BatchedLinear(x=rows, weight=stack).apply(backend).y
+            return y.transpose(0, 1).reshape(*x.shape[:-1], y.shape[2])
     parts = zip(x.unbind(-2), weight.split(weight.shape[0] // groups), strict=True)
     outputs = [_multiply(self, rows, part, None) for rows, part in parts]
     return torch.stack(outputs, -2)

@@ -62,18 +62,19 @@ def _rotary(npu: Npu, call: Rotary, out: Rotated) -> None:
 
 def _pair_rotary(npu: Npu, call: PairRotary, out: PairRotated) -> None:
     source, y, sin = call.like(), out.out, -call.sin if call.inverse else call.sin
-    plain, x = y.shape[3] - sin.shape[2], None if call.x is None else as_rows(call.x).contiguous()
-    ones = source.new_ones(y.shape[3])
+    plain, norm = y.shape[3] - sin.shape[2], None
+    if call.x is not None and call.epsilon is not None:
+        norm = as_rows(call.x).contiguous(), source.new_ones(y.shape[3]), call.epsilon
     if call.grad is not None:
         sin = -sin.unflatten(2, (-1, 2)).flip(3).flatten(2)
-    elif call.epsilon is not None:
-        source = npu.npu_rms_norm(x, ones, call.epsilon)[0].view(y.shape)
+    elif norm is not None:
+        source = npu.npu_rms_norm(*norm)[0].view(y.shape)
     y[..., :plain], y[..., plain:] = (
         source[..., :plain],
         _rotate(npu, source[..., plain:], call.cos, sin, "interleave"),
     )
-    if call.grad is not None and x is not None and call.epsilon is not None:
-        as_rows(y).copy_(_normalize_backward(npu, y, x, ones, call.epsilon)[0])
+    if call.grad is not None and norm is not None:
+        as_rows(y).copy_(_normalize_backward(npu, y, *norm)[0])
 
 
 def _unsupported_rotation(x: Tensor, heads: int, cos: Tensor) -> str | None:

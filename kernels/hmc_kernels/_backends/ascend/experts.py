@@ -97,13 +97,13 @@ class NpuRows(Rows):
         return stack[self.expert.clamp(max=self.experts - 1)], ends
 
     def multiply_int8(self, rows: Tensor, stack: Weight) -> Tensor:
-        if isinstance(stack, QuantizedWeight) and integers.is_integer(stack):
+        if integers.is_integer(stack):
             return integers.multiply_int8(self._npu, rows, *self._needed(stack))
         return super().multiply_int8(rows, stack)
 
     def multiply(self, rows: Tensor, stack: Weight) -> Tensor:
         npu, dtype = self._npu, rows.dtype
-        if isinstance(stack, QuantizedWeight) and integers.is_integer(stack):
+        if integers.is_integer(stack):
             return integers.multiply(npu, rows, *self._needed(stack))
         if isinstance(stack, Tensor) and not self.mxfp8:
             stack = stack if stack.mT.is_contiguous() else stack.contiguous()

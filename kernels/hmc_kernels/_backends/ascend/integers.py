@@ -3,18 +3,19 @@
 torch_npu takes signed bytes, so each call converts the codes that it needs, and nothing is kept.
 """
 
+from typing import Any, TypeGuard
+
 import torch
 from torch import Tensor
 
 from hmc_kernels._backends.ascend.common import is_half, unless
+from hmc_kernels._backends.ascend.products import multiply_groups
 from hmc_kernels._backends.ascend.runtime import Npu
 from hmc_kernels._core.quantized import BLOCK, QuantizedWeight, Weight
 from hmc_kernels._reference.quantize import int8_input
 
-_GROUPS = {"group_type": 0, "group_list_type": 0, "split_item": 2}
 
-
-def is_integer(weight: Weight) -> bool:
+def is_integer(weight: Weight) -> TypeGuard[QuantizedWeight]:
     return isinstance(weight, QuantizedWeight) and weight.spec.is_integer
 
 
@@ -30,7 +31,7 @@ def unsupported_reason(npu: Npu, x: Tensor, weight: QuantizedWeight, axis: int, 
 
 def _in_integers(weight: Weight) -> bool:
     """Whether, as [outputs, inputs], it multiplies 8-bit activations on the matrix units."""
-    if not (isinstance(weight, QuantizedWeight) and is_integer(weight)):
+    if not is_integer(weight):
         return False
     return weight.takes_int8 and weight.zero_point is None and weight.scale.shape[-1] == 1
 
@@ -50,9 +51,6 @@ def _signed(codes: Tensor, per_byte: int) -> Tensor:
 def multiply(npu: Npu, rows: Tensor, stack: QuantizedWeight, ends: Tensor) -> Tensor:
     """Each group of rows [R, K] times its own of stack [G, K, N]. The rows are not rounded."""
     codes, scale = _signed(stack.qdata, stack.spec.per_byte), stack.scale[..., 0]
-    offset = torch.zeros_like(scale, dtype=rows.dtype)
-    if stack.zero_point is not None:
-        offset -= _signed(stack.zero_point, stack.spec.per_byte)[..., 0].to(rows.dtype)
     if stack.transposed:
         codes = codes.mT
     else:
@@ -61,9 +59,14 @@ def multiply(npu: Npu, rows: Tensor, stack: QuantizedWeight, ends: Tensor) -> Te
         group = torch.searchsorted(ends, torch.arange(len(rows), device=rows.device), right=True)
         rows = torch.mul(rows, (scale.float() / largest)[group], out=torch.empty_like(rows))
         scale = largest.expand(-1, codes.shape[2])
-        offset = torch.zeros_like(scale).contiguous()
-    scaling = {"antiquant_scale": [scale.to(rows.dtype).contiguous()], "antiquant_offset": [offset]}
-    return npu.npu_grouped_matmul([rows.contiguous()], [codes], group_list=ends, **scaling, **_GROUPS)[0]
+    offset = rows.new_zeros(scale.shape)
+    if stack.zero_point is not None:
+        offset -= _signed(stack.zero_point, stack.spec.per_byte)[..., 0].to(rows.dtype)
+    scaling: dict[str, Any] = {
+        "antiquant_scale": [scale.to(rows.dtype).contiguous()],
+        "antiquant_offset": [offset],
+    }
+    return multiply_groups(npu, rows.contiguous(), codes, ends, rows.dtype, **scaling)
 
 
 def multiply_int8(npu: Npu, rows: Tensor, stack: QuantizedWeight, ends: Tensor) -> Tensor:
@@ -74,5 +77,5 @@ def multiply_int8(npu: Npu, rows: Tensor, stack: QuantizedWeight, ends: Tensor) 
     # The operator ties the dtype of its scales to that of its result.
     scale = stack.scale[..., 0].to(torch.bfloat16 if rows.dtype == torch.bfloat16 else torch.float32)
     weight = _signed(stack.qdata, stack.spec.per_byte).mT
-    scaling = {"scale": [scale.contiguous()], "per_token_scale": [by_token], "output_dtype": rows.dtype}
-    return npu.npu_grouped_matmul([codes], [weight], group_list=ends, **scaling, **_GROUPS)[0]
+    scaling: dict[str, Any] = {"scale": [scale.contiguous()], "per_token_scale": [by_token]}
+    return multiply_groups(npu, codes, weight, ends, rows.dtype, output_dtype=rows.dtype, **scaling)

@@ -1,6 +1,7 @@
 """torch_npu's quantizers and matrix products, on operands in its own layout."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,15 +75,15 @@ def multiply(
 
 
 def multiply_groups(
-    npu: Npu, left: Factor, right: Factor, ends: Tensor, dtype: torch.dtype, axis: int = 0
+    npu: Npu, left: Factor, right: Factor, ends: Tensor, dtype: torch.dtype, axis: int = 0, **scaling: Any
 ) -> Tensor:
     """Each group of rows of left [R, K] times its own of right [G, K, N]. The int64 `ends` cover all rows.
 
-    With an `axis` of 2, the groups split the contracted axis instead.
+    With an `axis` of 2, the groups split the contracted axis instead. `scaling` is for integer weights.
     """
     options = {"group_list": ends, "group_type": axis, "group_list_type": 0, "split_item": 2}
     if isinstance(left, Tensor) or isinstance(right, Tensor):
-        return npu.npu_grouped_matmul([left], [right], **options)[0]
+        return npu.npu_grouped_matmul([left], [right], **scaling, **options)[0]
     return npu.npu_grouped_matmul(
         [left.qdata],
         [right.qdata],

@@ -25,12 +25,13 @@ from hmc_kernels._ops.head_loss import CrossEntropy, Scored
 from hmc_kernels._ops.rms_norm import NormCall, Normed, NormGradients, RmsNorm, RmsNormBackward
 
 NAME = "Liger-Kernel"
+_signature = functools.cache(inspect.signature)
 
 
 def _start(kernel: Any, programs: int, warps: int, /, **arguments: Any) -> None:
     """By name, so that a version with other arguments fails the self-check, and says which."""
     try:
-        ordered = inspect.signature(kernel.fn).bind(**arguments).args
+        ordered = _signature(kernel.fn).bind(**arguments).args
     except TypeError as error:
         raise launch.LaunchError(f"{kernel.__name__} is not as in version 0.8.7: {error}") from error
     launch.launch(kernel, (programs,), *ordered, num_warps=warps)
@@ -120,10 +121,10 @@ _KERNELS: dict[str, tuple[str, str, Any, Any]] = {
 
 
 def load() -> dict[str, DeviceKernel]:
+    if importlib.util.find_spec("liger_kernel") is None:
+        return {}
     found: dict[str, DeviceKernel] = {}
-    for name, (module, function, run, reason) in (
-        _KERNELS.items() if importlib.util.find_spec("liger_kernel") else ()
-    ):
+    for name, (module, function, run, reason) in _KERNELS.items():
         try:
             source = getattr(importlib.import_module(f"liger_kernel.ops.{module}"), function).fn
         except Exception as error:

@@ -14,6 +14,7 @@ from hmc_kernels._backends.triton.mla_backward import mla_backward, unsupported_
 from hmc_kernels._backends.triton.mla_lists import (
     LONGEST_BLOCK,
     group_size,
+    head_rows,
     is_read,
     key_rows,
     list_keys,
@@ -63,7 +64,7 @@ def _attend(
     BLOCKS: tl.constexpr = (GROUP * HEADS + ROWS - 1) // ROWS
     tile, first = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1) * COLUMNS
     query, head, there = tile_rows(tile, tl.program_id(0) % BLOCKS, queries, HEADS, GROUP, ROWS)
-    q_rows = q + query * query_stride + head.to(tl.int64) * head_stride
+    q_rows = head_rows((q, query_stride, head_stride), query, head)
     if not DEPTH:
         heads = load_columns(q_rows, there, 0, COLUMNS, WIDTH)
     if TAIL:
@@ -78,7 +79,7 @@ def _attend(
     for start in range(split * KEYS, count, tl.num_programs(2) * KEYS):
         slot = start + tl.arange(0, KEYS)
         place, listed = tile * lists.room + slot, slot < count
-        _, rows = key_rows(keys, original_count, lists, place, listed)
+        rows = key_rows(keys, original_count, lists, place, listed)
         values = load_columns(rows, listed, first, COLUMNS, WIDTH)
         if DEPTH:
             scores = products(q_rows, there, rows, listed, WIDTH, DEPTH, PRECISION) * scale

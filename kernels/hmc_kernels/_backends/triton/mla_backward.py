@@ -57,7 +57,7 @@ def _differentiate_scores(
     for start in range(0, count, KEYS):
         slot = start + tl.arange(0, KEYS)
         place, listed = tile * lists.room + slot, slot < count
-        _, rows = key_rows(keys, original_count, lists, place, listed)
+        rows = key_rows(keys, original_count, lists, place, listed)
         scores, grad_shares = tl.full((ROWS, KEYS), 0, tl.float32), tl.full((ROWS, KEYS), 0, tl.float32)
         for first in range(0, WIDTH, DEPTH):
             values = tl.trans(load_columns(rows, listed, first, DEPTH, WIDTH))
@@ -92,7 +92,7 @@ def _differentiate_queries(
     for start in range(0, count, KEYS):
         slot = start + tl.arange(0, KEYS)
         place, listed = tile * lists.room + slot, slot < count
-        _, rows = key_rows(keys, original_count, lists, place, listed)
+        rows = key_rows(keys, original_count, lists, place, listed)
         cell, exists = workspace_cells(place, block % BLOCKS, HEADS, GROUP, ROWS)
         values = load_columns(rows, listed, first, COLUMNS, WIDTH)
         total = dot(tl.load(grad_scores + cell, exists, 0.0), values, total, PRECISION)

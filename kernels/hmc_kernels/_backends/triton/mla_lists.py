@@ -146,11 +146,11 @@ def tile_rows(tile, block, queries, HEADS: tl.constexpr, GROUP: tl.constexpr, RO
 
 @triton.jit
 def key_rows(keys, original_count, lists, place, there):
-    """The numbers of the keys at these flat places, and pointers to their rows."""
+    """Pointers to the rows of the keys at these flat places."""
     row = tl.load(lists.rows + place, there, 0).to(tl.int64)
     original = keys.original + row * keys.original_stride
     compressed = keys.compressed + (row - original_count) * keys.compressed_stride
-    return row, tl.where(row < original_count, original, compressed)
+    return tl.where(row < original_count, original, compressed)
 
 
 @triton.jit

@@ -26,7 +26,7 @@ def _gate(
             logits = read(gate, 0, None, rows, row_mask, 0, 1, None, 1, tl.float32)
         else:
             logits = read(gate, 0, None, rows, row_mask, first, WIDTH, None, SIZE, tl.float32)
-        share = 1 / (1 + tl.exp(-logits))
+        share = tl.sigmoid(logits)
         values = read(x, 0, None, rows, row_mask, first, WIDTH, None, SIZE, tl.float32)
         if grad_y.data is None:
             write(out, 0, rows, row_mask, columns, mask, values * share)
